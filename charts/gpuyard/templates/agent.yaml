@@ -1,0 +1,69 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "gpuyard.agent.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+    app.kubernetes.io/component: agent
+spec:
+  selector:
+    matchLabels: {{- include "gpuyard.selector" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels: {{- include "gpuyard.labels" . | nindent 8 }}
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: {{ include "gpuyard.agent.name" . }}
+      priorityClassName: {{ .Values.agent.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
+      tolerations:
+        - operator: Exists
+      hostPID: true
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: agent
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - agent
+            - --root=/host
+            - {{ printf "--state-dir=%s" .Values.stateDir | quote }}
+            - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
+            {{- with .Values.driverRoot }}
+            - {{ printf "--driver-root=%s" . | quote }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          # The default path would leave a file in the host's /dev.
+          terminationMessagePath: /tmp/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: host
+              mountPath: /host
+              mountPropagation: HostToContainer
+            # Device nodes may appear after the container has started.
+            - name: dev
+              mountPath: /dev
+            - name: tmp
+              mountPath: /tmp
+      volumes:
+        - name: host
+          hostPath:
+            path: /
+        - name: dev
+          hostPath:
+            path: /dev
+        - name: tmp
+          emptyDir: {}

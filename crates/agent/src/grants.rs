@@ -1,0 +1,67 @@
+//! Copies the kubelet's whole-card grants into the ledger.
+
+use std::{convert::Infallible, time::Duration};
+
+use anyhow::Result;
+use gpuyard_api::{
+    GPU_RESOURCE,
+    kubelet::{Empty, pod_resources as wire},
+};
+use gpuyard_core::ledger::{Grant, Offer};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use crate::{Config, grpc, state::Shared};
+
+/// The API has no watch, and nothing tells a plugin of a release.
+const POLL: Duration = Duration::from_secs(3);
+/// The kubelet records a grant only after Allocate has returned.
+const AFTER_ALLOCATE: Duration = Duration::from_millis(200);
+
+pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify) -> Infallible {
+    let mut failures = 0_u64;
+    loop {
+        if timeout(POLL, allocated.notified()).await.is_ok() {
+            sleep(AFTER_ALLOCATE).await;
+        }
+        match list(config).await {
+            Ok(pods) => {
+                failures = 0;
+                shared.update(|state| state.ledger.record_whole_grants(grants(&pods)));
+            }
+            Err(error) => {
+                failures += 1;
+                // Once, and not for a mere restart.
+                if failures == 5 {
+                    tracing::warn!(
+                        "cannot learn who holds the cards; check the chart's kubeletDir: {error:#}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+async fn list(config: &Config) -> Result<wire::PodList> {
+    let socket = config.root.local(config.kubelet_dir.join("pod-resources/kubelet.sock"));
+    grpc::Client::connect(&socket).await?.call(wire::LIST, Empty {}).await
+}
+
+fn grants(list: &wire::PodList) -> Vec<Grant> {
+    let mut grants = Vec::new();
+    for pod in &list.pods {
+        for container in &pod.containers {
+            let ours = container.devices.iter().filter(|devices| devices.resource == GPU_RESOURCE);
+            grants.extend(ours.flat_map(|devices| &devices.ids).map(|id| Grant {
+                card: id.clone(),
+                kind: Offer::Whole,
+                namespace: pod.namespace.clone(),
+                pod: pod.name.clone(),
+                container: container.name.clone(),
+            }));
+        }
+    }
+    grants
+}

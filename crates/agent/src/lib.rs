@@ -1,0 +1,127 @@
+//! What runs on each node.
+//!
+//! Each task owns one conversation (with the driver, the kubelet or the API server), retries it for
+//! ever, and meets the others only in the shared [`State`]. So a part that is down stops nothing else.
+
+mod driver;
+mod grants;
+mod grpc;
+mod plugin;
+mod publish;
+mod state;
+mod watch;
+
+use std::{convert::Infallible, path::PathBuf, sync::Arc, thread, time::Duration};
+
+use anyhow::{Result, anyhow};
+use gpuyard_core::cause;
+use gpuyard_host::{Root, kernel, ledger::LedgerFile};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::Notify,
+    task::spawn_blocking,
+    time::sleep,
+};
+
+use crate::state::Shared;
+
+const RESCAN: Duration = Duration::from_secs(5);
+
+/// Paths are the host's.
+#[derive(Debug)]
+pub struct Config {
+    pub node_name: String,
+    pub root: Root,
+    /// Searched for when absent.
+    pub driver_root: Option<PathBuf>,
+    pub state_dir: PathBuf,
+    pub kubelet_dir: PathBuf,
+}
+
+impl Config {
+    fn staged_dir(&self) -> PathBuf {
+        self.root.resolve(self.state_dir.join("driver"))
+    }
+}
+
+/// Runs until it is told to stop.
+pub fn run(config: Config) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            error = serve(Arc::new(config)) => Err(error),
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(config: Arc<Config>) -> anyhow::Error {
+    let file = LedgerFile::new(&config.root, &config.state_dir);
+    wait_for_a_gpu(&config.root, &file).await;
+
+    let loaded = file.load();
+    let shared = Shared::new(loaded.as_ref().cloned().unwrap_or_default());
+    let keep_ledger = async {
+        let Err(error) = loaded else { return save_ledger(file, &shared).await };
+        shared.report(&cause::LEDGER_NOT_SAVED, Some(format!("{error:#}")));
+        std::future::pending().await
+    };
+
+    // Driver calls block, for as long as the worker's deadline.
+    let (alive, died) = tokio::sync::oneshot::channel::<Infallible>();
+    thread::spawn({
+        let (config, shared) = (config.clone(), shared.clone());
+        move || {
+            let _alive = alive;
+            driver::supervise(&config, &shared)
+        }
+    });
+
+    let allocated = Arc::new(Notify::new());
+    tokio::select! {
+        _ = died => anyhow!("the thread that watches the driver has panicked"),
+        never = keep_ledger => match never {},
+        never = plugin::run(&config, &shared, &allocated) => match never {},
+        never = grants::follow(&config, &shared, &allocated) => match never {},
+        never = publish::run(&config, &shared) => match never {},
+    }
+}
+
+/// A node that never had a GPU costs the API server nothing: no client exists before this returns.
+async fn wait_for_a_gpu(root: &Root, ledger: &LedgerFile) {
+    let is_bare = || {
+        !ledger.exists()
+            && kernel::loaded_version(root).is_none()
+            && gpuyard_host::cards(root).is_empty()
+    };
+    if is_bare() {
+        tracing::info!("this node has no NVIDIA GPU; idle until one appears");
+        while is_bare() {
+            sleep(RESCAN).await;
+        }
+    }
+}
+
+async fn save_ledger(file: LedgerFile, shared: &Shared) -> Infallible {
+    let mut changes = shared.subscribe();
+    let mut saved = changes.borrow().ledger.clone();
+    loop {
+        let ledger = state::until(&mut changes, |state| state.ledger != saved).await.ledger.clone();
+        let file = file.clone();
+        let written = spawn_blocking(move || file.save(&ledger).map(|()| ledger)).await;
+        let written = written.unwrap_or_else(|error| Err(error.into()));
+        shared.report(
+            &cause::LEDGER_NOT_SAVED,
+            written.as_ref().err().map(|error| format!("{error:#}")),
+        );
+        match written {
+            Ok(ledger) => saved = ledger,
+            Err(_) => sleep(RESCAN).await,
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The gRPC service that the kubelet dials.
+
+use std::{convert::Infallible, future, path::Path, sync::Arc};
+
+use gpuyard_api::kubelet::{Empty, device_plugin as wire};
+use tokio::sync::Notify;
+use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
+use tonic::{Request, Response, Status, body::Body, codegen::http, server::Grpc};
+use tonic_prost::ProstCodec;
+
+use super::replies;
+use crate::{grpc::unary, state::Shared};
+
+#[derive(Clone)]
+pub(super) struct Service {
+    pub(super) shared: Shared,
+    pub(super) staged: Arc<Path>,
+    pub(super) allocated: Arc<Notify>,
+    /// Notified when the kubelet drops its stream of device lists.
+    pub(super) hung_up: Arc<Notify>,
+}
+
+struct NotifyOnDrop(Arc<Notify>);
+
+impl Drop for NotifyOnDrop {
+    fn drop(&mut self) {
+        self.0.notify_one();
+    }
+}
+
+impl Service {
+    pub(super) async fn route(
+        self,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>, Infallible> {
+        Ok(match request.uri().path() {
+            wire::GET_OPTIONS => unary(request, |Empty {}| Ok(replies::OPTIONS)).await,
+            wire::GET_PREFERRED => {
+                unary(request, |choices| {
+                    Ok(self.shared.read(|state| replies::preferred(state, choices)))
+                })
+                .await
+            }
+            wire::ALLOCATE => {
+                let allocate = |selections| {
+                    self.allocated.notify_one();
+                    self.shared
+                        .read(|state| replies::allocate(state, &self.staged, selections))
+                        .map_err(Status::failed_precondition)
+                };
+                unary(request, allocate).await
+            }
+            wire::LIST_AND_WATCH => {
+                let lists = tower::service_fn(|_: Request<Empty>| {
+                    future::ready(Ok(Response::new(self.lists())))
+                });
+                Grpc::new(ProstCodec::default()).server_streaming(lists, request).await
+            }
+            method => Status::unimplemented(method).into_http(),
+        })
+    }
+
+    /// Only changes, since each list makes the kubelet rewrite its checkpoint.
+    fn lists(&self) -> impl Stream<Item = Result<wire::DeviceList, Status>> + use<> {
+        let (mut last, guard) = (None, NotifyOnDrop(self.hung_up.clone()));
+        WatchStream::new(self.shared.subscribe()).filter_map(move |state| {
+            let _owned_by_the_stream = &guard;
+            let list = replies::device_list(&state);
+            (last.replace(list.clone()).as_ref() != Some(&list)).then_some(Ok(list))
+        })
+    }
+}

@@ -1,0 +1,63 @@
+//! `GpuNode`: a node's cards, troubles and grants, as its agent sees them.
+
+use gpuyard_core::{
+    cause::Finding,
+    ledger::{Grant, Offer},
+    version::Version,
+};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "gpuyard.io",
+    version = "v1alpha1",
+    kind = "GpuNode",
+    status = "GpuNodeStatus",
+    doc = "The GPUs of the Node of the same name. Its agent writes it.",
+    printcolumn = r#"{"name":"Model","type":"string","jsonPath":".status.cards[0].name"}"#,
+    printcolumn = r#"{"name":"Offered","type":"integer","jsonPath":".status.offered"}"#,
+    printcolumn = r#"{"name":"Driver","type":"string","jsonPath":".status.driverVersion"}"#,
+    printcolumn = r#"{"name":"Problem","type":"string","jsonPath":".status.findings[0].cause"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+pub struct GpuNodeSpec {}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuNodeStatus {
+    /// The driver that last worked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver_version: Option<Version>,
+    /// The newest CUDA that this driver runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cuda_version: Option<Version>,
+    /// How many cards are offered to pods, granted ones included.
+    pub offered: u32,
+    pub cards: Vec<Card>,
+    pub grants: Vec<Grant>,
+    /// What is wrong; a broken driver comes first.
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Card {
+    pub index: u32,
+    pub uuid: String,
+    pub name: String,
+    /// The N of /dev/nvidiaN.
+    pub minor: u32,
+    #[serde(rename = "memoryMiB", skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u64>,
+    /// The part of the memory that the driver keeps for itself.
+    #[serde(rename = "reservedMiB", skip_serializing_if = "Option::is_none")]
+    pub reserved_mib: Option<u64>,
+    pub pci: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub numa_node: Option<u32>,
+    /// How pods can have the card. Absent while they cannot; the findings say why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offer: Option<Offer>,
+}

@@ -1,0 +1,34 @@
+//! What gpuyard says to Kubernetes: custom resources, names and wire types. No behaviour.
+
+pub mod gpu_node;
+pub mod gpu_policy;
+pub mod kubelet;
+
+/// The extended resource of whole cards.
+pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+
+/// The node condition that says whether the driver works, and if not, why.
+pub const DRIVER_CONDITION: &str = "GpuDriverReady";
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, path::Path};
+
+    use kube::CustomResourceExt;
+
+    use crate::{gpu_node::GpuNode, gpu_policy::GpuPolicy};
+
+    #[test]
+    fn the_charts_crds_match_the_types() {
+        for crd in [GpuNode::crd(), GpuPolicy::crd()] {
+            let name = format!("../../charts/gpuyard/crds/{}.yaml", crd.spec.names.plural);
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
+            let yaml =
+                format!("# Generated from crates/api.\n{}", serde_saphyr::to_string(&crd).unwrap());
+            if env::var_os("UPDATE_CRDS").is_some() {
+                fs::write(&path, &yaml).unwrap();
+            }
+            assert_eq!(fs::read_to_string(path).unwrap(), yaml, "run again with UPDATE_CRDS=1");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The one catalogue of causes. Whatever reports a failure takes its id and remedy from here.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A known reason for GPUs not to work.
+#[derive(Debug)]
+pub struct Cause {
+    /// Programs match on it, so it never changes.
+    pub id: &'static str,
+    pub severity: Severity,
+    pub fix: &'static str,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Error,
+    Warning,
+    Info,
+}
+
+/// A cause that was seen on a machine.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    /// The cause's id.
+    pub cause: String,
+    pub severity: Severity,
+    /// What was seen.
+    pub evidence: String,
+    /// What to do about it.
+    pub fix: String,
+}
+
+impl Cause {
+    pub fn found(&self, evidence: impl fmt::Display) -> Finding {
+        Finding {
+            cause: self.id.to_owned(),
+            severity: self.severity,
+            // Engines and node conditions show a single line.
+            evidence: evidence.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
+            fix: self.fix.to_owned(),
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {} [{}]", self.evidence, self.fix, self.cause)
+    }
+}
+
+impl std::error::Error for Finding {}
+
+macro_rules! catalogue {
+    ($($name:ident = $id:literal, $severity:ident, $fix:literal;)*) => {
+        $(pub const $name: Cause = Cause { id: $id, severity: Severity::$severity, fix: $fix };)*
+        pub const ALL: &[Cause] = &[$($name),*];
+    };
+}
+
+catalogue! {
+    NO_GPU = "no-gpu", Error,
+        "use a machine with an NVIDIA card; in a virtual machine, pass the card through";
+    DRIVER_NOT_INSTALLED = "driver-not-installed", Error,
+        "install the NVIDIA driver on the host";
+    NOUVEAU_HOLDS_GPU = "nouveau-holds-gpu", Error,
+        "blacklist nouveau, rebuild the initramfs and reboot";
+    NOVA_HOLDS_GPU = "nova-holds-gpu", Error,
+        "blacklist nova, nova_core and nova_drm, rebuild the initramfs and reboot";
+    MODULE_MISSING = "kernel-upgraded-module-missing", Error,
+        "run `modprobe nvidia`; if this kernel has no such module, install the driver with DKMS";
+    DRIVER_LIBRARY_MISMATCH = "driver-library-mismatch", Error,
+        "reboot, so that the kernel module of the installed driver is loaded";
+    NVML_MISSING = "libnvidia-ml-missing-on-host", Error,
+        "install the driver's NVML package (Debian: libnvidia-ml1, Ubuntu: libnvidia-compute-<branch>, \
+         RHEL: libnvidia-ml), or set the driver root if the driver lies elsewhere";
+    LIBCUDA_MISSING = "libcuda-missing-on-host", Error,
+        "install the driver's CUDA package (Debian: libcuda1, Ubuntu: libnvidia-compute-<branch>, \
+         RHEL: nvidia-driver-cuda-libs)";
+    WRONG_DRIVER_ROOT = "wrong-driver-root", Error,
+        "correct the driver root (the chart's driverRoot, or --driver-root), or unset it to search the usual places";
+    UVM_MISSING = "uvm-device-nodes-missing", Error,
+        "run `nvidia-modprobe -u -c 0` on the host, and read `dmesg` if that fails; CUDA cannot start without nvidia-uvm";
+    DEVICE_NODES_MISSING = "device-nodes-missing", Error,
+        "run `nvidia-smi` as root on the host, which makes the device nodes";
+    NVML_FAILED = "nvml-failed", Error,
+        "run `nvidia-smi` on the host and look for NVRM lines in `dmesg`";
+    DRIVER_HUNG = "driver-hung", Error,
+        "look for Xid lines in `dmesg`, then drain and reboot the node";
+    GPU_UNREADABLE = "gpu-hardware-init-failure", Error,
+        "look for the card's address in `dmesg`; reboot, and have the card checked if it recurs";
+    MIG_NOT_OFFERED = "mig-mode-not-offered", Warning,
+        "turn MIG off with `nvidia-smi -i <index> -mig 0` to offer the whole card";
+    EXTRA_DEVICE_MISSING = "extra-device-missing", Warning,
+        "load its kernel module, or take it out of the GpuPolicy's extraDevices";
+    LEFTOVER_DEFAULT_RUNTIME = "leftover-default-runtime-after-uninstall", Warning,
+        "make runc the default runtime again and restart the engine";
+    STATE_DIR_UNUSABLE = "state-directory-unusable", Error,
+        "make the state directory (the chart's stateDir) writable, with free space, on a file system without noexec";
+    LEDGER_NOT_SAVED = "ledger-not-saved", Warning,
+        "free space in the state directory, or run the gpuyard release that wrote the ledger";
+    KUBELET_UNREACHABLE = "kubelet-unreachable", Warning,
+        "set the chart's kubeletDir to the kubelet's --root-dir";
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn ids_are_unique_and_documented() {
+        let page = include_str!("../../../docs/troubleshooting.md");
+        assert_eq!(ALL.iter().map(|cause| cause.id).collect::<BTreeSet<_>>().len(), ALL.len());
+        for Cause { id, .. } in ALL {
+            assert!(page.contains(&format!("`{id}`")), "docs/troubleshooting.md lacks {id}");
+        }
+    }
+
+    #[test]
+    fn a_finding_is_one_line() {
+        assert_eq!(
+            DRIVER_NOT_INSTALLED.found("no\r\n  module").to_string(),
+            "no module; install the NVIDIA driver on the host [driver-not-installed]"
+        );
+    }
+}

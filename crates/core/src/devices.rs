@@ -1,0 +1,65 @@
+//! The device nodes that a loaded driver needs in `/dev`.
+
+use std::collections::BTreeMap;
+
+use crate::policy::ExtraDevice;
+
+pub const CONTROL: &str = "/dev/nvidiactl";
+pub const MODESET: &str = "/dev/nvidia-modeset";
+pub const UVM: &str = "/dev/nvidia-uvm";
+pub const UVM_TOOLS: &str = "/dev/nvidia-uvm-tools";
+pub const IMEX_CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
+
+const NVIDIA_MAJOR: u32 = 195;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DeviceNumber {
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// Character devices by path.
+pub type DeviceNodes = BTreeMap<String, DeviceNumber>;
+
+pub fn card_node(minor: u32) -> String {
+    format!("/dev/nvidia{minor}")
+}
+
+/// The major number that the text of `/proc/devices` gives a character driver.
+pub fn major_of(proc_devices: &str, driver: &str) -> Option<u32> {
+    let mut lines = proc_devices.lines().take_while(|line| !line.starts_with("Block"));
+    lines.find_map(|line| line.trim().strip_suffix(driver)?.strip_suffix(' ')?.parse().ok())
+}
+
+/// The nodes that should exist. Only the major of the cards is fixed: the others move between boots.
+pub fn wanted(proc_devices: &str, minors: &[u32], extras: &[ExtraDevice]) -> DeviceNodes {
+    let major = |driver| major_of(proc_devices, driver);
+    let imex = major("nvidia-caps-imex-channels").filter(|_| extras.contains(&ExtraDevice::Imex));
+    let shared = [
+        (CONTROL, Some(NVIDIA_MAJOR), 255),
+        (MODESET, major("nvidia-modeset"), 254),
+        (UVM, major("nvidia-uvm"), 0),
+        (UVM_TOOLS, major("nvidia-uvm"), 1),
+        (IMEX_CHANNEL, imex, 0),
+    ];
+    let cards = minors.iter().map(|&minor| (card_node(minor), Some(NVIDIA_MAJOR), minor));
+    (shared.into_iter().map(|(path, major, minor)| (path.to_owned(), major, minor)))
+        .chain(cards)
+        .filter_map(|(path, major, minor)| Some((path, DeviceNumber { major: major?, minor })))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn follows_the_majors_that_the_kernel_gave() {
+        let text = "Character devices:\n195 nvidia\n508 nvidia-uvm\n243 nvidia-caps-imex-channels\n\n\
+                    Block devices:\n  7 nvidia-modeset\n";
+        let nodes = wanted(text, &[3], &[]);
+        assert!(nodes.keys().eq([UVM, UVM_TOOLS, "/dev/nvidia3", CONTROL]));
+        assert_eq!(nodes[UVM_TOOLS], DeviceNumber { major: 508, minor: 1 });
+        assert_eq!(wanted(text, &[], &[ExtraDevice::Imex])[IMEX_CHANNEL].major, 243);
+    }
+}

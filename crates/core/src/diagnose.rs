@@ -1,0 +1,131 @@
+//! From what was seen of a machine to the cause of its trouble.
+
+use std::path::Path;
+
+use crate::{
+    cause::{self, Finding},
+    devices,
+    driver::{self, Driver},
+    edits::Supply,
+    gpu::{Gpu, Inventory},
+    ledger::Offer,
+    pci::PciCard,
+    policy::NodePolicy,
+    version::Version,
+};
+
+/// Why no `nvidia` module is loaded. `installed` has the versions whose libraries are on disk.
+pub fn no_module(cards: &[PciCard], installed: &[Version]) -> Finding {
+    let held_by = |prefix: &str| {
+        cards.iter().find_map(|card| {
+            let driver =
+                card.driver.as_ref().filter(|name| name.to_lowercase().starts_with(prefix))?;
+            Some(format!("{driver} holds the card at {}", card.address))
+        })
+    };
+    match (cards.first(), installed.first()) {
+        (None, _) => cause::NO_GPU.found("the PCI bus has no NVIDIA card"),
+        _ if let Some(evidence) = held_by("nouveau") => cause::NOUVEAU_HOLDS_GPU.found(evidence),
+        _ if let Some(evidence) = held_by("nova") => cause::NOVA_HOLDS_GPU.found(evidence),
+        (_, Some(version)) => cause::MODULE_MISSING
+            .found(format!("driver {version} is installed, but its kernel module is not loaded")),
+        (Some(card), None) => cause::DRIVER_NOT_INSTALLED
+            .found(format!("there is an NVIDIA card at {}, but no driver", card.address)),
+    }
+}
+
+/// Why the loaded module has no libraries. `chosen_root` is the admin's, if there is one.
+pub fn no_libraries(
+    loaded: &Version,
+    installed: &[Version],
+    chosen_root: Option<&Path>,
+) -> Finding {
+    match (installed.iter().find(|&version| version != loaded), chosen_root) {
+        (Some(version), _) => cause::DRIVER_LIBRARY_MISMATCH.found(format!(
+            "the kernel module is {loaded}, but the installed libraries are {version}"
+        )),
+        (None, Some(root)) if installed.is_empty() => {
+            cause::WRONG_DRIVER_ROOT.found(format!("{} holds no driver libraries", root.display()))
+        }
+        (None, _) => cause::NVML_MISSING.found(missing(driver::NVML, loaded)),
+    }
+}
+
+/// A working `nvidia-smi` proves little: this checks what CUDA needs beyond NVML.
+pub fn check_cuda(supply: &Supply) -> Result<(), Finding> {
+    let Driver { version, .. } = &supply.driver;
+    if supply.driver.library(driver::CUDA).is_none() {
+        return Err(cause::LIBCUDA_MISSING.found(missing(driver::CUDA, version)));
+    }
+    if !supply.nodes.contains_key(devices::UVM) {
+        return Err(cause::UVM_MISSING.found(format!("{} is missing on this host", devices::UVM)));
+    }
+    Ok(())
+}
+
+fn missing(soname: &str, version: &Version) -> String {
+    format!("{soname} is missing on this host, whose driver is {version}")
+}
+
+/// How a card is offered, or why it is not.
+pub fn offer(supply: &Supply, gpu: &Gpu) -> Result<Offer, Finding> {
+    let node = devices::card_node(gpu.minor);
+    if gpu.mig_enabled == Some(true) {
+        Err(cause::MIG_NOT_OFFERED
+            .found(format!("GPU {} ({}) is in MIG mode", gpu.index, gpu.uuid)))
+    } else if !supply.nodes.contains_key(&node) {
+        Err(cause::DEVICE_NODES_MISSING.found(format!("{node} is missing on this host")))
+    } else {
+        Ok(Offer::Whole)
+    }
+}
+
+/// What is amiss on a machine whose driver works.
+pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy) -> Vec<Finding> {
+    let unreadable = inventory.unreadable.iter().map(|error| cause::GPU_UNREADABLE.found(error));
+    let withheld = inventory.gpus.iter().filter_map(|gpu| offer(supply, gpu).err());
+    let absent = (policy.extra_devices.iter())
+        .filter(|extra| !supply.nodes.keys().any(|node| extra.owns(node)))
+        .map(|extra| {
+            cause::EXTRA_DEVICE_MISSING.found(format!("this host has no {extra:?} device"))
+        });
+    unreadable.chain(withheld).chain(absent).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fixtures::{inventory, supply},
+        policy::ExtraDevice,
+    };
+
+    #[test]
+    fn names_what_stands_in_the_modules_way() {
+        let check = |driver: Option<&str>, installed: &[Version]| {
+            no_module(
+                &[PciCard { driver: driver.map(Into::into), ..PciCard::default() }],
+                installed,
+            )
+            .cause
+        };
+        let installed = [Version::new(550, 1)];
+        assert_eq!(check(None, &[]), "driver-not-installed");
+        assert_eq!(check(None, &installed), "kernel-upgraded-module-missing");
+        assert_eq!(check(Some("nouveau"), &installed), "nouveau-holds-gpu");
+        assert_eq!(check(Some("NovaCore"), &[]), "nova-holds-gpu");
+        assert_eq!(no_module(&[], &installed).cause, "no-gpu");
+    }
+
+    #[test]
+    fn a_card_in_mig_mode_is_withheld_alone() {
+        let (supply, mut inventory) = (supply("550.1"), inventory(2));
+        inventory.gpus[0].mig_enabled = Some(true);
+        let policy = NodePolicy { extra_devices: vec![ExtraDevice::Gdrcopy, ExtraDevice::Imex] };
+        let findings = shortcomings(&supply, &inventory, &policy);
+        assert!(
+            findings.iter().map(|f| &f.cause).eq(["mig-mode-not-offered", "extra-device-missing"])
+        );
+        assert_eq!(offer(&supply, &inventory.gpus[1]), Ok(Offer::Whole));
+    }
+}

@@ -1,0 +1,87 @@
+//! Small machines for unit tests.
+
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::{
+    devices::DeviceNumber,
+    driver::{CUDA, Driver, DriverFile, NVML, Role},
+    edits::Supply,
+    gpu::{Gpu, Inventory},
+    pci::PciCard,
+    version::Version,
+};
+
+pub(crate) fn seeded() -> Config {
+    Config {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+/// H100s whose minors run against their indexes.
+pub(crate) fn inventory(count: u32) -> Inventory {
+    let gpu = |index| Gpu {
+        index,
+        uuid: format!("GPU-{index}"),
+        name: "NVIDIA H100 80GB HBM3".into(),
+        minor: count - 1 - index,
+        memory_mib: Some(81559),
+        reserved_mib: Some(480),
+        pci: format!("0000:0{index}:00.0"),
+        compute_capability: Some(Version::new(9, 0)),
+        mig_enabled: Some(false),
+        clique: None,
+    };
+    Inventory {
+        driver_version: Version::parse("550.163.01").unwrap(),
+        cuda_version: Some(Version::new(12, 4)),
+        gpus: (0..count).map(gpu).collect(),
+        links: Vec::new(),
+        unreadable: Vec::new(),
+    }
+}
+
+pub(crate) fn driver(version: &str) -> Driver {
+    let file = |path: String, role| DriverFile { path: path.into(), role, identity: 0 };
+    let library = |stem: &str, soname: &str| {
+        file(format!("/usr/lib64/{stem}.so.{version}"), Role::Library { soname: soname.into() })
+    };
+    let firmware = |name: &str| {
+        file(format!("/lib/firmware/nvidia/{version}/{name}"), Role::Firmware { name: name.into() })
+    };
+    let icd = "/etc/vulkan/icd.d/nvidia_icd.json";
+    Driver {
+        version: Version::parse(version).unwrap(),
+        root: "/".into(),
+        files: vec![
+            library("libcuda", CUDA),
+            library("libnvidia-ml", NVML),
+            library("libnvidia-glsi", &format!("libnvidia-glsi.so.{version}")),
+            file("/usr/bin/nvidia-smi".into(), Role::Program { name: "nvidia-smi" }),
+            firmware("gsp_ga10x.bin"),
+            firmware("gsp_tu10x.bin"),
+            file(icd.into(), Role::Fixed { target: icd }),
+        ],
+        sockets: Vec::new(),
+    }
+}
+
+/// The machine of `inventory(2)`.
+pub(crate) fn supply(version: &str) -> Supply {
+    let nodes = "nvidiactl nvidia-uvm nvidia0 nvidia1 dri/renderD128 dri/renderD129 gdrdrv \
+                 infiniband/uverbs0 infiniband/umad0";
+    let node = |(name, minor)| (format!("/dev/{name}"), DeviceNumber { major: 195, minor });
+    let card = |index| PciCard {
+        address: format!("0000:0{index}:00.0"),
+        class: PciCard::CLASS_3D,
+        drm_nodes: vec![format!("renderD{}", 128 + index)],
+        ..PciCard::default()
+    };
+    Supply {
+        driver: driver(version),
+        nodes: nodes.split(' ').zip(0..).map(node).collect(),
+        cards: (0..2).map(card).collect(),
+    }
+}

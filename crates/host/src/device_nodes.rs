@@ -1,0 +1,99 @@
+//! NVIDIA's entries in `/dev`, which no udev rule makes.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown, symlink},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use gpuyard_core::{
+    cause::{self, Finding},
+    devices::{self, DeviceNodes, DeviceNumber},
+    policy::ExtraDevice,
+};
+use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
+
+use crate::{Root, kernel};
+
+const PATTERNS: [&str; 6] = [
+    "/dev/nvidia*",
+    "/dev/nvidia-caps/*",
+    "/dev/nvidia-caps-imex-channels/*",
+    "/dev/dri/*",
+    "/dev/infiniband/*",
+    "/dev/gdrdrv",
+];
+
+/// Every node that a GPU container might be given.
+pub fn present(root: &Root) -> DeviceNodes {
+    let node = |path: &Path| {
+        let file = fs::metadata(root.local(path)).ok().filter(|file| !file.is_dir())?;
+        let number = DeviceNumber { major: major(file.rdev()), minor: minor(file.rdev()) };
+        Some((path.to_str()?.to_owned(), number))
+    };
+    PATTERNS.iter().flat_map(|pattern| root.glob(pattern)).filter_map(|path| node(&path)).collect()
+}
+
+/// Loads `nvidia-uvm`, makes the nodes that are missing or misnumbered, and returns all that there are.
+pub fn ensure(
+    root: &Root,
+    driver_root: &Path,
+    extras: &[ExtraDevice],
+) -> Result<DeviceNodes, Finding> {
+    let majors = || root.read("/proc/devices").unwrap_or_default();
+    if devices::major_of(&majors(), "nvidia-uvm").is_none() {
+        kernel::load_module(root, driver_root, "nvidia-uvm").map_err(|error| {
+            cause::UVM_MISSING.found(format!("cannot load nvidia-uvm: {error:#}"))
+        })?;
+        tracing::info!("loaded nvidia-uvm");
+    }
+    let make_all = || {
+        // With this parameter off, the admin manages the nodes.
+        if kernel::parameter(root, "ModifyDeviceFiles") != Some(0) {
+            for (path, number) in devices::wanted(&majors(), &kernel::minors(root), extras) {
+                make(root, &path, number).with_context(|| format!("cannot make {path}"))?;
+            }
+        }
+        let nodes = present(root);
+        for (path, &number) in nodes.iter().filter(|(path, _)| path.starts_with("/dev/nvidia")) {
+            link(root, path, number).with_context(|| format!("cannot link {path} in /dev/char"))?;
+        }
+        anyhow::Ok(nodes)
+    };
+    make_all().map_err(|error| cause::DEVICE_NODES_MISSING.found(format!("{error:#}")))
+}
+
+fn make(root: &Root, path: &str, number: DeviceNumber) -> Result<()> {
+    let (local, device) = (root.local(path), makedev(number.major, number.minor));
+    match fs::metadata(&local) {
+        Ok(file) if file.file_type().is_char_device() && file.rdev() != device => {
+            fs::remove_file(&local)?
+        }
+        // An engine that was told to mount the missing node leaves a folder.
+        Ok(file) if file.is_dir() => fs::remove_dir(&local)?,
+        Ok(_) => return Ok(()),
+        Err(_) => fs::create_dir_all(local.parent().context("no folder")?)?,
+    }
+    mknodat(CWD, &local, FileType::CharacterDevice, Mode::empty(), device)?;
+    let parameter = |name| kernel::parameter(root, name);
+    chown(&local, parameter("DeviceFileUID"), parameter("DeviceFileGID"))?;
+    fs::set_permissions(
+        &local,
+        Permissions::from_mode(parameter("DeviceFileMode").unwrap_or(0o666)),
+    )?;
+    tracing::info!("made {path}");
+    Ok(())
+}
+
+/// systemd knows a device only by this link, and revokes it from containers at a reload without it.
+fn link(root: &Root, path: &str, DeviceNumber { major, minor }: DeviceNumber) -> Result<()> {
+    let folder = root.local("/dev/char");
+    let link = folder.join(format!("{major}:{minor}"));
+    if !link.exists() {
+        fs::create_dir_all(&folder)?;
+        _ = fs::remove_file(&link);
+        symlink(path.replacen("/dev", "..", 1), &link)?;
+    }
+    Ok(())
+}

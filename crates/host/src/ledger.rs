@@ -1,0 +1,110 @@
+//! The ledger's file.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use gpuyard_core::ledger::{FORMAT, Ledger};
+use serde::{Deserialize, Serialize};
+
+use crate::Root;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(flatten)]
+    ledger: T,
+}
+
+#[derive(Debug, Clone)]
+pub struct LedgerFile {
+    root: Root,
+    path: PathBuf,
+}
+
+impl LedgerFile {
+    pub fn new(root: &Root, state_dir: &Path) -> Self {
+        Self { root: root.clone(), path: state_dir.join("ledger.json") }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.root.exists(&self.path)
+    }
+
+    /// A damaged file is set aside and reads as empty. After an error, the file must not be replaced.
+    pub fn load(&self) -> Result<Ledger> {
+        let path = self.path.display();
+        let text = match self.root.read(&self.path) {
+            Ok(text) => text,
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Ledger::default()),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::FileTooLarge) =>
+            {
+                String::new()
+            }
+            Err(error) => return Err(error).context(format!("cannot read {path}")),
+        };
+        let text = text.trim_start_matches('\u{feff}');
+        if let Ok(Stored { version, ledger: () }) = serde_json::from_str(text) {
+            ensure!(
+                version <= FORMAT,
+                "{path} has format {version}, and this release reads up to {FORMAT}"
+            );
+        }
+        serde_json::from_str(text).map(|Stored { ledger, .. }| ledger).or_else(|error| {
+            let local = self.root.local(&self.path);
+            fs::rename(&local, local.with_extension("json.damaged"))
+                .context(format!("cannot set {path} aside"))?;
+            tracing::warn!(
+                "{path} is damaged ({error}); it is kept as {path}.damaged and will be rebuilt"
+            );
+            Ok(Ledger::default())
+        })
+    }
+
+    pub fn save(&self, ledger: &Ledger) -> Result<()> {
+        self.root
+            .write(&self.path, &serde_json::to_string_pretty(&Stored { version: FORMAT, ledger })?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::root::tests::machine;
+
+    const FORMAT_1: &str = include_str!("../testdata/ledger-1.json");
+
+    #[test]
+    fn format_1_opens_whole() {
+        for text in [FORMAT_1.to_owned(), format!("\u{feff}{}", FORMAT_1.replace('\n', "\r\n"))] {
+            let (_dir, root) = machine(&[("/state/ledger.json", &text)]);
+            let file = LedgerFile::new(&root, "/state".as_ref());
+            let ledger = file.load().unwrap();
+            assert_eq!(
+                (&*ledger.grants[0].pod, ledger.inventory.as_ref().unwrap().gpus[0].minor),
+                ("train", 1)
+            );
+            file.save(&ledger).unwrap();
+            assert_eq!(file.load().unwrap(), ledger);
+        }
+    }
+
+    #[test]
+    fn a_damaged_file_is_kept_aside() {
+        let (_dir, root) = machine(&[("/ledger.json", &FORMAT_1[..99])]);
+        assert_eq!(LedgerFile::new(&root, "/".as_ref()).load().unwrap(), Ledger::default());
+        assert_eq!(root.read("/ledger.json.damaged").unwrap(), FORMAT_1[..99]);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_and_left_alone() {
+        let (_dir, root) = machine(&[("/ledger.json", r#"{"version": 2, "grants": 7}"#)]);
+        let error = LedgerFile::new(&root, "/".as_ref()).load().unwrap_err();
+        assert!(error.to_string().contains("has format 2"), "{error}");
+        assert_eq!(root.list("/"), ["ledger.json"]);
+    }
+}

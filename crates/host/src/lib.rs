@@ -1,0 +1,53 @@
+//! The machine under a root path. Knows nothing of Kubernetes.
+
+pub mod device_nodes;
+pub mod driver_files;
+pub mod engine;
+pub mod kernel;
+pub mod ledger;
+pub mod root;
+pub mod stage;
+pub mod worker;
+
+mod elf;
+mod enter;
+mod nvml;
+mod pci;
+
+use std::path::Path;
+
+use gpuyard_core::{
+    cause::{self, Finding},
+    diagnose,
+    driver::Driver,
+    edits::Supply,
+    gpu::Inventory,
+    pci::PciCard,
+};
+
+use crate::worker::Worker;
+
+pub use crate::{pci::cards, root::Root};
+
+/// Looks at the driver without calling it. Changes nothing.
+pub fn observe(
+    root: &Root,
+    cards: &[PciCard],
+    driver_root: Option<&Path>,
+) -> Result<Supply, Finding> {
+    let search = driver_files::Search::new(root, driver_root);
+    let Some(loaded) = kernel::loaded_version(root) else {
+        return Err(diagnose::no_module(cards, &search.installed_versions()));
+    };
+    let Some(driver) = search.driver(&loaded) else {
+        return Err(diagnose::no_libraries(&loaded, &search.installed_versions(), driver_root));
+    };
+    Ok(Supply { driver, nodes: device_nodes::present(root), cards: cards.to_vec() })
+}
+
+/// Asks NVML once, in a worker of its own.
+pub fn inventory(root: &Root, driver: &Driver) -> Result<Inventory, Finding> {
+    let libraries = stage::borrow_libraries(root, driver)
+        .map_err(|error| cause::NVML_FAILED.found(format!("{error:#}")))?;
+    Worker::start(libraries.path(), worker::DEADLINE)?.inventory()
+}

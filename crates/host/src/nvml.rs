@@ -1,0 +1,120 @@
+//! Asks NVML for the inventory. Runs only in the worker process.
+
+use std::path::Path;
+
+use gpuyard_core::{
+    cause::{self, Finding},
+    gpu::{Gpu, Inventory, Link, PciePath},
+    version::Version,
+};
+use nvml_wrapper::{
+    Device, Nvml, enum_wrappers::device::TopologyLevel, error::NvmlError,
+    struct_wrappers::device::PciInfo,
+};
+
+mod raw;
+
+const MAX_NVLINKS: u32 = 18;
+
+pub(crate) fn open(library: &Path) -> Result<Nvml, Finding> {
+    Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
+        NvmlError::LibRmVersionMismatch => {
+            cause::DRIVER_LIBRARY_MISMATCH.found("NVML's version is not the kernel module's")
+        }
+        error => failed("start", &error),
+    })
+}
+
+fn failed(action: &str, error: &NvmlError) -> Finding {
+    cause::NVML_FAILED.found(format!("NVML cannot {action}: {error}"))
+}
+
+pub(crate) fn inventory(nvml: &Nvml) -> Result<Inventory, Finding> {
+    let version =
+        nvml.sys_driver_version().map_err(|error| failed("tell the driver's version", &error))?;
+    let driver_version = Version::parse(&version).ok_or_else(|| {
+        cause::NVML_FAILED.found(format!("NVML gives {version:?} as the driver's version"))
+    })?;
+    let cuda = nvml.sys_cuda_driver_version().ok().map(i32::unsigned_abs);
+
+    let (mut cards, mut unreadable) = (Vec::new(), Vec::new());
+    for index in 0..nvml.device_count().map_err(|error| failed("count the GPUs", &error))? {
+        // One bad card must not hide its neighbours.
+        match nvml.device_by_index(index).and_then(|device| Ok((gpu(index, &device)?, device))) {
+            Ok(card) => cards.push(card),
+            Err(error) => unreadable.push(format!("NVML cannot read GPU {index}: {error}")),
+        }
+    }
+    if cards.is_empty() {
+        return Err(cause::GPU_UNREADABLE
+            .found(unreadable.first().map_or("NVML sees no GPU", String::as_str)));
+    }
+    Ok(Inventory {
+        driver_version,
+        cuda_version: cuda.map(|cuda| Version::new(cuda / 1000, cuda % 1000 / 10)),
+        links: links(&cards),
+        gpus: cards.into_iter().map(|(gpu, _)| gpu).collect(),
+        unreadable,
+    })
+}
+
+fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
+    let memory = device.memory_info().ok();
+    let total = memory.as_ref().map(|memory| memory.total).or_else(|| raw::total_memory(device));
+    let capability = device.cuda_compute_capability().ok();
+    Ok(Gpu {
+        index,
+        uuid: device.uuid()?,
+        name: device.name()?,
+        minor: device.minor_number()?,
+        memory_mib: total.map(|bytes| bytes >> 20),
+        reserved_mib: memory.map(|memory| memory.reserved.div_ceil(1 << 20)),
+        pci: address(&device.pci_info()?),
+        compute_capability: capability
+            .map(|cc| Version::new(cc.major.unsigned_abs(), cc.minor.unsigned_abs())),
+        mig_enabled: device.mig_mode().ok().map(|mode| mode.current == 1),
+        clique: raw::clique(device),
+    })
+}
+
+/// NVML pads the domain to eight digits and uses capitals; sysfs does neither.
+fn address(pci: &PciInfo) -> String {
+    let function = pci.bus_id.rsplit_once('.').map_or("0", |(_, function)| function);
+    format!("{:04x}:{:02x}:{:02x}.{function}", pci.domain, pci.bus, pci.device)
+}
+
+fn links(cards: &[(Gpu, Device)]) -> Vec<Link> {
+    // For each card, the far end of each live NVLink: another card, or else a switch.
+    let ends: Vec<Vec<Option<usize>>> = (cards.iter())
+        .map(|(_, device)| {
+            let live = (0..MAX_NVLINKS)
+                .map(|n| device.link_wrapper_for(n))
+                .filter(|link| link.is_active().unwrap_or(false));
+            let far = live.map(|link| link.remote_pci_info().ok().map(|pci| address(&pci)));
+            far.map(|far| cards.iter().position(|(gpu, _)| Some(&gpu.pci) == far.as_ref()))
+                .collect()
+        })
+        .collect();
+    let count = |from: usize, to| ends[from].iter().filter(|&&end| end == to).count() as u32;
+    let link = |a: usize, b: usize| Link {
+        between: [cards[a].0.index, cards[b].0.index],
+        pcie: pcie_path(&cards[a].1, cards[b].0.index),
+        nvlinks: count(a, Some(b)) + count(a, None).min(count(b, None)),
+    };
+    (0..cards.len()).flat_map(|b| (0..b).map(move |a| (a, b))).map(|(a, b)| link(a, b)).collect()
+}
+
+fn pcie_path(device: &Device, other: u32) -> PciePath {
+    match device
+        .nvml()
+        .device_by_index(other)
+        .and_then(|other| device.topology_common_ancestor(other))
+    {
+        Ok(TopologyLevel::Internal) => PciePath::Board,
+        Ok(TopologyLevel::Single) => PciePath::OneSwitch,
+        Ok(TopologyLevel::Multiple) => PciePath::Switches,
+        Ok(TopologyLevel::HostBridge) => PciePath::HostBridge,
+        Ok(TopologyLevel::Node) => PciePath::NumaNode,
+        Ok(TopologyLevel::System) | Err(_) => PciePath::Sockets,
+    }
+}

@@ -1,0 +1,35 @@
+//! The NVML calls that `nvml-wrapper` lacks.
+#![allow(unsafe_code)]
+
+use std::mem;
+
+use nvml_wrapper::Device;
+use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlDevice_t, nvmlReturn_t};
+
+type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
+
+/// `T` is always one of NVML's plain C types.
+fn get<T: Copy, E>(device: &Device, getter: &Result<Getter<T>, E>) -> Option<T> {
+    let getter = getter.as_ref().ok()?;
+    // SAFETY: all zeroes is a valid `T`; the handle is live while `device` is; NVML writes one `T`.
+    unsafe {
+        let mut value = mem::zeroed();
+        (getter(device.handle(), &mut value) == 0).then_some(value)
+    }
+}
+
+/// Drivers before 510 have only this form of the call.
+pub(super) fn total_memory(device: &Device) -> Option<u64> {
+    Some(get(device, &device.nvml().lib().nvmlDeviceGetMemoryInfo)?.total)
+}
+
+pub(super) fn clique(device: &Device) -> Option<String> {
+    let fabric = get(device, &device.nvml().lib().nvmlDeviceGetGpuFabricInfo)?;
+    // An NVSwitch machine that stands alone completes too, with a cluster UUID of zeroes.
+    let joined = u32::from(fabric.state) == NVML_GPU_FABRIC_STATE_COMPLETED && fabric.status == 0;
+    (joined && fabric.clusterUuid != [0; 16]).then(|| {
+        let hex = format!("{:032x}", u128::from_be_bytes(fabric.clusterUuid));
+        let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-");
+        format!("{uuid}.{}", fabric.cliqueId)
+    })
+}

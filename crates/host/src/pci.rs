@@ -1,0 +1,41 @@
+//! Finds NVIDIA cards in sysfs.
+
+use std::{fs, io::Read};
+
+use gpuyard_core::pci::{PciCard, Vgpu};
+
+use crate::Root;
+
+const DEVICES: &str = "/sys/bus/pci/devices";
+
+/// In PCI order, without NVSwitches, audio functions and cards passed to virtual machines.
+pub fn cards(root: &Root) -> Vec<PciCard> {
+    let cards = root.list(DEVICES).into_iter().filter_map(|address| card(root, address));
+    cards.filter(PciCard::is_for_this_host).collect()
+}
+
+fn card(root: &Root, address: String) -> Option<PciCard> {
+    let folder = root.local(format!("{DEVICES}/{address}"));
+    let text = |name| fs::read_to_string(folder.join(name)).ok();
+    let hex = |name| u32::from_str_radix(text(name)?.trim().strip_prefix("0x")?, 16).ok();
+    hex("vendor").filter(|&vendor| vendor == PciCard::VENDOR)?;
+    let class =
+        hex("class").filter(|class| [PciCard::CLASS_VGA, PciCard::CLASS_3D].contains(class))?;
+
+    let driver = fs::read_link(folder.join("driver")).ok();
+    let mut config = Vec::new();
+    // Reading its configuration would wake a sleeping card.
+    if text("power/runtime_status").is_none_or(|status| status.trim() != "suspended") {
+        _ = fs::File::open(folder.join("config"))
+            .and_then(|file| file.take(256).read_to_end(&mut config));
+    }
+    Some(PciCard {
+        class,
+        // -1 means that the firmware does not say.
+        numa_node: text("numa_node").and_then(|node| node.trim().parse().ok()),
+        driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())),
+        drm_nodes: root.list(format!("{DEVICES}/{address}/drm")),
+        vgpu: Vgpu::parse(&config),
+        address,
+    })
+}

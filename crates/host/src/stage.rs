@@ -1,0 +1,130 @@
+//! Keeps one folder that holds the current driver under names free of its version.
+//!
+//! Containers have its subfolders mounted, so those stay and their entries change one by one.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Metadata},
+    io,
+    os::unix::fs::{MetadataExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use gpuyard_core::driver::{self, Driver, Role, Staged};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
+use tempfile::TempDir;
+
+use crate::{Root, enter};
+
+/// Makes `folder`, a resolved path of the host, hold the driver. Leaves alone what is right already.
+pub fn stage(root: &Root, driver: &Driver, folder: &Path) -> Result<()> {
+    let plan = driver.staging_plan();
+    for always in [driver::STAGED_LIBRARIES, driver::STAGED_PROGRAMS, driver::STAGED_FIRMWARE] {
+        fs::create_dir_all(root.unresolved(&folder.join(always)))
+            .with_context(|| format!("cannot make {}", folder.display()))?;
+    }
+    for (name, staged) in &plan {
+        let path = folder.join(name);
+        place(root, staged, &path).with_context(|| format!("cannot stage {}", path.display()))?;
+    }
+    prune(root, folder, Path::new(""), &plan)
+        .with_context(|| format!("cannot tidy {}", folder.display()))
+}
+
+/// A private folder of links to the driver's libraries, for a command that changes nothing.
+pub fn borrow_libraries(root: &Root, driver: &Driver) -> Result<TempDir> {
+    let folder = tempfile::tempdir()
+        .context("cannot make a temporary folder; set TMPDIR to a writable one")?;
+    for file in &driver.files {
+        if let Role::Library { soname } = &file.role {
+            symlink(root.unresolved(&file.path), folder.path().join(soname))?;
+        }
+    }
+    Ok(folder)
+}
+
+fn place(root: &Root, staged: &Staged, path: &Path) -> io::Result<()> {
+    let local = root.unresolved(path);
+    let current = fs::symlink_metadata(&local);
+    let draft = local.with_file_name(".new");
+    let is_right = match staged {
+        Staged::Link(target) => fs::read_link(&local).is_ok_and(|link| link == Path::new(target)),
+        Staged::File(source) => {
+            let source = fs::metadata(root.unresolved(source))?;
+            current.as_ref().is_ok_and(|current| is_same(&source, current))
+        }
+    };
+    if is_right {
+        return Ok(());
+    }
+    fs::create_dir_all(local.parent().unwrap_or(&local))?;
+    _ = fs::remove_file(&draft);
+    match current {
+        // containerd makes a folder of a mount source that it finds missing.
+        Ok(current) if current.is_dir() => fs::remove_dir_all(&local)?,
+        Ok(_) => unbind(root, path),
+        Err(_) => {}
+    }
+
+    match staged {
+        Staged::Link(target) => symlink(target, &draft)?,
+        // The libraries are 700 MB, so a copy is the last resort.
+        Staged::File(source) => {
+            let from = root.unresolved(source);
+            if fs::hard_link(&from, &draft).is_err() {
+                if bind(root, source, path).is_ok() {
+                    return Ok(());
+                }
+                fs::copy(&from, &draft)?;
+                File::open(&draft)?.set_modified(fs::metadata(&from)?.modified()?)?;
+            }
+        }
+    }
+    fs::rename(&draft, &local)
+}
+
+/// True for a hard link, a bind mount and a finished copy alike.
+fn is_same(source: &Metadata, staged: &Metadata) -> bool {
+    let stamp = |file: &Metadata| (file.is_file(), file.len(), file.mtime(), file.mtime_nsec());
+    stamp(source) == stamp(staged)
+}
+
+fn bind(root: &Root, source: &Path, path: &Path) -> io::Result<()> {
+    enter::in_host_mounts(root, || {
+        // What lies there may be a hard link to a driver file, which must not be truncated.
+        _ = fs::remove_file(path);
+        File::create_new(path)?;
+        Ok(mount_bind(source, path)?)
+    })
+}
+
+/// Most entries are no mounts, so a failure means nothing.
+fn unbind(root: &Root, path: &Path) {
+    _ = enter::in_host_mounts(root, || {
+        Ok(unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
+    });
+}
+
+fn prune(
+    root: &Root,
+    folder: &Path,
+    within: &Path,
+    plan: &BTreeMap<PathBuf, Staged>,
+) -> io::Result<()> {
+    for entry in fs::read_dir(root.unresolved(&folder.join(within)))? {
+        let entry = entry?;
+        let name = within.join(entry.file_name());
+        if entry.file_type()?.is_dir() {
+            prune(root, folder, &name, plan)?;
+            if within != Path::new("") {
+                // Succeeds only once it is empty.
+                _ = fs::remove_dir(entry.path());
+            }
+        } else if !plan.contains_key(&name) {
+            unbind(root, &folder.join(&name));
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! The C types that cross the boundary.
+
+use gpuyard_sim::machine;
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Status {
+    Success = 0,
+    Uninitialized = 1,
+    InvalidArgument = 2,
+    NotSupported = 3,
+    NotFound = 6,
+    InsufficientSize = 7,
+    DriverNotLoaded = 9,
+    LibraryNotFound = 12,
+    FunctionNotFound = 13,
+    VersionMismatch = 18,
+    ArgumentVersionMismatch = 25,
+}
+
+/// Opaque to callers, and never null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Handle(usize);
+
+impl Handle {
+    const FIRST: usize = 0x1000;
+
+    pub fn new(index: usize) -> Self {
+        Self(Self::FIRST + index)
+    }
+
+    pub fn index(self) -> usize {
+        self.0.wrapping_sub(Self::FIRST)
+    }
+}
+
+#[repr(C)]
+pub struct Pci {
+    short_address: [u8; 16],
+    domain: u32,
+    bus: u32,
+    device: u32,
+    product_and_vendor: u32,
+    subsystem: u32,
+    address: [u8; 32],
+}
+
+impl From<machine::Pci> for Pci {
+    fn from(machine::Pci { domain, bus, device, product, .. }: machine::Pci) -> Self {
+        fn text<const N: usize>(text: String) -> [u8; N] {
+            std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+        }
+        Self {
+            short_address: text(format!("{domain:04X}:{bus:02X}:{device:02X}.0")),
+            domain,
+            bus,
+            device,
+            product_and_vendor: product << 16 | 0x10de,
+            subsystem: 0x10de,
+            address: text(format!("{domain:08X}:{bus:02X}:{device:02X}.0")),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Memory {
+    pub total: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+#[repr(C)]
+pub struct MemoryV2 {
+    /// The struct's size, with its version in the top byte.
+    pub version: u32,
+    pub total: u64,
+    pub reserved: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+#[repr(C)]
+pub struct Fabric {
+    pub cluster: [u8; 16],
+    pub status: u32,
+    pub clique: u32,
+    pub state: u8,
+}
+
+#[repr(C)]
+pub struct Process {
+    pub pid: u32,
+    pub used_bytes: u64,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}

@@ -1,0 +1,63 @@
+//! One program under several names: the simulated machine's `nvidia-smi` and `modprobe`, and the
+//! workload image's clients, which reach the driver by bare name as any CUDA program does.
+
+mod cuda;
+
+use std::{env, path::Path, process::ExitCode};
+
+use anyhow::{Context, Result, bail};
+use gpuyard_sim::kernel;
+use nvml_wrapper::Nvml;
+
+fn main() -> ExitCode {
+    let words: Vec<String> = env::args().collect();
+    let words: Vec<&str> = words.iter().map(String::as_str).collect();
+    let name = words.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
+    let outcome = match (name, words.get(1..).unwrap_or_default()) {
+        ("nvidia-smi" | "nvml-client", []) => nvml(true),
+        ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
+        ("cuda-client", []) => cuda::run(),
+        ("cuda-client", ["hold"]) => cuda::run().map(|()| {
+            loop {
+                std::thread::park()
+            }
+        }),
+        ("load-library", names) => names.iter().try_for_each(|name| cuda::load(name).map(drop)),
+        ("modprobe", arguments) => modprobe(arguments),
+        _ => Err(anyhow::anyhow!(
+            "usage: nvidia-smi [-L], nvml-client [-L], cuda-client [hold], load-library NAME..."
+        )),
+    };
+    outcome
+        .map_err(|error| eprintln!("{name}: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn nvml(in_full: bool) -> Result<()> {
+    let nvml = Nvml::init().context("Failed to initialize NVML")?;
+    if in_full {
+        println!("Driver Version: {}", nvml.sys_driver_version()?);
+    }
+    for index in 0..nvml.device_count()? {
+        let device = nvml.device_by_index(index)?;
+        println!("GPU {index}: {} (UUID: {})", device.name()?, device.uuid()?);
+        if in_full {
+            println!("  Minor: {}", device.minor_number()?);
+            for process in device.running_compute_processes()? {
+                println!("  Process: {}", process.pid);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Never touches the real kernel.
+fn modprobe(arguments: &[&str]) -> Result<()> {
+    let root = Path::new("/");
+    match arguments {
+        ["nvidia"] => kernel::load(root, false),
+        ["nvidia-uvm" | "nvidia_uvm"] => kernel::load(root, true),
+        ["-r", "nvidia"] => kernel::unload(root),
+        _ => bail!("FATAL: Module {} not found", arguments.join(" ")),
+    }
+}

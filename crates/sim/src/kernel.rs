@@ -1,0 +1,124 @@
+//! What the kernel shows of the hardware and the modules: `/sys`, `/proc` and `/dev`.
+
+use std::{
+    fs::{self, File, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+
+use crate::{install, link, machine::Machine, put, state::State};
+
+/// Puts the cards on the bus, with no module loaded.
+pub fn power_on(root: &Path, machine: &Machine) -> Result<()> {
+    let device = |address: &str, vendor: u32, product: u32, class: u32, numa_node: Option<u32>| {
+        let folder = root.join("sys/bus/pci/devices").join(address);
+        put(&folder.join("vendor"), format!("{vendor:#06x}\n"))?;
+        put(&folder.join("device"), format!("{product:#06x}\n"))?;
+        put(&folder.join("class"), format!("{class:#08x}\n"))?;
+        put(&folder.join("numa_node"), format!("{}\n", numa_node.map_or(-1, i64::from)))
+    };
+    // A host bridge, a server's own display chip and an NVSwitch, none of which is a GPU of ours.
+    device("0000:00:00.0", 0x8086, 0x09a2, 0x06_0000, None)?;
+    device("0000:ff:00.0", 0x1a03, 0x2000, 0x03_0000, None)?;
+    if machine.gpus.iter().any(|gpu| gpu.nvlinks > 0) {
+        device("0000:fe:00.0", 0x10de, 0x22a3, 0x06_8000, None)?;
+    }
+    for gpu in &machine.gpus {
+        let class = if gpu.pci.is_vga { 0x03_0000 } else { 0x03_0200 };
+        device(&gpu.pci.address(), 0x10de, gpu.pci.product, class, gpu.numa_node)?;
+    }
+    if machine.gpus.is_empty() {
+        return Ok(());
+    }
+    show(root, &State { machine: machine.clone(), module: None, uvm_major: None })
+}
+
+/// Loads the installed `nvidia` module, and `nvidia-uvm` if asked. Neither makes device nodes.
+pub fn load(root: &Path, with_uvm: bool) -> Result<()> {
+    let mut state = State::load(root)?;
+    if state.module.is_none() {
+        state.module = Some(install::version(root).context("Module nvidia not found")?);
+    }
+    if with_uvm && state.uvm_major.is_none() {
+        // Different at each load, as on a real machine, and clear of the ones that real drivers get.
+        state.uvm_major = Some(3000 + std::process::id() % 1000);
+    }
+    show(root, &state)
+}
+
+pub fn unload(root: &Path) -> Result<()> {
+    show(root, &State { module: None, uvm_major: None, ..State::load(root)? })
+}
+
+/// Makes the device nodes, or plain files where this user or this file system cannot have any.
+pub fn make_nodes(root: &Path) -> Result<()> {
+    let state = State::load(root)?;
+    let cards =
+        state.machine.gpus.iter().map(|gpu| (format!("nvidia{}", gpu.minor), 195, gpu.minor));
+    let uvm = state
+        .uvm_major
+        .into_iter()
+        .flat_map(|major| [("nvidia-uvm".into(), major, 0), ("nvidia-uvm-tools".into(), major, 1)]);
+    fs::create_dir_all(root.join("dev"))?;
+    for (name, major, minor) in cards.chain(uvm).chain([("nvidiactl".into(), 195, 255)]) {
+        let path = root.join("dev").join(name);
+        let made =
+            mknodat(CWD, &path, FileType::CharacterDevice, Mode::RWXU, makedev(major, minor));
+        if made.is_err()
+            || File::open(&path).is_err_and(|error| error.raw_os_error() != Some(libc::ENXIO))
+        {
+            put(&path, "")?;
+        }
+        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+    }
+    Ok(())
+}
+
+fn show(root: &Path, state: &State) -> Result<()> {
+    state.save(root)?;
+    let proc = root.join("proc/driver/nvidia");
+    let driver_link = |address: &str| root.join("sys/bus/pci/devices").join(address).join("driver");
+    let mut majors = String::from("Character devices:\n  1 mem\n  5 /dev/tty\n136 pts\n");
+    if state.module.is_some() {
+        majors += "195 nvidia\n195 nvidiactl\n2999 nvidia-caps\n2998 nvidia-caps-imex-channels\n";
+    }
+    majors.extend(state.uvm_major.map(|major| format!("{major} nvidia-uvm\n")));
+    fs::create_dir_all(root.join("proc"))?;
+    // In place, since on a node it is a mount point.
+    fs::write(root.join("proc/devices"), majors + "\nBlock devices:\n  7 loop\n")?;
+
+    let Some(version) = &state.module else {
+        _ = fs::remove_dir_all(proc);
+        state
+            .machine
+            .gpus
+            .iter()
+            .for_each(|gpu| _ = fs::remove_file(driver_link(&gpu.pci.address())));
+        return Ok(());
+    };
+    if proc.join("version").exists() {
+        return Ok(());
+    }
+    for gpu in &state.machine.gpus {
+        let address = gpu.pci.address();
+        link(&driver_link(&address), "../../../bus/pci/drivers/nvidia")?;
+        let information = format!(
+            "Model: \t\t {}\nGPU UUID: \t {}\nBus Type: \t PCIe\nBus Location: \t {address}\nDevice Minor: \t {}\nGPU Excluded:\t No\n",
+            gpu.name, gpu.uuid, gpu.minor
+        );
+        put(&proc.join("gpus").join(address).join("information"), information)?;
+    }
+    put(
+        &proc.join("params"),
+        "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n",
+    )?;
+    put(
+        &proc.join("version"),
+        format!(
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}  Release Build\nGCC version:  gcc version 12.2.0\n"
+        ),
+    )
+}

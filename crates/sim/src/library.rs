@@ -1,0 +1,168 @@
+//! What both simulated libraries do inside a client's process.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, OsStr, c_char},
+    fs::{self, File},
+    hash::{BuildHasher, RandomState},
+    io, mem,
+    ops::Range,
+    os::{
+        fd::AsRawFd,
+        unix::{
+            ffi::OsStrExt,
+            fs::{FileExt, FileTypeExt, MetadataExt},
+        },
+    },
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    machine::Gpu,
+    state::{self, State},
+};
+
+/// The installer appends the driver's version to each library, padded to this length.
+pub(crate) const TRAILER_BYTES: usize = 32;
+
+pub enum Refusal {
+    NoDriver,
+    VersionMismatch,
+}
+
+/// A process's connection to the driver.
+pub struct Session {
+    pub state: State,
+    /// The cards that the kernel lets this process open, in PCI order.
+    pub gpus: Vec<Gpu>,
+    root: PathBuf,
+    /// Never closed: closing it would drop this process's contexts.
+    file: &'static File,
+}
+
+impl Session {
+    /// The machine is the nearest root above the library's own file.
+    pub fn open() -> Result<Self, Refusal> {
+        let library = own_path().ok_or(Refusal::NoDriver)?;
+        let root = library
+            .ancestors()
+            .find(|root| root.join(state::PATH).exists() && root.join("dev").exists());
+        let root = root.ok_or(Refusal::NoDriver)?.to_owned();
+        let file =
+            Box::leak(Box::new(File::open(root.join(state::PATH)).or(Err(Refusal::NoDriver))?));
+        let state = State::read(file).or(Err(Refusal::NoDriver))?;
+        let mut session = Self { gpus: state.machine.gpus.clone(), state, root, file };
+
+        let module = session.state.module.as_ref().filter(|_| session.may_open("nvidiactl", 195));
+        if module.ok_or(Refusal::NoDriver)? != trailer(&library).unwrap_or_default().trim_end() {
+            return Err(Refusal::VersionMismatch);
+        }
+        let mut gpus = mem::take(&mut session.gpus);
+        gpus.retain(|gpu| session.may_open(&format!("nvidia{}", gpu.minor), 195));
+        Ok(Self { gpus, ..session })
+    }
+
+    /// No driver stands behind the nodes, so the kernel says ENXIO where its cgroup rules allow one,
+    /// and EPERM where not.
+    pub fn may_open(&self, node: &str, major: u32) -> bool {
+        let path = self.root.join("dev").join(node);
+        let misnumbered = |file: fs::Metadata| {
+            file.file_type().is_char_device() && libc::major(file.rdev()) != major
+        };
+        let opened = File::options().read(true).write(true).open(&path);
+        !fs::metadata(&path).is_ok_and(misnumbered)
+            && opened.err().is_none_or(|error| error.raw_os_error() == Some(libc::ENXIO))
+    }
+
+    /// A context is a lock on a byte in the card's range of the state file. So the kernel ends it
+    /// with its process, and reports that process by its number in the asker's own PID namespace.
+    pub fn create_context(&self, gpu: &Gpu) -> io::Result<()> {
+        let at = range_of(gpu).start + i64::from(RandomState::new().hash_one(0) as u32);
+        self.lock_call(libc::F_SETLK, libc::F_RDLCK, at..at + 1).map(drop)
+    }
+
+    /// The processes with a context on the card that this one can see.
+    pub fn processes(&self, gpu: &Gpu) -> Vec<u32> {
+        let (mut pids, mut ranges) = (Vec::new(), vec![range_of(gpu)]);
+        while let Some(range) = ranges.pop() {
+            if !range.is_empty()
+                && let Ok(lock) = self.lock_call(libc::F_OFD_GETLK, libc::F_WRLCK, range.clone())
+                && i32::from(lock.l_type) != libc::F_UNLCK
+            {
+                pids.extend(u32::try_from(lock.l_pid).ok().filter(|&pid| pid != 0));
+                ranges.extend([range.start..lock.l_start, lock.l_start + lock.l_len..range.end]);
+            }
+        }
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    fn lock_call(&self, command: i32, kind: i32, range: Range<i64>) -> io::Result<libc::flock> {
+        let mut lock = libc::flock {
+            l_type: kind as i16,
+            l_whence: 0,
+            l_start: range.start,
+            l_len: range.end - range.start,
+            l_pid: 0,
+        };
+        // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`.
+        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } {
+            0 => Ok(lock),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+fn range_of(gpu: &Gpu) -> Range<i64> {
+    i64::from(gpu.minor) << 32..i64::from(gpu.minor + 1) << 32
+}
+
+fn own_path() -> Option<PathBuf> {
+    // SAFETY: `Dl_info` is plain data, and on success its name is a C string that lives as long as
+    // this library does.
+    let name = unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        (libc::dladdr(own_path as *const _, &mut info) != 0)
+            .then(|| CStr::from_ptr(info.dli_fname))?
+    };
+    fs::canonicalize(OsStr::from_bytes(name.to_bytes())).ok()
+}
+
+fn trailer(library: &Path) -> Option<String> {
+    let (file, mut bytes) = (File::open(library).ok()?, vec![0; TRAILER_BYTES]);
+    file.read_exact_at(&mut bytes, file.metadata().ok()?.len() - TRAILER_BYTES as u64).ok()?;
+    String::from_utf8(bytes).ok()
+}
+
+/// Makes `mib` resident for good, in a mapping that `/proc/PID/smaps` shows as the driver's.
+pub fn occupy(mib: usize) {
+    let length = mib << 20;
+    let Ok(memory) = rustix::fs::memfd_create("libnvidia-heap", rustix::fs::MemfdFlags::CLOEXEC)
+    else {
+        return;
+    };
+    if rustix::fs::ftruncate(&memory, length as u64).is_ok() {
+        let flags = libc::MAP_SHARED | libc::MAP_POPULATE;
+        // SAFETY: a new mapping at an address of the kernel's choice, which nothing ever touches.
+        unsafe {
+            libc::mmap(std::ptr::null_mut(), length, libc::PROT_READ, flags, memory.as_raw_fd(), 0)
+        };
+    }
+}
+
+/// Copies `text` and a terminator into a caller's buffer, if they fit.
+///
+/// # Safety
+/// `buffer` is null, or points to `length` writable bytes.
+pub unsafe fn copy_text(text: &str, buffer: *mut c_char, length: usize) -> bool {
+    let fits = !buffer.is_null() && text.len() < length;
+    if fits {
+        // SAFETY: the caller vouches for `length` bytes, and fewer or as many are written.
+        unsafe {
+            buffer.copy_from(text.as_ptr().cast(), text.len());
+            buffer.add(text.len()).write(0);
+        }
+    }
+    fits
+}

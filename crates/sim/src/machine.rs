@@ -1,0 +1,159 @@
+//! The hardware: built-in machines, or one read from a capture.
+
+use std::{
+    fs::File,
+    hash::{DefaultHasher, Hash, Hasher},
+    io::Read,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::capture;
+
+pub const DEFAULT_DRIVER: &str = "580.178.04";
+const MAX_GPUS: u32 = 32;
+const MAX_CAPTURE_BYTES: u64 = 32 << 20;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// The driver that it comes with.
+    pub driver_version: String,
+    /// As CUDA counts: 13000 is 13.0.
+    pub cuda_version: Option<i32>,
+    pub gpus: Vec<Gpu>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub name: String,
+    pub uuid: String,
+    pub minor: u32,
+    pub pci: Pci,
+    pub memory_mib: Option<u64>,
+    pub reserved_mib: Option<u64>,
+    pub compute_capability: (i32, i32),
+    /// Absent on a card that has no MIG.
+    pub mig_enabled: Option<bool>,
+    /// All of them lead to NVSwitches.
+    pub nvlinks: u32,
+    pub numa_node: Option<u32>,
+    /// Cards with the same number share a PCIe switch.
+    pub pcie_switch: u32,
+    /// The cluster's UUID and the clique's id.
+    pub fabric: Option<(String, u32)>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pci {
+    pub domain: u32,
+    pub bus: u32,
+    pub device: u32,
+    pub product: u32,
+    pub is_vga: bool,
+}
+
+impl Pci {
+    /// As sysfs spells it.
+    pub fn address(&self) -> String {
+        format!("{:04x}:{:02x}:{:02x}.0", self.domain, self.bus, self.device)
+    }
+}
+
+impl Machine {
+    /// `spec` is `t4*2`, `none` or the path of a capture. Built-in machines take their UUIDs from `seed`.
+    pub fn from_spec(spec: &str, seed: &str) -> Result<Self> {
+        let (model, count) = spec.split_once('*').unwrap_or((spec, "1"));
+        let gpus = match (model.to_lowercase().as_str(), count.parse()) {
+            ("none", _) => Vec::new(),
+            (model, count) if let Some(model) = built_in(model) => match count {
+                Ok(count @ 1..=MAX_GPUS) => {
+                    (0..count).map(|index| seat(&model, index, count, seed)).collect()
+                }
+                _ => bail!("{spec}: the count must be 1 to {MAX_GPUS}"),
+            },
+            _ => return Self::from_file(spec),
+        };
+        Ok(Self { driver_version: DEFAULT_DRIVER.into(), cuda_version: Some(13000), gpus })
+    }
+
+    fn from_file(path: &str) -> Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path).and_then(|file| file.take(MAX_CAPTURE_BYTES + 1).read_to_end(&mut bytes)).with_context(|| {
+            format!("{path} is neither a machine (none, or p4, t4, a100 or h100 with a count, as in t4*2) nor a readable capture")
+        })?;
+        ensure!(
+            bytes.len() as u64 <= MAX_CAPTURE_BYTES,
+            "{path} is larger than 32 MiB, which no capture is"
+        );
+        capture::parse(&bytes)
+            .with_context(|| format!("{path} is not the output of `nvidia-smi -q -x`"))
+    }
+}
+
+fn built_in(model: &str) -> Option<Gpu> {
+    let (name, product, memory, reserved, compute_capability, nvlinks) = match model {
+        "p4" => ("Tesla P4", 0x1bb3, 7680, 73, (6, 1), 0),
+        "t4" => ("Tesla T4", 0x1eb8, 15360, 448, (7, 5), 0),
+        "a100" => ("NVIDIA A100-SXM4-40GB", 0x20b0, 40960, 518, (8, 0), 12),
+        "h100" => ("NVIDIA H100 80GB HBM3", 0x2330, 81559, 480, (9, 0), 18),
+        _ => return None,
+    };
+    Some(Gpu {
+        name: name.into(),
+        pci: Pci { product, ..Pci::default() },
+        memory_mib: Some(memory),
+        reserved_mib: Some(reserved),
+        compute_capability,
+        mig_enabled: (compute_capability.0 >= 8).then_some(false),
+        nvlinks,
+        ..Gpu::default()
+    })
+}
+
+/// Two cards a switch, four a socket, and minors that are not the indexes.
+fn seat(model: &Gpu, index: u32, count: u32, seed: &str) -> Gpu {
+    Gpu {
+        uuid: made_up_uuid((seed, index)),
+        minor: (index + 1) % count,
+        pci: Pci { bus: 0x1a + index * 7, ..model.pci },
+        numa_node: Some(index / 4),
+        pcie_switch: index / 2,
+        ..model.clone()
+    }
+}
+
+pub(crate) fn made_up_uuid(seed: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    let mut half = || {
+        seed.hash(&mut hasher);
+        hasher.finish()
+    };
+    let hex = format!("{:016x}{:016x}", half(), half());
+    format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-"))
+}
+
+/// The bytes of a UUID, with or without a prefix such as `GPU-`.
+pub fn uuid_bytes(uuid: &str) -> [u8; 16] {
+    u128::from_str_radix(&uuid.trim_start_matches("GPU").replace('-', ""), 16)
+        .unwrap_or(0)
+        .to_be_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn minors_are_not_indexes_and_nodes_differ() {
+        let [a, b] = ["a", "b"].map(|seed| Machine::from_spec("T4*3", seed).unwrap());
+        assert!(a.gpus.iter().map(|gpu| gpu.minor).eq([1, 2, 0]));
+        assert_ne!(a.gpus[0].uuid, b.gpus[0].uuid);
+    }
+
+    #[test]
+    fn a_bad_spec_says_what_a_good_one_is() {
+        let error = |spec| Machine::from_spec(spec, "").unwrap_err().to_string();
+        assert!(error("t4*0").contains("1 to 32") && error("t5*2").contains("as in t4*2"));
+    }
+}

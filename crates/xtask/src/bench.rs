@@ -1,0 +1,38 @@
+//! `cargo xtask bench`: the figures in `docs/figures.md`.
+
+pub mod agent;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Bench {
+    Agent,
+}
+
+/// Runs one, or all.
+pub fn run(only: Option<Bench>) -> Result<()> {
+    let all = <Bench as clap::ValueEnum>::value_variants().iter();
+    all.filter(|&&bench| only.is_none_or(|only| only == bench)).try_for_each(|bench| match bench {
+        Bench::Agent => agent::run(),
+    })
+}
+
+/// The median, then the whole range.
+fn summary(times: &mut [Duration]) -> String {
+    let ms = |time: Duration| time.as_secs_f64() * 1e3;
+    let median = median(times);
+    format!(
+        "{:6.1} ms  ({:.1} to {:.1}, {} runs)",
+        ms(median),
+        ms(times[0]),
+        ms(times[times.len() - 1]),
+        times.len()
+    )
+}
+
+fn median(times: &mut [Duration]) -> Duration {
+    times.sort();
+    times[times.len() / 2]
+}

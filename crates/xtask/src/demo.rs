@@ -1,0 +1,48 @@
+//! `cargo xtask demo`: a cluster, the chart, the example, and what came of it.
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    cluster::{Cluster, Containerd, Options},
+    run::{Run, wait_for},
+    step, workspace,
+};
+
+pub fn run(keep: bool) -> Result<()> {
+    let cluster = Cluster::chosen()?.start(&Options::new(Containerd::V2, &["t4*2"]))?;
+    cluster.install_chart("")?;
+    let show = |words: &str| {
+        println!("\n$ kubectl {words}");
+        cluster.kubectl().words(words).current_dir(workspace()).run()
+    };
+
+    show("get gpunodes")?;
+    show(
+        r"get nodes -o custom-columns=NAME:.metadata.name,CAPACITY:.status.capacity.nvidia\.com/gpu,ALLOCATABLE:.status.allocatable.nvidia\.com/gpu",
+    )?;
+    println!("\n$ kubectl label node node1 --list | grep nvidia.com");
+    let labels = cluster.kubectl().words("label node node1 --list").read()?;
+    let mut labels: Vec<_> = labels.lines().filter(|label| label.contains("nvidia.com")).collect();
+    labels.sort_unstable();
+    println!("{}", labels.join("\n"));
+
+    show("apply -f examples/whole-gpu.yaml")?;
+    let logs = "logs deployment/whole-gpu";
+    wait_for("the pod to list its GPU", || {
+        let output = cluster.kubectl().words(logs).read()?;
+        ensure!(output.starts_with("GPU 0") && output.lines().count() == 1, "it says {output:?}");
+        Ok(())
+    })?;
+    show(logs)?;
+
+    println!();
+    if !keep {
+        step("taking the cluster down; --keep leaves it up");
+        cluster.end();
+        return Ok(());
+    }
+    step(
+        "the cluster stays up: use `cargo xtask cluster kubectl …`, and `cargo xtask cluster down` to end it",
+    );
+    cluster.keep()
+}

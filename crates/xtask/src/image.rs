@@ -1,0 +1,193 @@
+//! Builds container images as tar files, without Docker.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tar::{Builder, EntryType, Header};
+
+use crate::{
+    build::{self, Built},
+    run::Run,
+    tools,
+};
+
+pub const AGENT: &str = concat!("gpuyard.local/gpuyard:", env!("CARGO_PKG_VERSION"));
+pub const PAUSE: &str = "gpuyard.local/pause:dev";
+/// Has this machine's glibc, which on Debian and Ubuntu looks in the multiarch folder.
+pub const WORKLOAD: &str = "gpuyard.local/workload:dev";
+/// Has CentOS 7's glibc, which looks only in `/usr/lib64`.
+pub const WORKLOAD_RHEL: &str = "gpuyard.local/workload:rhel";
+
+/// What our programs and NVIDIA's libraries link with.
+const GLIBC: [&str; 5] = ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"];
+const LOADER: &str = "ld-linux-x86-64.so.2";
+
+enum Entry {
+    Folder(u32),
+    File(Vec<u8>),
+    Link(&'static str),
+}
+
+pub struct Image {
+    tag: &'static str,
+    config: serde_json::Value,
+    entries: BTreeMap<PathBuf, Entry>,
+}
+
+pub fn agent(built: &Built) -> Result<Image> {
+    let mut image = Image::new(AGENT, json!({ "Entrypoint": ["/usr/bin/gpuyard"] }));
+    image.add_own_glibc(built)?;
+    image.copy("usr/bin/gpuyard", &built.gpuyard)?;
+    Ok(image)
+}
+
+/// Every image that a node starts with.
+pub fn all(built: &Built) -> Result<Vec<Image>> {
+    let [mut pause, mut debian, mut rhel] = [PAUSE, WORKLOAD, WORKLOAD_RHEL]
+        .map(|tag| Image::new(tag, json!({ "Cmd": ["sleep", "2147483647"] })));
+    pause.add_busybox()?;
+    debian.add_own_glibc(built)?;
+    rhel.add_glibc(
+        &build::sysroot()?.join("lib64"),
+        "usr/lib64",
+        &tools::SYSROOT.fetch()?.join("lib"),
+    )?;
+    for image in [&mut debian, &mut rhel] {
+        image.add_busybox()?;
+        image.add_linker()?;
+        image.copy("usr/bin/nvml-client", &built.sim.tools)?;
+        for name in ["cuda-client", "load-library"] {
+            image.put(format!("usr/bin/{name}"), Entry::Link("nvml-client"));
+        }
+    }
+    Ok(vec![agent(built)?, pause, debian, rhel])
+}
+
+impl Image {
+    fn new(tag: &'static str, mut config: serde_json::Value) -> Self {
+        config["Env"] = json!(["PATH=/usr/local/bin:/usr/bin"]);
+        let mut image = Self { tag, config, entries: BTreeMap::new() };
+        for (name, target) in [("bin", "usr/bin"), ("lib", "usr/lib"), ("lib64", "usr/lib64")] {
+            image.put(name, Entry::Link(target));
+            image.put(target, Entry::Folder(0o755));
+        }
+        image.put("tmp", Entry::Folder(0o1777));
+        image
+    }
+
+    fn put(&mut self, path: impl AsRef<Path>, entry: Entry) {
+        for folder in path.as_ref().ancestors().skip(1).filter(|folder| *folder != Path::new("")) {
+            self.entries.entry(folder.to_owned()).or_insert(Entry::Folder(0o755));
+        }
+        self.entries.insert(path.as_ref().to_owned(), entry);
+    }
+
+    fn copy(&mut self, path: impl AsRef<Path>, source: &Path) -> Result<()> {
+        self.put(
+            path,
+            Entry::File(
+                fs::read(source).with_context(|| format!("cannot read {}", source.display()))?,
+            ),
+        );
+        Ok(())
+    }
+
+    fn add_own_glibc(&mut self, built: &Built) -> Result<()> {
+        let libc = libraries(&built.gpuyard)?
+            .into_iter()
+            .find(|path| path.ends_with(GLIBC[0]))
+            .context("gpuyard has no libc")?;
+        let folder = libc.with_file_name("").canonicalize()?;
+        self.add_glibc(&folder, folder.strip_prefix("/")?, &folder)
+    }
+
+    fn add_glibc(&mut self, from: &Path, to: impl AsRef<Path>, libgcc_folder: &Path) -> Result<()> {
+        self.copy(Path::new("usr/lib64").join(LOADER), &from.join(LOADER))?;
+        self.copy(to.as_ref().join("libgcc_s.so.1"), &libgcc_folder.join("libgcc_s.so.1"))?;
+        GLIBC.iter().try_for_each(|name| self.copy(to.as_ref().join(name), &from.join(name)))
+    }
+
+    fn add_busybox(&mut self) -> Result<()> {
+        let own = ["/usr/sbin/busybox", "/usr/bin/busybox"].map(PathBuf::from);
+        let is_static =
+            |path: &PathBuf| path.exists() && libraries(path).unwrap_or_default().is_empty();
+        let busybox = own
+            .into_iter()
+            .find(is_static)
+            .map_or_else(|| tools::BUSYBOX.program("busybox"), Ok)?;
+        for applet in Command::new(&busybox).arg("--list").read()?.lines() {
+            self.put(format!("usr/bin/{applet}"), Entry::Link("busybox"));
+        }
+        self.copy("usr/bin/busybox", &busybox)
+    }
+
+    /// This machine's `ld`, with a loader and libraries of its own so that it runs in any image.
+    fn add_linker(&mut self) -> Result<()> {
+        let linker = Path::new("/usr/bin/ld");
+        for path in libraries(linker)?.into_iter().chain([linker.to_owned()]) {
+            self.copy(Path::new("opt/ld").join(path.file_name().unwrap_or_default()), &path)?;
+        }
+        let script =
+            format!("#!/bin/sh\nexec /opt/ld/{LOADER} --library-path /opt/ld /opt/ld/ld \"$@\"\n");
+        self.put("usr/bin/ld", Entry::File(script.into()));
+        Ok(())
+    }
+}
+
+fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
+    let listing = Command::new("ldd").arg(program).env_remove("LD_LIBRARY_PATH").read()?;
+    Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
+}
+
+/// One archive, as `docker load` and `ctr images import` read it. The same input gives the same bytes.
+pub fn archive(images: &[Image]) -> Result<Vec<u8>> {
+    let (mut entries, mut manifest) = (BTreeMap::new(), Vec::new());
+    for image in images {
+        let layer = tar(&image.entries)?;
+        let digest = sha256(&layer);
+        let rootfs = json!({ "type": "layers", "diff_ids": [format!("sha256:{digest}")] });
+        let config = json!({ "architecture": "amd64", "os": "linux", "config": image.config, "rootfs": rootfs }).to_string();
+        let (layer_name, config_name) =
+            (format!("{digest}.tar"), format!("{}.json", sha256(config.as_bytes())));
+        manifest.push(
+            json!({ "Config": config_name, "RepoTags": [image.tag], "Layers": [layer_name] }),
+        );
+        entries.extend([
+            (layer_name.into(), Entry::File(layer)),
+            (config_name.into(), Entry::File(config.into())),
+        ]);
+    }
+    entries.insert("manifest.json".into(), Entry::File(serde_json::to_vec(&manifest)?));
+    tar(&entries)
+}
+
+fn tar(entries: &BTreeMap<PathBuf, Entry>) -> Result<Vec<u8>> {
+    let mut builder = Builder::new(Vec::new());
+    for (path, entry) in entries {
+        let mut header = Header::new_gnu();
+        let (kind, mode, data) = match entry {
+            Entry::Folder(mode) => (EntryType::Directory, *mode, &[][..]),
+            Entry::File(bytes) => (EntryType::Regular, 0o755, &bytes[..]),
+            Entry::Link(target) => {
+                header.set_link_name(target)?;
+                (EntryType::Symlink, 0o777, &[][..])
+            }
+        };
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_size(data.len() as u64);
+        builder.append_data(&mut header, path, data)?;
+    }
+    Ok(builder.into_inner()?)
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,136 @@
+//! `cargo xtask`: arguments in, one library call out.
+
+use std::{ffi::OsString, fs, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use gpuyard_sim::{install::Layout, machine::Machine};
+use xtask::{
+    bench::Bench,
+    build::{Profile, build},
+    cluster::{self, Cluster, pass_through},
+    image, step,
+};
+
+/// gpuyard's own tooling
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start a local cluster, install the chart, run the example and show the results
+    Demo {
+        /// Leave the cluster up
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Check format and lints, and run every test
+    Test,
+    /// A real Kubernetes cluster on this machine, with simulated GPUs. GPUYARD_CLUSTER names another
+    #[command(subcommand)]
+    Cluster(ClusterTask),
+    /// Lay out a simulated machine for `gpuyard --root DIR`
+    Sim {
+        /// t4*2, h100*8, none, or the path of `nvidia-smi -q -x` output
+        spec: String,
+        dir: PathBuf,
+        /// ubuntu, debian, rhel, usr-local, gke or container
+        #[arg(long, default_value = "ubuntu")]
+        layout: Layout,
+    },
+    /// Build the agent's image as a tar file
+    Image,
+    /// Measure the figures in the docs
+    Bench { name: Option<Bench> },
+    #[command(hide = true)]
+    Inside(cluster::inside::Args),
+}
+
+#[derive(Subcommand)]
+enum ClusterTask {
+    /// Build, start the nodes and install the chart
+    Up(cluster::Options),
+    /// Run kubectl
+    #[command(disable_help_flag = true)]
+    Kubectl(Rest),
+    /// Run helm, in the namespace gpuyard
+    #[command(disable_help_flag = true)]
+    Helm(Rest),
+    /// Run a command on a node
+    Exec {
+        node: String,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<OsString>,
+    },
+    /// Cut a node's power and boot it again
+    Reboot { node: String },
+    /// Replace a node's driver files; the loaded module stays until a reboot or `modprobe -r nvidia`
+    Driver {
+        node: String,
+        /// Such as 590.48.01, or none
+        version: String,
+        /// ubuntu, debian, rhel, usr-local or container
+        #[arg(long, default_value = "ubuntu")]
+        layout: Layout,
+    },
+    /// End the cluster and remove all that it made
+    Down,
+}
+
+#[derive(clap::Args)]
+struct Rest {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+fn main() -> ExitCode {
+    run(Task::parse())
+        .map_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Demo { keep } => xtask::demo::run(keep),
+        Task::Test => xtask::test::run(),
+        Task::Cluster(task) => run_on(&Cluster::chosen()?, task),
+        Task::Sim { spec, dir, layout } => {
+            xtask::sim::lay_out(
+                &dir,
+                &Machine::from_spec(&spec, "sim")?,
+                layout,
+                &build(Profile::Dev)?.sim,
+            )?;
+            step(format!("try `cargo run --package gpuyard -- gpus --root {}`", dir.display()));
+            Ok(())
+        }
+        Task::Image => {
+            let path = xtask::target_dir().join("dist/gpuyard-image.tar");
+            fs::write(&path, image::archive(&[image::agent(&build(Profile::Dist)?)?])?)?;
+            step(format!("{} holds {}", path.display(), image::AGENT));
+            Ok(())
+        }
+        Task::Bench { name } => xtask::bench::run(name),
+        Task::Inside(args) => cluster::inside::run(args),
+    }
+}
+
+fn run_on(cluster: &Cluster, task: ClusterTask) -> Result<()> {
+    if !matches!(task, ClusterTask::Up(_) | ClusterTask::Down) {
+        cluster.ensure_up()?;
+    }
+    match task {
+        ClusterTask::Up(options) => {
+            let lease = cluster.start(&options)?;
+            lease.install_chart("")?;
+            step("the cluster is up");
+            lease.keep()
+        }
+        ClusterTask::Kubectl(rest) => pass_through(cluster.kubectl().args(rest.arguments)),
+        ClusterTask::Helm(rest) => pass_through(cluster.helm().args(rest.arguments)),
+        ClusterTask::Exec { node, command } => pass_through(cluster.on(&node)?.args(command)),
+        ClusterTask::Reboot { node } => cluster.reboot(&node),
+        ClusterTask::Driver { node, version, layout } => {
+            cluster.install_driver(&node, &version, layout)
+        }
+        ClusterTask::Down => cluster.down(),
+    }
+}

@@ -1,0 +1,39 @@
+//! `cargo xtask test`: format, lints, then each tier of tests, cheapest first.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::{build::cargo, run::Run, step, target_dir, tools, workspace};
+
+const PYTHON_SOURCES: &str = "crates/xtask/tests/machine";
+
+pub fn run() -> Result<()> {
+    step("format and lints");
+    cargo()?.words("fmt --all --check").run()?;
+    cargo()?
+        .words("clippy --locked --workspace --all-targets --test cluster -- --deny warnings")
+        .run()?;
+    Command::new(tools::HELM.program("helm")?)
+        .words("lint --strict charts/gpuyard")
+        .current_dir(workspace())
+        .run()?;
+    let python = tools::PYTHON.fetch()?;
+    for check in ["check", "format --check"] {
+        Command::new(python.join("bin/ruff"))
+            .words(check)
+            .args(["--no-cache", PYTHON_SOURCES])
+            .current_dir(workspace())
+            .run()?;
+    }
+    let mut mypy = Command::new("python3");
+    mypy.words("-m mypy --strict --ignore-missing-imports --cache-dir")
+        .arg(target_dir().join("mypy"))
+        .arg(PYTHON_SOURCES);
+    mypy.env("PYTHONPATH", python).current_dir(workspace()).run()?;
+
+    step("unit tests, and the binary on simulated machines");
+    cargo()?.words("test --locked --workspace").run()?;
+    step("cluster tests");
+    cargo()?.words("test --locked --workspace --test cluster").run()
+}

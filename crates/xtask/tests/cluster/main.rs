@@ -1,0 +1,8 @@
+//! The shipped chart and binary on a real kubelet, containerd and scheduler.
+//!
+//! A cluster takes half a minute to start, so each test tells one story in several steps.
+
+mod harness;
+mod node_life;
+mod support;
+mod whole_gpus;

@@ -1,0 +1,105 @@
+//! Pods and nodes, in the words that the tests use.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use xtask::{
+    cluster::Cluster,
+    image,
+    run::{Run, wait_for},
+};
+
+pub(crate) const ALLOCATABLE: &str = r"{.status.allocatable.nvidia\.com/gpu}";
+
+/// A sleeping pod with a read-only root and a writable `/tmp`.
+pub(crate) fn pod(name: &str, gpus: u32) -> Value {
+    let limits = if gpus == 0 { json!({}) } else { json!({ "nvidia.com/gpu": gpus }) };
+    json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": { "name": name, "labels": { "app": name } },
+        "spec": {
+            "terminationGracePeriodSeconds": 1,
+            "volumes": [{ "name": "tmp", "emptyDir": {} }],
+            "containers": [{
+                "name": "main", "image": image::WORKLOAD,
+                "command": ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"],
+                "resources": { "limits": limits },
+                "securityContext": { "readOnlyRootFilesystem": true },
+                "volumeMounts": [{ "name": "tmp", "mountPath": "/tmp" }],
+            }],
+        },
+    })
+}
+
+pub(crate) fn container(pod: &mut Value) -> &mut Value {
+    &mut pod["spec"]["containers"][0]
+}
+
+pub(crate) trait Steps {
+    fn apply(&self, object: &Value) -> Result<()>;
+    /// Applies a pod, and waits until it runs.
+    fn run_pod(&self, pod: &Value) -> Result<()>;
+    fn running(&self, pod: &str) -> Result<()>;
+    fn delete(&self, objects: &str) -> Result<()>;
+    fn in_pod(&self, pod: &str, script: &str) -> Result<String>;
+    fn on_node(&self, node: &str, script: &str) -> Result<String>;
+    /// The UUIDs that NVML shows in the pod.
+    fn cards_of(&self, pod: &str) -> Result<Vec<String>>;
+    fn json(&self, object: &str) -> Result<Value>;
+    /// Waits for the driver's condition on node1 to have that reason, and returns its message.
+    fn condition(&self, reason: &str) -> Result<String>;
+}
+
+impl Steps for Cluster {
+    fn apply(&self, object: &Value) -> Result<()> {
+        self.kubectl().words("apply -f -").feed(&object.to_string()).map(drop)
+    }
+
+    fn run_pod(&self, pod: &Value) -> Result<()> {
+        self.apply(pod)?;
+        self.running(pod["metadata"]["name"].as_str().context("no name")?)
+    }
+
+    fn running(&self, pod: &str) -> Result<()> {
+        self.wait_until(&format!("pod/{pod}"), "{.status.containerStatuses[0].ready}", "true")
+    }
+
+    fn delete(&self, objects: &str) -> Result<()> {
+        self.kubectl().arg("delete").words(objects).read().map(drop)
+    }
+
+    fn in_pod(&self, pod: &str, script: &str) -> Result<String> {
+        self.kubectl().args(["exec", pod, "--", "sh", "-ec", script]).read()
+    }
+
+    fn on_node(&self, node: &str, script: &str) -> Result<String> {
+        self.on(node)?.args(["sh", "-ec", script]).read()
+    }
+
+    fn cards_of(&self, pod: &str) -> Result<Vec<String>> {
+        let listing = self.in_pod(pod, "nvidia-smi -L")?;
+        Ok(listing
+            .split(['(', ')'])
+            .filter_map(|part| part.strip_prefix("UUID: "))
+            .map(Into::into)
+            .collect())
+    }
+
+    fn json(&self, object: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl().words("get --output json").words(object).read()?)?)
+    }
+
+    fn condition(&self, reason: &str) -> Result<String> {
+        let field = |name| format!(r#"{{.status.conditions[?(@.type=="GpuDriverReady")].{name}}}"#);
+        self.wait_until("node/node1", &field("reason"), reason)?;
+        self.get("node/node1", &field("message"))
+    }
+}
+
+/// Waits until the text that `read` gives contains `part`.
+pub(crate) fn eventually(part: &str, read: impl Fn() -> Result<String>) -> Result<()> {
+    wait_for(part, || {
+        let text = read()?;
+        ensure!(text.contains(part), "got {text}");
+        Ok(())
+    })
+}

@@ -1,0 +1,77 @@
+//! The built binary and the host crate, on simulated machines in temporary folders. Needs no root.
+#![allow(clippy::unwrap_used)]
+
+mod discovery;
+mod gpus;
+mod simulator;
+mod staging;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Output},
+    sync::LazyLock,
+};
+
+use gpuyard_core::edits::Supply;
+use gpuyard_host::Root;
+use gpuyard_sim::{install::Layout, machine::Machine};
+use tempfile::TempDir;
+use xtask::build::{Built, Profile, build};
+
+static BUILT: LazyLock<Built> = LazyLock::new(|| build(Profile::Dev).unwrap());
+
+/// Ubuntu's library folder, within a machine.
+const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
+
+struct Sim(TempDir);
+
+impl Sim {
+    fn new(spec: &str, layout: Layout) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        xtask::sim::lay_out(
+            dir.path(),
+            &Machine::from_spec(spec, "test").unwrap(),
+            layout,
+            &BUILT.sim,
+        )
+        .unwrap();
+        Self(dir)
+    }
+
+    fn dir(&self) -> &Path {
+        self.0.path()
+    }
+
+    fn root(&self) -> Root {
+        Root::open(self.dir()).unwrap()
+    }
+
+    fn supply(&self) -> Supply {
+        gpuyard_host::observe(&self.root(), &gpuyard_host::cards(&self.root()), None).unwrap()
+    }
+
+    fn remove_library(&self, stem: &str) {
+        for path in self.root().glob(format!("/{LIBRARIES}/{stem}.so*")) {
+            fs::remove_file(self.root().unresolved(&path)).unwrap();
+        }
+    }
+
+    fn gpuyard(&self, words: &str) -> Output {
+        Command::new(&BUILT.gpuyard)
+            .args(words.split(' '))
+            .arg("--root")
+            .arg(self.dir())
+            .output()
+            .unwrap()
+    }
+}
+
+/// Real captures are not part of the project. `GPUYARD_DATA` names a folder of them.
+fn real_data(folder: &str) -> Option<Vec<PathBuf>> {
+    let data = std::env::var_os("GPUYARD_DATA")
+        .map_or_else(|| xtask::workspace().join("../shared/data"), PathBuf::from);
+    let entries = fs::read_dir(data.join(folder))
+        .inspect_err(|_| eprintln!("skipped: there is no real data in {folder}"));
+    Some(entries.ok()?.map(|entry| entry.unwrap().path()).collect())
+}
