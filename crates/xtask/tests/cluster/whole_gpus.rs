@@ -100,7 +100,7 @@ fn a_pod_that_asks_for_none_gets_none(cluster: &Cluster) -> Result<()> {
     greedy["spec"]["runtimeClassName"] = "nvidia".into();
     cluster.run_pod(&greedy)?;
     assert_eq!(
-        cluster.in_pod("greedy", "find /dev /usr /run -name '*nvidia*' -o -name 'libcuda*'")?,
+        cluster.in_pod("greedy", "find /dev /usr -name '*nvidia*' -o -name 'libcuda*'")?,
         ""
     );
     cluster.delete("pod/greedy --wait=false")

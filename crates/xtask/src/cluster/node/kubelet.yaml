@@ -3,6 +3,8 @@ kind: KubeletConfiguration
 authentication:
   x509:
     clientCAFile: $CLUSTER/pki/ca.crt
+# No DNS runs here, but without an address every pod gets a warning.
+clusterDNS: [10.96.0.10]
 cgroupDriver: cgroupfs
 failSwapOn: false
 oomScoreAdj: 0
