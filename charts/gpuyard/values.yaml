@@ -15,7 +15,9 @@ stateDir: /var/lib/gpuyard
 kubeletDir: /var/lib/kubelet
 
 agent:
-  nodeSelector: {}
+  # The image is built for x86-64 only.
+  nodeSelector:
+    kubernetes.io/arch: amd64
   priorityClassName: system-node-critical
   # No memory limit: the driver's own library grows with the number of cards.
   resources:

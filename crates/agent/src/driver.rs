@@ -14,10 +14,11 @@ use gpuyard_core::{
     pci::PciCard,
 };
 use gpuyard_host::{
-    device_nodes, engine, kernel,
+    cdi, device_nodes, engine, kernel,
     stage::stage,
     worker::{self, Worker},
 };
+use tokio::{sync::watch, time::timeout};
 
 use crate::{Config, state::Shared};
 
@@ -34,7 +35,24 @@ struct Answer {
     good_for: Duration,
 }
 
-pub(crate) fn supervise(config: &Config, shared: &Shared) -> ! {
+/// Reports a [`supervise`] that is stuck, as even a read of `/proc` can be with a hung driver.
+/// Returns if it has panicked.
+pub(crate) async fn watchdog(shared: &Shared, mut rounds: watch::Receiver<()>) {
+    let patience = worker::DEADLINE + Duration::from_secs(15);
+    loop {
+        match timeout(patience, rounds.changed()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(_)) => return,
+            Err(_) => shared.update(|state| {
+                let evidence = format!("a look at the driver has not returned in {patience:?}");
+                state.supply = Some(Err(cause::DRIVER_HUNG.found(evidence)));
+                state.ledger.proven_in_boot = None;
+            }),
+        }
+    }
+}
+
+pub(crate) fn supervise(config: &Config, shared: &Shared, rounds: &watch::Sender<()>) -> ! {
     let boot_id = kernel::boot_id(&config.root);
     let mut answer = None;
     loop {
@@ -57,8 +75,15 @@ pub(crate) fn supervise(config: &Config, shared: &Shared) -> ! {
         let last = answer.take();
         let proven = prepared.and_then(|supply| {
             let Answer { supply, inventory, .. } = answer.insert(ask(config, supply, last));
-            Ok((supply.clone(), inventory.clone()?))
+            let (mut supply, inventory) = (supply.clone(), inventory.clone()?);
+            device_nodes::complete(&config.root, &mut supply, &inventory)?;
+            Ok((supply, inventory))
         });
+        if let Ok((supply, inventory)) = &proven {
+            let refreshed = cdi::refresh(&config.root, supply, inventory);
+            shared
+                .report(&cause::CDI_SPEC_STALE, refreshed.err().map(|error| format!("{error:#}")));
+        }
         shared.update(|state| {
             state.ledger.proven_in_boot = boot_id.clone().filter(|_| proven.is_ok());
             match &proven {
@@ -73,6 +98,7 @@ pub(crate) fn supervise(config: &Config, shared: &Shared) -> ! {
             &cause::LEFTOVER_DEFAULT_RUNTIME,
             engine::leftover_default_runtime(&config.root),
         );
+        rounds.send_replace(());
         thread::sleep(LOOK_EVERY);
     }
 }
@@ -128,5 +154,17 @@ fn ask(config: &Config, supply: Supply, last: Option<Answer>) -> Answer {
         Err(finding) => {
             Answer { supply, worker: None, inventory: Err(finding), at, good_for: retry_in }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stuck_look_is_a_hung_driver() {
+        let (shared, (_sender, rounds)) = (Shared::new(Default::default()), watch::channel(()));
+        timeout(Duration::from_secs(61), watchdog(&shared, rounds)).await.unwrap_err();
+        assert_eq!(shared.read(|state| state.findings())[0].cause, "driver-hung");
     }
 }

@@ -73,18 +73,15 @@ async fn serve(config: Arc<Config>) -> anyhow::Error {
     };
 
     // Driver calls block, for as long as the worker's deadline.
-    let (alive, died) = tokio::sync::oneshot::channel::<Infallible>();
+    let (round_done, rounds) = tokio::sync::watch::channel(());
     thread::spawn({
         let (config, shared) = (config.clone(), shared.clone());
-        move || {
-            let _alive = alive;
-            driver::supervise(&config, &shared)
-        }
+        move || driver::supervise(&config, &shared, &round_done)
     });
 
     let allocated = Arc::new(Notify::new());
     tokio::select! {
-        _ = died => anyhow!("the thread that watches the driver has panicked"),
+        () = driver::watchdog(&shared, rounds) => anyhow!("the thread that watches the driver has panicked"),
         never = keep_ledger => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
         never = grants::follow(&config, &shared, &allocated) => match never {},

@@ -17,6 +17,7 @@ use gpuyard_api::{
     kubelet::{Empty, device_plugin as wire},
 };
 use gpuyard_core::cause;
+use gpuyard_host::shim;
 use tokio::{net::UnixListener, sync::Notify, time::sleep};
 use tokio_stream::wrappers::UnixListenerStream;
 
@@ -38,6 +39,9 @@ pub(crate) async fn run(config: &Config, shared: &Shared, allocated: &Arc<Notify
         state.supply.is_some() && !state.gpus().is_empty()
     })
     .await;
+    if let Err(error) = shim::mark_served(&config.root) {
+        tracing::warn!("the shim will go on obeying pods' variables: {error:#}");
+    }
     let mut last_served = Instant::now();
     loop {
         let service = Service {

@@ -102,6 +102,18 @@ catalogue! {
         "make the state directory (the chart's stateDir) writable, with free space, on a file system without noexec";
     LEDGER_NOT_SAVED = "ledger-not-saved", Warning,
         "free space in the state directory, or run the gpuyard release that wrote the ledger";
+    BAD_VARIABLE = "bad-nvidia-variable", Error,
+        "correct the variable, in the image or on the command line";
+    STALE_GPU = "stale-gpu-uuid", Error,
+        "name a GPU that `gpuyard gpus` lists, or use `all`";
+    REQUIREMENT_UNMET = "cuda-too-new-for-driver", Error,
+        "upgrade the driver, use an image that suits it, or set NVIDIA_DISABLE_REQUIRE=1 to try anyway";
+    RUNTIME_NOT_DEFAULT = "runtime-not-default", Error,
+        "add --runtime=nvidia, or run `gpuyard runtime configure --engine docker --set-as-default --restart`";
+    NO_OCI_RUNTIME = "oci-runtime-missing", Error,
+        "install runc or crun";
+    CDI_SPEC_STALE = "cdi-spec-stale", Warning,
+        "make the CDI folder writable, or run `gpuyard cdi generate --output FILE`";
     KUBELET_UNREACHABLE = "kubelet-unreachable", Warning,
         "set the chart's kubeletDir to the kubelet's --root-dir";
 }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::policy::ExtraDevice;
+use crate::{
+    gpu::{Gpu, MigInstance},
+    policy::ExtraDevice,
+};
 
 pub const CONTROL: &str = "/dev/nvidiactl";
 pub const MODESET: &str = "/dev/nvidia-modeset";
@@ -47,6 +50,27 @@ pub fn wanted(proc_devices: &str, minors: &[u32], extras: &[ExtraDevice]) -> Dev
         .chain(cards)
         .filter_map(|(path, major, minor)| Some((path, DeviceNumber { major: major?, minor })))
         .collect()
+}
+
+/// The two capability nodes that open a MIG instance. `mig_minors` is the driver's table of them.
+pub fn mig_nodes(
+    proc_devices: &str,
+    mig_minors: &str,
+    gpu: &Gpu,
+    mig: &MigInstance,
+) -> DeviceNodes {
+    let gpu_instance = format!("gpu{}/gi{}", gpu.minor, mig.gpu_instance);
+    let node = |name: String| {
+        let minor =
+            mig_minors.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok())?;
+        let major = major_of(proc_devices, "nvidia-caps")?;
+        Some((format!("/dev/nvidia-caps/nvidia-cap{minor}"), DeviceNumber { major, minor }))
+    };
+    let names = [
+        format!("{gpu_instance}/access"),
+        format!("{gpu_instance}/ci{}/access", mig.compute_instance),
+    ];
+    names.into_iter().filter_map(node).collect()
 }
 
 #[cfg(test)]

@@ -33,6 +33,8 @@ pub(crate) fn inventory(count: u32) -> Inventory {
         compute_capability: Some(Version::new(9, 0)),
         mig_enabled: Some(false),
         clique: None,
+        brand: Some("nvidia".into()),
+        mig_instances: Vec::new(),
     };
     Inventory {
         driver_version: Version::parse("550.163.01").unwrap(),
@@ -83,5 +85,6 @@ pub(crate) fn supply(version: &str) -> Supply {
         driver: driver(version),
         nodes: nodes.split(' ').zip(0..).map(node).collect(),
         cards: (0..2).map(card).collect(),
+        mig_nodes: Default::default(),
     }
 }

@@ -37,6 +37,27 @@ pub struct Gpu {
     pub mig_enabled: Option<bool>,
     /// `<cluster UUID>.<clique id>`, on a multi-node NVLink fabric.
     pub clique: Option<String>,
+    /// As `NVIDIA_REQUIRE_*` spells it: `tesla`, `geforce`, `nvidiartx`.
+    #[serde(default)]
+    pub brand: Option<String>,
+    #[serde(default)]
+    pub mig_instances: Vec<MigInstance>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MigInstance {
+    pub index: u32,
+    pub uuid: String,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
+
+/// What a container can be given: a card, or a MIG instance on it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Device<'a> {
+    pub gpu: &'a Gpu,
+    pub mig: Option<&'a MigInstance>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -61,7 +82,25 @@ pub enum PciePath {
     Board,
 }
 
+impl Device<'_> {
+    /// By index, then by UUID.
+    pub fn names(&self) -> [String; 2] {
+        match self.mig {
+            Some(mig) => [format!("{}:{}", self.gpu.index, mig.index), mig.uuid.clone()],
+            None => [self.gpu.index.to_string(), self.gpu.uuid.clone()],
+        }
+    }
+}
+
 impl Inventory {
+    /// Each card, followed by its MIG instances.
+    pub fn devices(&self) -> impl Iterator<Item = Device<'_>> {
+        self.gpus.iter().flat_map(|gpu| {
+            let instances = gpu.mig_instances.iter().map(Some);
+            [None].into_iter().chain(instances).map(move |mig| Device { gpu, mig })
+        })
+    }
+
     pub fn gpu(&self, uuid: &str) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }

@@ -1,16 +1,23 @@
 //! gpuyard's decisions as pure functions: values in, plans out.
 
+pub mod capability;
 pub mod cause;
+pub mod cdi;
 pub mod closeness;
 pub mod devices;
 pub mod diagnose;
 pub mod driver;
 pub mod edits;
+pub mod engine;
 pub mod gpu;
 pub mod labels;
 pub mod ledger;
+pub mod oci;
 pub mod pci;
 pub mod policy;
+pub mod require;
+pub mod runc;
+pub mod variables;
 pub mod version;
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gpuyard_core::{
     cause::{self, Finding},
     gpu::Gpu,
@@ -27,6 +27,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { machine, output }: Args) -> Result<ExitCode> {
+    ensure!(
+        machine.root.exists("/sys/bus/pci"),
+        "there is no /sys/bus/pci to look at; --root must be a running machine's root"
+    );
     let cards = gpuyard_host::cards(&machine.root);
     let inventory = gpuyard_host::observe(&machine.root, &cards, machine.driver_root.as_deref())
         .and_then(|supply| gpuyard_host::inventory(&machine.root, &supply.driver));

@@ -1,14 +1,21 @@
 //! The one binary: arguments in, text out.
 
 mod agent;
+mod cdi;
 mod gpus;
 mod options;
+mod runtime;
 mod table;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
-use gpuyard_host::worker;
+use gpuyard_core::{
+    cause,
+    engine::{NVIDIA_SHIM, SHIM},
+    oci::HOOK,
+};
+use gpuyard_host::{shim, worker};
 
 /// NVIDIA GPUs on Kubernetes, in one binary
 #[derive(Parser)]
@@ -16,6 +23,12 @@ use gpuyard_host::worker;
 enum Command {
     /// List this machine's GPUs
     Gpus(gpus::Args),
+    /// Set up a container engine to run GPU containers
+    #[command(subcommand)]
+    Runtime(runtime::Command),
+    /// Describe this machine's GPUs to Podman and other readers of CDI
+    #[command(subcommand)]
+    Cdi(cdi::Command),
     /// Offer this node's GPUs to Kubernetes; the chart runs it on every node
     Agent(agent::Args),
     #[command(name = worker::SUBCOMMAND, hide = true)]
@@ -23,19 +36,36 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let mut words = env::args_os();
+    let program = PathBuf::from(words.next().unwrap_or_default());
+    // runc's arguments are not ours to parse, and every container's start waits for this.
+    match program.file_name().and_then(|name| name.to_str()) {
+        Some(SHIM | NVIDIA_SHIM) => return fail(shim::run(&words.collect::<Vec<_>>())),
+        Some(HOOK) => {
+            return fail(
+                cause::RUNTIME_NOT_DEFAULT
+                    .found("the container asked for GPUs, but did not run on the nvidia runtime"),
+            );
+        }
+        _ => {}
+    }
+
     let outcome = match Command::parse() {
+        Command::Runtime(command) => runtime::run(command).map(|()| ExitCode::SUCCESS),
+        Command::Cdi(command) => cdi::run(command).map(|()| ExitCode::SUCCESS),
         Command::Gpus(args) => gpus::run(args),
         Command::Agent(args) => agent::run(args).map(|()| ExitCode::SUCCESS),
         Command::Worker { libraries } => worker::serve(&libraries).map(|()| ExitCode::SUCCESS),
     };
-    outcome.unwrap_or_else(|error| {
+    outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
         // A reader such as `head` may leave early.
-        if error
-            .downcast_ref::<io::Error>()
-            .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
-        {
-            eprintln!("gpuyard: {error:#}");
-        }
-        ExitCode::FAILURE
+        Some(io::ErrorKind::BrokenPipe) => ExitCode::FAILURE,
+        Some(io::ErrorKind::PermissionDenied) => fail(format!("{error:#}; run it as root")),
+        _ => fail(error),
     })
+}
+
+fn fail(error: impl Display) -> ExitCode {
+    eprintln!("gpuyard: {error:#}");
+    ExitCode::FAILURE
 }

@@ -21,7 +21,7 @@ pub(crate) enum Output {
     Json,
 }
 
-fn root(text: &str) -> Result<Root, String> {
+pub(crate) fn root(text: &str) -> Result<Root, String> {
     Root::open(text.as_ref()).map_err(|error| format!("{error:#}"))
 }
 

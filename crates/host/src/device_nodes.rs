@@ -1,6 +1,7 @@
 //! NVIDIA's entries in `/dev`, which no udev rule makes.
 
 use std::{
+    cell::LazyCell,
     fs::{self, Permissions},
     os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown, symlink},
     path::Path,
@@ -10,9 +11,12 @@ use anyhow::{Context, Result};
 use gpuyard_core::{
     cause::{self, Finding},
     devices::{self, DeviceNodes, DeviceNumber},
+    edits::Supply,
+    gpu::Inventory,
     policy::ExtraDevice,
 };
 use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
+use rustix::process::geteuid;
 
 use crate::{Root, kernel};
 
@@ -48,20 +52,60 @@ pub fn ensure(
         })?;
         tracing::info!("loaded nvidia-uvm");
     }
-    let make_all = || {
-        // With this parameter off, the admin manages the nodes.
-        if kernel::parameter(root, "ModifyDeviceFiles") != Some(0) {
-            for (path, number) in devices::wanted(&majors(), &kernel::minors(root), extras) {
-                make(root, &path, number).with_context(|| format!("cannot make {path}"))?;
-            }
-        }
-        let nodes = present(root);
-        for (path, &number) in nodes.iter().filter(|(path, _)| path.starts_with("/dev/nvidia")) {
-            link(root, path, number).with_context(|| format!("cannot link {path} in /dev/char"))?;
-        }
-        anyhow::Ok(nodes)
+    let nodes = present(root);
+    let has_every_card =
+        (0..255).filter(|&minor| nodes.contains_key(&devices::card_node(minor))).count()
+            >= kernel::card_count(root);
+    let minors = if has_every_card { Vec::new() } else { kernel::minors(root) };
+    make_all(root, &devices::wanted(&majors(), &minors, extras), nodes)
+}
+
+/// Adds what only NVML can tell: exactly which cards there are, and their MIG instances.
+pub fn complete(root: &Root, supply: &mut Supply, inventory: &Inventory) -> Result<(), Finding> {
+    let read = |path| root.read(path).unwrap_or_default();
+    let (majors, mig_minors) =
+        (read("/proc/devices"), LazyCell::new(|| read("/proc/driver/nvidia-caps/mig-minors")));
+    let mig = inventory.devices().filter_map(|device| Some((device.gpu, device.mig?)));
+    supply.mig_nodes = mig
+        .map(|(gpu, mig)| (mig.uuid.clone(), devices::mig_nodes(&majors, &mig_minors, gpu, mig)))
+        .collect();
+
+    let mut wanted =
+        devices::wanted(&majors, &Vec::from_iter(inventory.gpus.iter().map(|gpu| gpu.minor)), &[]);
+    wanted
+        .extend(supply.mig_nodes.values().flatten().map(|(path, &number)| (path.clone(), number)));
+    if wanted.keys().any(|path| !supply.nodes.contains_key(path)) {
+        supply.nodes = make_all(root, &wanted, supply.nodes.clone())?;
+    }
+    Ok(())
+}
+
+fn make_all(
+    root: &Root,
+    wanted: &DeviceNodes,
+    mut nodes: DeviceNodes,
+) -> Result<DeviceNodes, Finding> {
+    let failed = |what: String, error: anyhow::Error| {
+        cause::DEVICE_NODES_MISSING.found(format!("{what}: {error:#}"))
     };
-    make_all().map_err(|error| cause::DEVICE_NODES_MISSING.found(format!("{error:#}")))
+    let wrong: Vec<_> =
+        wanted.iter().filter(|&(path, number)| nodes.get(path) != Some(number)).collect();
+    // With this parameter off, the admin manages the nodes.
+    if !wrong.is_empty() && kernel::parameter(root, "ModifyDeviceFiles") != Some(0) {
+        for (path, &number) in wrong {
+            make(root, path, number)
+                .map_err(|error| failed(format!("cannot make {path}"), error))?;
+        }
+        nodes = present(root);
+    }
+    // A rootless engine has no device cgroup for systemd to reset.
+    for (path, &number) in
+        nodes.iter().filter(|(path, _)| path.starts_with("/dev/nvidia") && geteuid().is_root())
+    {
+        link(root, path, number)
+            .map_err(|error| failed(format!("cannot link {path} in /dev/char"), error))?;
+    }
+    Ok(nodes)
 }
 
 fn make(root: &Root, path: &str, number: DeviceNumber) -> Result<()> {

@@ -1,156 +1,135 @@
-//! Container engines' configuration: which program runs a container that names no runtime.
+//! Sets up container engines to use the shim: plan the change, then apply it with a way back.
 
-use std::path::{Path, PathBuf};
+mod files;
+mod install;
+mod leftover;
+mod plan;
+mod service;
 
-use toml_edit::{DocumentMut, Item};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
+use anyhow::{Context, Result, bail, ensure};
+
+pub(crate) use self::install::is_ours;
+use self::service::Verdict;
+pub use self::{install::Program, leftover::leftover_default_runtime, plan::plan};
 use crate::Root;
 
-const CONTAINERD: [&str; 5] = [
-    "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
-    "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
-    "/var/snap/microk8s/current/args/containerd.toml",
-    "/etc/k0s/containerd.toml",
-    "/etc/containerd/config.toml",
-];
-const CRI_PLUGINS: [&str; 3] = ["cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
-
-/// NVIDIA's runtime as the default gives every GPU to any pod whose image sets
-/// `NVIDIA_VISIBLE_DEVICES=all`, as CUDA images do. Returns the evidence.
-pub fn leftover_default_runtime(root: &Root) -> Option<String> {
-    let containerd = CONTAINERD.iter().filter_map(|path| containerd_default(root, path.as_ref()));
-    let mut defaults = containerd.chain(crio_default(root)).chain(docker_default(root));
-    let (config, program) = defaults.find(|(_, program)| obeys_variables(root, program))?;
-    Some(format!(
-        "{} makes {program} the default runtime, so pods that ask for no GPU can take any through NVIDIA_VISIBLE_DEVICES",
-        config.display()
-    ))
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Engine {
+    Containerd,
+    Docker,
+    Crio,
+    K3s,
+    Rke2,
+    Microk8s,
 }
 
-fn obeys_variables(root: &Root, program: &str) -> bool {
-    let program = Path::new(program);
-    let is_nvidias = program
-        .file_name()
-        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvidia-container-runtime"));
-    // The GPU Operator keeps the settings beside the program.
-    let settings = [program.with_file_name(".config"), "/etc".into()];
-    let settings = settings
-        .iter()
-        .find_map(|base| toml(root, &base.join("nvidia-container-runtime/config.toml")));
-    let accepts = |settings: DocumentMut| {
-        settings.get("accept-nvidia-visible-devices-envvar-when-unprivileged")?.as_bool()
-    };
-    is_nvidias && settings.and_then(accepts).unwrap_or(true)
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Goal {
+    Configure { as_default: bool },
+    Remove,
 }
 
-fn toml(root: &Root, path: &Path) -> Option<DocumentMut> {
-    root.read(path).ok()?.parse().ok()
+#[derive(Debug)]
+pub struct Plan {
+    pub engine: Engine,
+    pub goal: Goal,
+    /// The file that the engine is pointed at.
+    pub config: PathBuf,
+    pub programs: Vec<Program>,
+    pub changes: Vec<Change>,
+    /// What the admin should know.
+    pub notes: Vec<String>,
 }
 
-/// The text at a key in the last file that has it, with that file.
-fn last<'a>(files: &'a [(PathBuf, DocumentMut)], keys: &[&str]) -> Option<(&'a PathBuf, &'a str)> {
-    files.iter().rev().find_map(|(path, document)| {
-        let item = keys.iter().try_fold(document.as_item(), |item, key| item.get(key));
-        Some((path, item.and_then(Item::as_str)?))
-    })
+/// An absent text is an absent file.
+#[derive(Debug)]
+pub struct Change {
+    pub path: PathBuf,
+    pub before: Option<String>,
+    pub after: Option<String>,
+    /// Only for the undo's sake.
+    pub is_backup: bool,
 }
 
-fn load(root: &Root, paths: impl IntoIterator<Item = PathBuf>) -> Vec<(PathBuf, DocumentMut)> {
-    paths
-        .into_iter()
-        .filter_map(|path| toml(root, &path).map(|document| (path, document)))
-        .collect()
-}
-
-fn containerd_default(root: &Root, config: &Path) -> Option<(PathBuf, String)> {
-    let main = toml(root, config)?;
-    let imports = main.get("imports").and_then(Item::as_array).into_iter().flatten();
-    let imports = imports
-        .filter_map(|pattern| pattern.as_str())
-        .flat_map(|pattern| root.glob(config.with_file_name(pattern)));
-    let files = load(root, [config.to_owned()].into_iter().chain(imports));
-    let get = |keys: &[&str]| {
-        CRI_PLUGINS
-            .iter()
-            .rev()
-            .find_map(|cri| last(&files, &[&["plugins", cri, "containerd"], keys].concat()))
-    };
-    let name = get(&["default_runtime_name"]).map_or("runc", |(_, name)| name);
-    let (path, program) = get(&["runtimes", name, "options", "BinaryName"])?;
-    Some((path.clone(), program.to_owned()))
-}
-
-fn crio_default(root: &Root) -> Option<(PathBuf, String)> {
-    let files = load(
-        root,
-        ["/etc/crio/crio.conf", "/etc/crio/crio.conf.d/*"]
-            .iter()
-            .flat_map(|pattern| root.glob(pattern)),
-    );
-    let (path, name) = last(&files, &["crio", "runtime", "default_runtime"])?;
-    let (_, program) = last(&files, &["crio", "runtime", "runtimes", name, "runtime_path"])?;
-    Some((path.clone(), program.to_owned()))
-}
-
-fn docker_default(root: &Root) -> Option<(PathBuf, String)> {
-    const CONFIG: &str = "/etc/docker/daemon.json";
-    // Docker runs pods only behind cri-dockerd.
-    root.exists("/run/cri-dockerd.sock").then_some(())?;
-    let config: serde_json::Value =
-        serde_json::from_str(root.read(CONFIG).ok()?.trim_start_matches('\u{feff}')).ok()?;
-    let program = config["runtimes"][config["default-runtime"].as_str()?]["path"].as_str()?;
-    Some((CONFIG.into(), program.to_owned()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::root::tests::machine;
-
-    const RUNTIME: &str = "[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.nvidia.options]\n\
-                           BinaryName = '/usr/bin/nvidia-container-runtime'\n";
-    const DEFAULT: &str =
-        "[plugins.'io.containerd.grpc.v1.cri'.containerd]\ndefault_runtime_name = 'nvidia'\n";
-    const CONFIG: &str = "/etc/containerd/config.toml";
-
-    fn reported(files: &[(&str, &str)]) -> bool {
-        leftover_default_runtime(&machine(files).1).is_some()
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.programs.is_empty()
     }
 
-    #[test]
-    fn only_a_default_that_obeys_variables_is_reported() {
-        let both = format!("\u{feff}{DEFAULT}{RUNTIME}").replace('\n', "\r\n");
-        let strict = "accept-nvidia-visible-devices-envvar-when-unprivileged = false";
-        assert!(reported(&[(CONFIG, &both)]));
-        assert!(!reported(&[(CONFIG, RUNTIME)]));
-        assert!(!reported(&[
-            (CONFIG, &both),
-            ("/etc/nvidia-container-runtime/config.toml", strict)
-        ]));
-    }
-
-    #[test]
-    fn drop_ins_count() {
-        let drop_in = format!("{DEFAULT}{RUNTIME}");
-        for imports in
-            ["imports = ['conf.d/*.toml']", "imports = ['/etc/containerd/conf.d/*.toml']"]
-        {
-            assert!(reported(&[
-                (CONFIG, imports),
-                ("/etc/containerd/conf.d/99-nvidia.toml", &drop_in)
-            ]));
-        }
-        let crio = "[crio.runtime]\ndefault_runtime = 'nvidia'\nruntimes.nvidia.runtime_path = '/bin/nvidia-container-runtime'";
-        assert!(reported(&[("/etc/crio/crio.conf.d/99-nvidia.toml", crio)]));
-    }
-
-    #[test]
-    fn docker_counts_only_where_it_runs_pods() {
-        let daemon = (
-            "/etc/docker/daemon.json",
-            r#"{"default-runtime":"n","runtimes":{"n":{"path":"nvidia-container-runtime"}}}"#,
+    /// Leaves the engine's files as they were unless it succeeds. Returns what the admin should know.
+    pub fn apply(&self, root: &Root, restart: bool) -> Result<Vec<String>> {
+        ensure!(
+            !restart || root.is_this_machine(),
+            "--restart works only on this machine, not with --root"
         );
-        assert!(!reported(&[daemon]));
-        assert!(reported(&[daemon, ("/run/cri-dockerd.sock", "")]));
+        let service =
+            restart.then(|| service::Service::find(root, self.engine, &self.config)).transpose()?;
+        let mut notes = Vec::new();
+
+        let mut steps = || {
+            self.programs.iter().try_for_each(|program| program.apply(root))?;
+            self.changes.iter().try_for_each(|change| change.put(root, change.after.as_deref()))?;
+            let config = self.config.display();
+            match (service::check(root, self.engine, &self.config), self.goal) {
+                (Verdict::Refused(why), Goal::Configure { .. }) => bail!("the engine refuses {config}: {why}"),
+                (Verdict::Refused(why), Goal::Remove) => notes.push(format!("the engine refuses {config} as it was before gpuyard: {why}")),
+                (Verdict::LacksRuntime, Goal::Configure { .. }) => notes.push(format!(
+                    "containerd reads {config}, but ignores its CRI settings, ours too; bring it to this containerd's config version"
+                )),
+                (Verdict::Unchecked, Goal::Configure { .. }) => notes.push("the engine's own parser could not check the result here".into()),
+                _ => {}
+            }
+            Ok(())
+        };
+        if let Err(error) = steps() {
+            return Err(self.roll_back(root).err().unwrap_or(error.context("nothing was changed")));
+        }
+
+        if let Some(service) = service
+            && let Err(error) = service.restart()
+        {
+            self.roll_back(root)?;
+            service.restart().with_context(|| {
+                format!("{error:#}; the change was rolled back, but that did not help")
+            })?;
+            bail!("{error:#}; the change was rolled back, and the engine runs again");
+        }
+        Ok(notes)
     }
+
+    fn roll_back(&self, root: &Root) -> Result<()> {
+        for change in self.changes.iter().rev() {
+            // One that failed to be written needs no undoing, and could not have it.
+            if root.read(&change.path).ok() != change.before {
+                change
+                    .put(root, change.before.as_deref())
+                    .context("the change failed, and so did rolling it back")?;
+            }
+        }
+        self.programs.iter().for_each(|program| program.undo(root));
+        Ok(())
+    }
+}
+
+impl Change {
+    fn put(&self, root: &Root, text: Option<&str>) -> Result<()> {
+        match text {
+            // A daemon.json can hold a proxy's password.
+            Some(text) => root.write_with_mode(
+                &self.path,
+                text.as_bytes(),
+                if self.is_backup { 0o600 } else { 0o644 },
+            ),
+            None => remove(&root.local(&self.path)),
+        }
+    }
+}
+
+fn remove(path: &Path) -> Result<()> {
+    fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
 }

@@ -1,14 +1,11 @@
 //! What the kernel says of the NVIDIA modules.
 
-use std::{
-    path::Path,
-    process::{Command, Stdio},
-};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use gpuyard_core::version::Version;
 
-use crate::Root;
+use crate::{Root, programs};
 
 const PROC: &str = "/proc/driver/nvidia";
 
@@ -24,7 +21,11 @@ fn version_in(text: &str) -> Option<Version> {
         .find_map(Version::parse)
 }
 
-/// The minor numbers of the cards that the module holds.
+pub(crate) fn card_count(root: &Root) -> usize {
+    root.list(format!("{PROC}/gpus")).len()
+}
+
+/// The minor numbers of the cards that the module holds. This wakes the cards, and can hang with them.
 pub(crate) fn minors(root: &Root) -> Vec<u32> {
     let minor = |address| {
         field(&root.read(format!("{PROC}/gpus/{address}/information")).ok()?, "Device Minor")
@@ -53,23 +54,10 @@ pub fn product_name(root: &Root) -> Option<String> {
 /// Runs the machine's own `modprobe`, which knows its kernel's modules and options. A driver
 /// container has both under its own root.
 pub(crate) fn load_module(root: &Root, driver_root: &Path, module: &str) -> Result<()> {
-    let modprobe_in = |root: Root| {
-        let paths = ["/usr/sbin/modprobe", "/sbin/modprobe", "/usr/bin/modprobe"];
-        Some((paths.into_iter().find(|path| root.exists(path))?, root))
-    };
-    let (modprobe, root) = (modprobe_in(root.nested(driver_root)))
-        .or_else(|| modprobe_in(root.clone()))
-        .context("the host has no modprobe")?;
-    let mut command = Command::new(modprobe);
-    command
-        .arg(module)
-        .env_clear()
-        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-        .stdin(Stdio::null());
-    crate::enter::chroot(&mut command, &root)?;
-    let output = command.output().context("cannot run modprobe")?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(())
+    let modprobe_in = |root: Root| Some((programs::find(&root, "modprobe")?, root));
+    let found = modprobe_in(root.nested(driver_root)).or_else(|| modprobe_in(root.clone()));
+    let (modprobe, root) = found.context("the host has no modprobe")?;
+    programs::run(&root, &modprobe, &[module]).map(drop)
 }
 
 #[cfg(test)]

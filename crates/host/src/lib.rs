@@ -1,22 +1,25 @@
 //! The machine under a root path. Knows nothing of Kubernetes.
 
+pub mod cdi;
 pub mod device_nodes;
 pub mod driver_files;
 pub mod engine;
 pub mod kernel;
 pub mod ledger;
 pub mod root;
+pub mod shim;
 pub mod stage;
 pub mod worker;
 
 mod elf;
-mod enter;
 mod nvml;
 mod pci;
+mod programs;
 
 use std::path::Path;
 
 use gpuyard_core::{
+    capability::Capabilities,
     cause::{self, Finding},
     diagnose,
     driver::Driver,
@@ -42,12 +45,38 @@ pub fn observe(
     let Some(driver) = search.driver(&loaded) else {
         return Err(diagnose::no_libraries(&loaded, &search.installed_versions(), driver_root));
     };
-    Ok(Supply { driver, nodes: device_nodes::present(root), cards: cards.to_vec() })
+    Ok(Supply {
+        driver,
+        nodes: device_nodes::present(root),
+        cards: cards.to_vec(),
+        mig_nodes: Default::default(),
+    })
 }
 
-/// Asks NVML once, in a worker of its own.
+/// Asks NVML once, in a worker of its own. Leaves out the links, which take hundreds of calls.
 pub fn inventory(root: &Root, driver: &Driver) -> Result<Inventory, Finding> {
     let libraries = stage::borrow_libraries(root, driver)
         .map_err(|error| cause::NVML_FAILED.found(format!("{error:#}")))?;
-    Worker::start(libraries.path(), worker::DEADLINE)?.inventory()
+    Worker::start(libraries.path(), worker::DEADLINE)?.cards()
+}
+
+/// Readies a machine that has no agent for a container with those capabilities.
+pub fn prepare(
+    root: &Root,
+    driver_root: Option<&Path>,
+    wanted: Capabilities,
+) -> Result<(Supply, Inventory), Finding> {
+    let mut supply = observe(root, &cards(root), driver_root)?;
+    let needs_cuda = wanted.has_any(Capabilities::COMPUTE);
+    match device_nodes::ensure(root, &supply.driver.root, &[]) {
+        Ok(nodes) => supply.nodes = nodes,
+        Err(finding) if needs_cuda => return Err(finding),
+        Err(_) => {}
+    }
+    if needs_cuda {
+        diagnose::check_cuda(&supply)?;
+    }
+    let inventory = inventory(root, &supply.driver)?;
+    device_nodes::complete(root, &mut supply, &inventory)?;
+    Ok((supply, inventory))
 }

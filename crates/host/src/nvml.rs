@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpuyard_core::{
     cause::{self, Finding},
-    gpu::{Gpu, Inventory, Link, PciePath},
+    gpu::{Gpu, Inventory, Link, MigInstance, PciePath},
     version::Version,
 };
 use nvml_wrapper::{
@@ -29,7 +29,7 @@ fn failed(action: &str, error: &NvmlError) -> Finding {
     cause::NVML_FAILED.found(format!("NVML cannot {action}: {error}"))
 }
 
-pub(crate) fn inventory(nvml: &Nvml) -> Result<Inventory, Finding> {
+pub(crate) fn inventory(nvml: &Nvml, with_links: bool) -> Result<Inventory, Finding> {
     let version =
         nvml.sys_driver_version().map_err(|error| failed("tell the driver's version", &error))?;
     let driver_version = Version::parse(&version).ok_or_else(|| {
@@ -52,7 +52,7 @@ pub(crate) fn inventory(nvml: &Nvml) -> Result<Inventory, Finding> {
     Ok(Inventory {
         driver_version,
         cuda_version: cuda.map(|cuda| Version::new(cuda / 1000, cuda % 1000 / 10)),
-        links: links(&cards),
+        links: if with_links { links(&cards) } else { Vec::new() },
         gpus: cards.into_iter().map(|(gpu, _)| gpu).collect(),
         unreadable,
     })
@@ -62,6 +62,7 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
     let memory = device.memory_info().ok();
     let total = memory.as_ref().map(|memory| memory.total).or_else(|| raw::total_memory(device));
     let capability = device.cuda_compute_capability().ok();
+    let mig_enabled = device.mig_mode().ok().map(|mode| mode.current == 1);
     Ok(Gpu {
         index,
         uuid: device.uuid()?,
@@ -72,9 +73,21 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
         pci: address(&device.pci_info()?),
         compute_capability: capability
             .map(|cc| Version::new(cc.major.unsigned_abs(), cc.minor.unsigned_abs())),
-        mig_enabled: device.mig_mode().ok().map(|mode| mode.current == 1),
+        mig_enabled,
         clique: raw::clique(device),
+        brand: device.brand().ok().map(|brand| format!("{brand:?}").to_lowercase()),
+        mig_instances: if mig_enabled == Some(true) { mig_instances(device) } else { Vec::new() },
     })
+}
+
+/// The indexes have gaps where instances were destroyed.
+fn mig_instances(card: &Device) -> Vec<MigInstance> {
+    let instance = |index| {
+        let device = card.mig_device_by_index(index).ok()?;
+        let (gpu_instance, compute_instance) = raw::instance_ids(&device)?;
+        Some(MigInstance { index, uuid: device.uuid().ok()?, gpu_instance, compute_instance })
+    };
+    (0..card.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
 }
 
 /// NVML pads the domain to eight digits and uses capitals; sysfs does neither.

@@ -7,7 +7,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 /// No text file that we read comes near this.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
@@ -24,6 +24,14 @@ impl Root {
         open()
             .map(Self)
             .with_context(|| format!("cannot use {} as the machine's root", dir.display()))
+    }
+
+    pub fn this_machine() -> Self {
+        Self("/".into())
+    }
+
+    pub fn is_this_machine(&self) -> bool {
+        self.0 == Path::new("/")
     }
 
     /// A root within this one, such as a driver container's.
@@ -70,6 +78,11 @@ impl Root {
         self.0.join(path.strip_prefix("/").unwrap_or(path))
     }
 
+    /// The machine's own name for a path that was given either so, or as this process finds it.
+    pub fn own_path(&self, path: &Path) -> PathBuf {
+        Path::new("/").join(path.strip_prefix(&self.0).unwrap_or(path))
+    }
+
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
         self.local(path).exists()
     }
@@ -81,6 +94,17 @@ impl Root {
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is larger than 16 MiB"));
         }
         Ok(text)
+    }
+
+    /// Nothing for a file that does not exist.
+    pub fn read_if_there(&self, path: &Path) -> Result<Option<String>> {
+        match self.read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                bail!("{} is not UTF-8; save it so", path.display())
+            }
+            read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        }
     }
 
     /// The names in a folder, sorted; none if it cannot be read.
@@ -109,13 +133,23 @@ impl Root {
 
     /// Replaces a file in one step, keeping its owner and mode.
     pub fn write(&self, path: impl AsRef<Path>, contents: &str) -> Result<()> {
+        self.write_with_mode(path, contents.as_bytes(), 0o644)
+    }
+
+    /// `mode` is for a file that is new.
+    pub fn write_with_mode(
+        &self,
+        path: impl AsRef<Path>,
+        contents: &[u8],
+        mode: u32,
+    ) -> Result<()> {
         let local = self.local(&path);
         let write = || {
             let folder = local.parent().unwrap_or(&self.0);
             fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(contents.as_bytes())?;
-            let mut permissions = Permissions::from_mode(0o644);
+            file.write_all(contents)?;
+            let mut permissions = Permissions::from_mode(mode);
             if let Ok(old) = fs::metadata(&local) {
                 fchown(&file, Some(old.uid()), Some(old.gid()))?;
                 permissions = old.permissions();

@@ -1,6 +1,8 @@
 //! Keeps one folder that holds the current driver under names free of its version.
 //!
-//! Containers have its subfolders mounted, so those stay and their entries change one by one.
+//! Containers have it and its subfolders mounted, so those stay and their entries change one by one.
+//! No entry is a bind mount: a read-only mount of the folder would leave it writable, and replacing it
+//! would leave running containers an empty file.
 
 use std::{
     collections::BTreeMap,
@@ -12,10 +14,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuyard_core::driver::{self, Driver, Role, Staged};
-use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use tempfile::TempDir;
 
-use crate::{Root, enter};
+use crate::Root;
 
 /// Makes `folder`, a resolved path of the host, hold the driver. Leaves alone what is right already.
 pub fn stage(root: &Root, driver: &Driver, folder: &Path) -> Result<()> {
@@ -60,22 +61,17 @@ fn place(root: &Root, staged: &Staged, path: &Path) -> io::Result<()> {
     }
     fs::create_dir_all(local.parent().unwrap_or(&local))?;
     _ = fs::remove_file(&draft);
-    match current {
-        // containerd makes a folder of a mount source that it finds missing.
-        Ok(current) if current.is_dir() => fs::remove_dir_all(&local)?,
-        Ok(_) => unbind(root, path),
-        Err(_) => {}
+    // containerd makes a folder of a mount source that it finds missing.
+    if current.is_ok_and(|current| current.is_dir()) {
+        fs::remove_dir_all(&local)?;
     }
 
     match staged {
         Staged::Link(target) => symlink(target, &draft)?,
-        // The libraries are 700 MB, so a copy is the last resort.
+        // The libraries are 700 MB, so they are copied only from another file system.
         Staged::File(source) => {
             let from = root.unresolved(source);
             if fs::hard_link(&from, &draft).is_err() {
-                if bind(root, source, path).is_ok() {
-                    return Ok(());
-                }
                 fs::copy(&from, &draft)?;
                 File::open(&draft)?.set_modified(fs::metadata(&from)?.modified()?)?;
             }
@@ -84,26 +80,10 @@ fn place(root: &Root, staged: &Staged, path: &Path) -> io::Result<()> {
     fs::rename(&draft, &local)
 }
 
-/// True for a hard link, a bind mount and a finished copy alike.
+/// True for a hard link and a finished copy alike.
 fn is_same(source: &Metadata, staged: &Metadata) -> bool {
     let stamp = |file: &Metadata| (file.is_file(), file.len(), file.mtime(), file.mtime_nsec());
     stamp(source) == stamp(staged)
-}
-
-fn bind(root: &Root, source: &Path, path: &Path) -> io::Result<()> {
-    enter::in_host_mounts(root, || {
-        // What lies there may be a hard link to a driver file, which must not be truncated.
-        _ = fs::remove_file(path);
-        File::create_new(path)?;
-        Ok(mount_bind(source, path)?)
-    })
-}
-
-/// Most entries are no mounts, so a failure means nothing.
-fn unbind(root: &Root, path: &Path) {
-    _ = enter::in_host_mounts(root, || {
-        Ok(unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
-    });
 }
 
 fn prune(
@@ -122,7 +102,6 @@ fn prune(
                 _ = fs::remove_dir(entry.path());
             }
         } else if !plan.contains_key(&name) {
-            unbind(root, &folder.join(&name));
             fs::remove_file(entry.path())?;
         }
     }

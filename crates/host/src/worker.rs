@@ -9,6 +9,7 @@ use std::{
     },
     path::Path,
     process::{Child, Command, Stdio},
+    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -32,7 +33,7 @@ pub const DEADLINE: Duration = Duration::from_secs(45);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Inventory,
+    Inventory { with_links: bool },
 }
 
 /// Dropping it ends the process, and with it every handle on the driver.
@@ -56,7 +57,9 @@ impl Worker {
                 .env_clear()
                 .env("LD_LIBRARY_PATH", libraries)
                 .stdin(OwnedFd::from(theirs))
+                // An engine takes the shim's output for the container's, and waits until it is closed.
                 .stdout(Stdio::null())
+                .stderr(Stdio::null())
                 .spawn()?;
             io::Result::Ok(Self { child: Some(child), socket: BufReader::new(ours), deadline })
         };
@@ -66,7 +69,12 @@ impl Worker {
     }
 
     pub fn inventory(&mut self) -> Result<Inventory, Finding> {
-        self.ask(&Request::Inventory)
+        self.ask(&Request::Inventory { with_links: true })
+    }
+
+    /// The inventory without its links.
+    pub fn cards(&mut self) -> Result<Inventory, Finding> {
+        self.ask(&Request::Inventory { with_links: false })
     }
 
     pub fn is_alive(&mut self) -> bool {
@@ -95,8 +103,10 @@ impl Drop for Worker {
     fn drop(&mut self) {
         if let Some(mut child) = self.child.take() {
             _ = child.kill();
-            // A process that is stuck in the kernel may never die.
-            thread::spawn(move || child.wait());
+            // A process that is stuck in the kernel may never die, so it is waited for only briefly.
+            let (reaped, is_reaped) = mpsc::channel();
+            thread::spawn(move || reaped.send(child.wait()));
+            _ = is_reaped.recv_timeout(Duration::from_secs(1));
         }
     }
 }
@@ -109,7 +119,9 @@ pub fn serve(libraries: &Path) -> Result<()> {
     for line in io::stdin().lines() {
         let nvml = nvml.as_ref().map_err(Finding::clone);
         match serde_json::from_str(&line?)? {
-            Request::Inventory => send(&mut socket, &nvml.and_then(nvml::inventory))?,
+            Request::Inventory { with_links } => {
+                send(&mut socket, &nvml.and_then(|nvml| nvml::inventory(nvml, with_links)))?
+            }
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use gpuyard_sim::{
 };
 
 use crate::{
-    gpu, put, put_text,
+    gpu, mig, put, put_text,
     types::{Fabric, Handle, Memory, MemoryV2, Pci, Process, Status},
     with_gpu,
 };
@@ -32,7 +32,9 @@ pub unsafe extern "C" fn nvmlDeviceGetUUID(
     length: u32,
 ) -> Status {
     // SAFETY: the caller gives a buffer of that length.
-    with_gpu(handle, |_, gpu| unsafe { put_text(&gpu.uuid, buffer, length) })
+    with_gpu(handle, |_, gpu| unsafe {
+        put_text(mig::instance(gpu, handle).map_or(&gpu.uuid, |mig| &mig.uuid), buffer, length)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -91,15 +93,8 @@ pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, out: Option<&mut Me
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn nvmlDeviceGetMigMode(
-    handle: Handle,
-    current: Option<&mut u32>,
-    pending: Option<&mut u32>,
-) -> Status {
-    with_gpu(handle, |_, gpu| {
-        let mode = gpu.mig_enabled.ok_or(Status::NotSupported)?.into();
-        put(current, mode).and(put(pending, mode))
-    })
+pub extern "C" fn nvmlDeviceGetBrand(handle: Handle, out: Option<&mut u32>) -> Status {
+    with_gpu(handle, |_, gpu| put(out, gpu.brand))
 }
 
 #[unsafe(no_mangle)]

@@ -5,6 +5,7 @@
 #![allow(unsafe_code, non_snake_case, unreachable_pub, clippy::missing_safety_doc)]
 
 mod device;
+mod mig;
 mod system;
 mod types;
 

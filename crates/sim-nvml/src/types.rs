@@ -30,8 +30,17 @@ impl Handle {
         Self(Self::FIRST + index)
     }
 
+    /// The card's, also for a MIG instance on it.
     pub fn index(self) -> usize {
-        self.0.wrapping_sub(Self::FIRST)
+        (self.0 & 0xffff).wrapping_sub(Self::FIRST)
+    }
+
+    pub fn with_instance(self, instance: usize) -> Self {
+        Self(self.0 | (instance + 1) << 16)
+    }
+
+    pub fn instance(self) -> Option<usize> {
+        (self.0 >> 16).checked_sub(1)
     }
 }
 

@@ -3,7 +3,7 @@
 
 mod cuda;
 
-use std::{env, path::Path, process::ExitCode};
+use std::{env, path::Path, process::ExitCode, time::Instant};
 
 use anyhow::{Context, Result, bail};
 use gpuyard_sim::kernel;
@@ -16,6 +16,7 @@ fn main() -> ExitCode {
     let outcome = match (name, words.get(1..).unwrap_or_default()) {
         ("nvidia-smi" | "nvml-client", []) => nvml(true),
         ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
+        ("nvidia-smi" | "nvml-client", ["time"]) => time_nvml(),
         ("cuda-client", []) => cuda::run(),
         ("cuda-client", ["hold"]) => cuda::run().map(|()| {
             loop {
@@ -25,7 +26,7 @@ fn main() -> ExitCode {
         ("load-library", names) => names.iter().try_for_each(|name| cuda::load(name).map(drop)),
         ("modprobe", arguments) => modprobe(arguments),
         _ => Err(anyhow::anyhow!(
-            "usage: nvidia-smi [-L], nvml-client [-L], cuda-client [hold], load-library NAME..."
+            "usage: nvidia-smi [-L], nvml-client [-L|time], cuda-client [hold], load-library NAME..."
         )),
     };
     outcome
@@ -41,6 +42,11 @@ fn nvml(in_full: bool) -> Result<()> {
     for index in 0..nvml.device_count()? {
         let device = nvml.device_by_index(index)?;
         println!("GPU {index}: {} (UUID: {})", device.name()?, device.uuid()?);
+        for (index, mig) in (0..device.mig_device_count()?)
+            .filter_map(|index| Some((index, device.mig_device_by_index(index).ok()?)))
+        {
+            println!("  MIG Device {index}: (UUID: {})", mig.uuid()?);
+        }
         if in_full {
             println!("  Minor: {}", device.minor_number()?);
             for process in device.running_compute_processes()? {
@@ -48,6 +54,16 @@ fn nvml(in_full: bool) -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+/// Prints the microseconds that any client pays before it can ask about the cards.
+fn time_nvml() -> Result<()> {
+    let start = Instant::now();
+    let nvml = Nvml::init()?;
+    nvml.sys_cuda_driver_version()?;
+    (0..nvml.device_count()?).try_for_each(|index| nvml.device_by_index(index).map(drop))?;
+    println!("{}", start.elapsed().as_micros());
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use roxmltree::{Document, Node};
 
-use crate::machine::{DEFAULT_DRIVER, Gpu, Machine, Pci, made_up_uuid};
+use crate::machine::{DEFAULT_DRIVER, Gpu, Machine, MigInstance, Pci, brand, made_up_uuid};
 
 pub fn parse(bytes: &[u8]) -> Result<Machine> {
     let text = decode(bytes);
@@ -103,12 +103,25 @@ fn gpu(index: u32, node: Node) -> Result<Gpu> {
         reserved_mib: mib("fb_memory_usage/reserved")?,
         compute_capability: compute_capability(name, text("product_architecture")),
         mig_enabled: text("mig_mode/current_mig").map(|mode| mode == "Enabled"),
+        mig_instances: node
+            .descendants()
+            .filter(|node| node.has_tag_name("mig_device"))
+            .filter_map(|node| mig_instance(index, node))
+            .collect(),
+        brand: brand(text("product_brand").unwrap_or_default()),
         // A capture has no topology, but a card on a fabric has all its links up.
         nvlinks: if fabric.is_some() { 18 } else { 0 },
         numa_node: None,
         pcie_switch: index,
         fabric: fabric.map(|(cluster, clique)| (cluster.into(), clique)),
     })
+}
+
+fn mig_instance(card: u32, node: Node) -> Option<MigInstance> {
+    let id = |name| field(node, name)?.parse::<u8>().ok().map(u32::from);
+    let (gpu_instance, compute_instance) = id("gpu_instance_id").zip(id("compute_instance_id"))?;
+    let uuid = made_up_uuid((card, gpu_instance, compute_instance)).replace("GPU", "MIG");
+    Some(MigInstance { uuid, gpu_instance, compute_instance })
 }
 
 /// No capture states it, and old ones do not name the architecture either.

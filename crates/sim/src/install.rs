@@ -152,14 +152,13 @@ pub fn install(root: &Path, binaries: &Binaries, layout: Layout, version: &str) 
         ["gsp_ga10x.bin", "gsp_tu10x.bin"]
             .map(|name| (firmware.join("nvidia").join(version).join(name), version.into())),
     );
-    let vulkan = if layout == Layout::Rhel {
-        format!("nvidia_icd.{ARCH}.json")
-    } else {
-        "nvidia_icd.json".into()
+    let (vulkan, glx) = match layout {
+        Layout::Rhel => (format!("nvidia_icd.{ARCH}.json"), "/usr/lib64/libGLX_nvidia.so.0"),
+        _ => ("nvidia_icd.json".into(), "libGLX_nvidia.so.0"),
     };
     for (name, library) in [
         ("glvnd/egl_vendor.d/10_nvidia.json", "libEGL_nvidia.so.0"),
-        (&format!("vulkan/icd.d/{vulkan}"), "libGLX_nvidia.so.0"),
+        (&format!("vulkan/icd.d/{vulkan}"), glx),
     ] {
         let icd = format!(
             r#"{{"file_format_version": "1.0.0", "ICD": {{"library_path": "{library}"}}}}"#

@@ -11,6 +11,8 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use crate::{install, link, machine::Machine, put, state::State};
 
+pub(crate) const CAPS_MAJOR: u32 = 2999;
+
 /// Puts the cards on the bus, with no module loaded.
 pub fn power_on(root: &Path, machine: &Machine) -> Result<()> {
     let device = |address: &str, vendor: u32, product: u32, class: u32, numa_node: Option<u32>| {
@@ -62,8 +64,16 @@ pub fn make_nodes(root: &Path) -> Result<()> {
         .uvm_major
         .into_iter()
         .flat_map(|major| [("nvidia-uvm".into(), major, 0), ("nvidia-uvm-tools".into(), major, 1)]);
-    fs::create_dir_all(root.join("dev"))?;
-    for (name, major, minor) in cards.chain(uvm).chain([("nvidiactl".into(), 195, 255)]) {
+    let instances =
+        state.machine.gpus.iter().flat_map(|gpu| {
+            gpu.mig_instances.iter().flat_map(|mig| mig.capability_minors(gpu.minor))
+        });
+    let capabilities =
+        instances.map(|minor| (format!("nvidia-caps/nvidia-cap{minor}"), CAPS_MAJOR, minor));
+    fs::create_dir_all(root.join("dev/nvidia-caps"))?;
+    for (name, major, minor) in
+        cards.chain(uvm).chain(capabilities).chain([("nvidiactl".into(), 195, 255)])
+    {
         let path = root.join("dev").join(name);
         let made =
             mknodat(CWD, &path, FileType::CharacterDevice, Mode::RWXU, makedev(major, minor));
@@ -83,7 +93,9 @@ fn show(root: &Path, state: &State) -> Result<()> {
     let driver_link = |address: &str| root.join("sys/bus/pci/devices").join(address).join("driver");
     let mut majors = String::from("Character devices:\n  1 mem\n  5 /dev/tty\n136 pts\n");
     if state.module.is_some() {
-        majors += "195 nvidia\n195 nvidiactl\n2999 nvidia-caps\n2998 nvidia-caps-imex-channels\n";
+        majors += &format!(
+            "195 nvidia\n195 nvidiactl\n{CAPS_MAJOR} nvidia-caps\n2998 nvidia-caps-imex-channels\n"
+        );
     }
     majors.extend(state.uvm_major.map(|major| format!("{major} nvidia-uvm\n")));
     fs::create_dir_all(root.join("proc"))?;
@@ -111,6 +123,20 @@ fn show(root: &Path, state: &State) -> Result<()> {
         );
         put(&proc.join("gpus").join(address).join("information"), information)?;
     }
+    let mut mig_minors = String::from("config 1\nmonitor 2\n");
+    for gpu in &state.machine.gpus {
+        for mig in &gpu.mig_instances {
+            let (name, [own, compute]) = (
+                format!("gpu{}/gi{}", gpu.minor, mig.gpu_instance),
+                mig.capability_minors(gpu.minor),
+            );
+            mig_minors += &format!(
+                "{name}/access {own}\n{name}/ci{}/access {compute}\n",
+                mig.compute_instance
+            );
+        }
+    }
+    put(&root.join("proc/driver/nvidia-caps/mig-minors"), mig_minors)?;
     put(
         &proc.join("params"),
         "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n",

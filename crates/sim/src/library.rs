@@ -18,6 +18,7 @@ use std::{
 };
 
 use crate::{
+    kernel::CAPS_MAJOR,
     machine::Gpu,
     state::{self, State},
 };
@@ -59,6 +60,14 @@ impl Session {
         }
         let mut gpus = mem::take(&mut session.gpus);
         gpus.retain(|gpu| session.may_open(&format!("nvidia{}", gpu.minor), 195));
+        for Gpu { mig_instances, minor, .. } in &mut gpus {
+            let may_use =
+                |minor| session.may_open(&format!("nvidia-caps/nvidia-cap{minor}"), CAPS_MAJOR);
+            // Root on the host sees them all, since the real library makes their nodes as it needs them.
+            let is_host = session.root.join("proc/driver/nvidia-caps/mig-minors").exists();
+            mig_instances
+                .retain(|mig| is_host || mig.capability_minors(*minor).into_iter().all(may_use));
+        }
         Ok(Self { gpus, ..session })
     }
 

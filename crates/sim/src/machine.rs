@@ -35,6 +35,9 @@ pub struct Gpu {
     pub compute_capability: (i32, i32),
     /// Absent on a card that has no MIG.
     pub mig_enabled: Option<bool>,
+    pub mig_instances: Vec<MigInstance>,
+    /// NVML's number for it.
+    pub brand: u32,
     /// All of them lead to NVSwitches.
     pub nvlinks: u32,
     pub numa_node: Option<u32>,
@@ -42,6 +45,21 @@ pub struct Gpu {
     pub pcie_switch: u32,
     /// The cluster's UUID and the clique's id.
     pub fabric: Option<(String, u32)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MigInstance {
+    pub uuid: String,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
+
+impl MigInstance {
+    /// The minors of its two capability nodes. The driver numbers every possible instance of every card.
+    pub fn capability_minors(&self, card_minor: u32) -> [u32; 2] {
+        let gpu_instance = 3 + card_minor * 135 + self.gpu_instance * 9;
+        [gpu_instance, gpu_instance + 1 + self.compute_instance]
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -107,6 +125,7 @@ fn built_in(model: &str) -> Option<Gpu> {
         compute_capability,
         mig_enabled: (compute_capability.0 >= 8).then_some(false),
         nvlinks,
+        brand: brand(if model == "p4" { "Tesla" } else { "NVIDIA" }),
         ..Gpu::default()
     })
 }
@@ -121,6 +140,18 @@ fn seat(model: &Gpu, index: u32, count: u32, seed: &str) -> Gpu {
         pcie_switch: index / 2,
         ..model.clone()
     }
+}
+
+pub(crate) fn brand(name: &str) -> u32 {
+    let brands = [
+        ("Quadro", 1),
+        ("Tesla", 2),
+        ("GeForce", 5),
+        ("NVIDIA RTX Virtual Workstation", 10),
+        ("NVIDIA RTX", 13),
+        ("NVIDIA", 14),
+    ];
+    brands.iter().find(|brand| brand.0 == name).map_or(0, |brand| brand.1)
 }
 
 pub(crate) fn made_up_uuid(seed: impl Hash) -> String {

@@ -1,14 +1,18 @@
 //! `cargo xtask bench`: the figures in `docs/figures.md`.
 
 pub mod agent;
+pub mod shim;
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use anyhow::Result;
+
+use crate::run::Run;
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Bench {
     Agent,
+    Shim,
 }
 
 /// Runs one, or all.
@@ -16,7 +20,13 @@ pub fn run(only: Option<Bench>) -> Result<()> {
     let all = <Bench as clap::ValueEnum>::value_variants().iter();
     all.filter(|&&bench| only.is_none_or(|only| only == bench)).try_for_each(|bench| match bench {
         Bench::Agent => agent::run(),
+        Bench::Shim => shim::run(),
     })
+}
+
+/// What the simulated driver takes to start on this node, timed within a client.
+fn driver_start() -> Result<Duration> {
+    Ok(Duration::from_micros(Command::new("nvidia-smi").arg("time").read()?.parse()?))
 }
 
 /// The median, then the whole range.

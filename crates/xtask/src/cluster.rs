@@ -10,6 +10,7 @@ mod init;
 mod keeper;
 mod node;
 mod plan;
+mod systemctl;
 
 use std::{
     env, fs,

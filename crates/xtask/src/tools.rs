@@ -126,6 +126,14 @@ pub const CONTAINERD_1_7: Tool = containerd!("1.7.24", "trixie", "1.7.24");
 // Unstable keeps no old versions.
 pub const CONTAINERD_2: Tool = containerd!("2.1.4", "sid", "2.");
 
+pub const DOCKER: Tool = Tool {
+    name: "docker-26.1.5",
+    // Docker publishes no checksums for its downloads.
+    sources: &[
+        Debian { suite: "trixie", packages: "docker.io docker-cli", version: "26.1.5" },
+        Apt("docker.io"),
+    ],
+};
 pub const BUSYBOX: Tool = Tool { name: "busybox", sources: &[Apt("busybox-static")] };
 pub const IPTABLES: Tool = Tool { name: "iptables", sources: &[Apt("iptables")] };
 /// CentOS 7's glibc: what we link with, and the RHEL-style image's loader.

@@ -6,8 +6,8 @@ use gpuyard_api::kubelet::device_plugin as wire;
 use gpuyard_core::{
     closeness::closest,
     diagnose,
-    edits::{Edits, Request, container_edits},
-    gpu::Gpu,
+    edits::{Edits, Files, Request, container_edits},
+    gpu::{Device, Gpu},
 };
 
 use crate::state::State;
@@ -51,11 +51,17 @@ pub(super) fn allocate(
         let gpu = state.gpus().iter().find(|gpu| gpu.uuid == *id);
         let gpu =
             gpu.ok_or_else(|| format!("{id} is not on this node any more; recreate the pod"))?;
-        diagnose::offer(supply, gpu).map(|_| gpu).map_err(|finding| finding.to_string())
+        diagnose::offer(supply, gpu)
+            .map(|_| Device { gpu, mig: None })
+            .map_err(|finding| finding.to_string())
     };
     let allocate_one = |selection: &wire::Selection| {
-        let gpus = selection.ids.iter().map(offered).collect::<Result<Vec<_>, _>>()?;
-        let request = Request { gpus: &gpus, extras: &state.ledger.policy.extra_devices, staged };
+        let devices = selection.ids.iter().map(offered).collect::<Result<Vec<_>, _>>()?;
+        let request = Request {
+            devices: &devices,
+            extras: &state.ledger.policy.extra_devices,
+            files: Files::Staged(staged),
+        };
         Ok(allocation(container_edits(supply, request)))
     };
     let containers =

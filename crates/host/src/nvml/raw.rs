@@ -23,6 +23,13 @@ pub(super) fn total_memory(device: &Device) -> Option<u64> {
     Some(get(device, &device.nvml().lib().nvmlDeviceGetMemoryInfo)?.total)
 }
 
+/// A MIG device's GPU instance and compute instance.
+pub(super) fn instance_ids(device: &Device) -> Option<(u32, u32)> {
+    let library = device.nvml().lib();
+    get(device, &library.nvmlDeviceGetGpuInstanceId)
+        .zip(get(device, &library.nvmlDeviceGetComputeInstanceId))
+}
+
 pub(super) fn clique(device: &Device) -> Option<String> {
     let fabric = get(device, &device.nvml().lib().nvmlDeviceGetGpuFabricInfo)?;
     // An NVSwitch machine that stands alone completes too, with a cluster UUID of zeroes.

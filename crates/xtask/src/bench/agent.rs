@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{median, summary};
+use super::{driver_start, median, summary};
 use crate::{
     build::Profile,
     cluster::{Cluster, Containerd, Options},
@@ -114,15 +114,11 @@ fn starts(kubeconfig: &Path) -> Result<()> {
         ensure!(devices == 8 && stamp()? != before, "the kubelet got no full list");
         saved.map(|_| time)
     };
-    let time_driver = || {
-        let start = Instant::now();
-        Command::new("nvidia-smi").arg("-L").read().map(|_| start.elapsed())
-    };
     let repeat =
         |time: &dyn Fn() -> Result<Duration>| (0..RUNS).map(|_| time()).collect::<Result<Vec<_>>>();
 
     let (mut warm, mut cold, mut driver) =
-        (repeat(&|| time_agent(false))?, repeat(&|| time_agent(true))?, repeat(&time_driver)?);
+        (repeat(&|| time_agent(false))?, repeat(&|| time_agent(true))?, repeat(&driver_start)?);
     println!("  after a restart          {}", summary(&mut warm));
     println!("  with no ledger           {}", summary(&mut cold));
     println!("    the driver's own       {}", summary(&mut driver));

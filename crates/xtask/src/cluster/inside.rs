@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gpuyard_sim::install::{self, Layout};
 
-use super::{Cluster, control_plane, keeper, node, plan::Plan};
+use super::{Cluster, control_plane, keeper, node, plan::Plan, systemctl};
 use crate::bench;
 
 #[derive(clap::Args)]
@@ -39,6 +39,11 @@ enum Command {
     },
     #[command(subcommand)]
     BenchAgent(bench::agent::OnNode),
+    BenchShim,
+    Systemctl {
+        verb: String,
+        unit: String,
+    },
     Down,
 }
 
@@ -67,6 +72,8 @@ pub fn run(Args { cluster, command }: Args) -> Result<()> {
             install::install(Path::new("/"), &plan()?.sim, layout, &version)
         }
         Command::BenchAgent(what) => bench::agent::on_node(what),
+        Command::BenchShim => bench::shim::on_node(),
+        Command::Systemctl { verb, unit } => systemctl::run(&verb, &unit),
         Command::Down => keeper::down(&cluster),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -21,7 +21,8 @@ use crate::{
     run::{Run, wait_for},
 };
 
-const PROGRAMS: [&str; 8] = [
+/// Those of them that the plan has.
+const PROGRAMS: [&str; 10] = [
     "containerd",
     "containerd-shim-runc-v2",
     "ctr",
@@ -30,6 +31,8 @@ const PROGRAMS: [&str; 8] = [
     "kube-proxy",
     "kubectl",
     "gpuyard",
+    "dockerd",
+    "docker",
 ];
 const CNI_PLUGINS: [&str; 3] = ["bridge", "host-local", "loopback"];
 /// The kubelet writes these, and they are the whole machine's.
@@ -54,7 +57,7 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
 
     let root = Path::new("/");
     if is_first_boot {
-        install_system(&top, node)?;
+        install_system(cluster, node)?;
         if !node.machine.gpus.is_empty() {
             install::install(root, &plan.sim, node.layout, &node.machine.driver_version)?;
         }
@@ -70,6 +73,11 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     wait_for("containerd", || Command::new("ctr").arg("version").read())?;
     if is_first_boot {
         Command::new("ctr").words("--namespace k8s.io images import").arg(&plan.images).read()?;
+    }
+    if plan.programs.contains_key("dockerd") {
+        services.start("dockerd", "--iptables=false --bridge=none --userland-proxy=false --containerd /run/containerd/containerd.sock")?;
+        wait_for("dockerd", || Command::new("docker").arg("version").read())?;
+        Command::new("docker").words("load --input").arg(&plan.images).read()?;
     }
     wait_for("the control plane", || {
         Ok(fs::metadata(top.join(control_plane::NAME).join("ready"))?)
@@ -179,18 +187,29 @@ fn mount_kernel() -> Result<()> {
         .try_for_each(|folder| mount("tmpfs", folder, "mode=755"))
 }
 
-fn install_system(top: &Path, node: &Node) -> Result<()> {
+fn install_system(cluster: &Cluster, node: &Node) -> Result<()> {
+    let top = cluster.dir();
     let replace = |path: &str| {
         _ = fs::remove_file(path);
         fs::create_dir_all(Path::new(path).with_file_name("")).map(|()| PathBuf::from(path))
     };
     let folders = [("/usr/local/bin", &PROGRAMS[..]), ("/opt/cni/bin", &CNI_PLUGINS)];
     for (folder, names) in folders {
-        for name in names {
+        for name in names.iter().filter(|name| top.join("bin").join(name).exists()) {
             symlink(top.join("bin").join(name), replace(&format!("{folder}/{name}"))?)?;
         }
     }
     fs::copy(top.join("bin/modprobe"), replace("/usr/sbin/modprobe")?)?;
+    let systemctl = replace("/usr/local/bin/systemctl")?;
+    fs::write(
+        &systemctl,
+        format!(
+            "#!/bin/sh\nexec {}/bin/xtask inside {} systemctl \"$@\"\n",
+            top.display(),
+            cluster.name
+        ),
+    )?;
+    fs::set_permissions(systemctl, fs::Permissions::from_mode(0o755))?;
     if !Path::new("/usr/sbin/iptables").exists() {
         // An unpacked package lacks the links that its installation would make.
         for name in [

@@ -29,6 +29,9 @@ pub struct Options {
     pub nodes: Vec<String>,
     #[arg(long, default_value = "2")]
     pub containerd: Containerd,
+    /// Also run dockerd on each node
+    #[arg(long)]
+    pub docker: bool,
     /// How to build gpuyard
     #[arg(long, default_value = "dev")]
     pub profile: Profile,
@@ -71,6 +74,7 @@ impl Options {
         Self {
             nodes: nodes.iter().map(|&spec| spec.into()).collect(),
             containerd,
+            docker: false,
             profile: Profile::Dev,
         }
     }
@@ -103,7 +107,9 @@ impl Plan {
             (tools::CNI, "bridge host-local loopback"),
         ];
         let mut programs = BTreeMap::new();
-        for (tool, names) in wanted {
+        for (tool, names) in
+            wanted.into_iter().chain(options.docker.then_some((tools::DOCKER, "dockerd docker")))
+        {
             for name in names.split(' ') {
                 programs.insert(name.to_owned(), tool.program(name)?);
             }

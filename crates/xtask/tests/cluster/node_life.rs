@@ -166,11 +166,14 @@ fn a_broken_driver_is_named_and_recovers(cluster: &Cluster) -> Result<()> {
         "true",
     )?;
 
-    // A driver container's files are on another file system, so now they are staged by bind mount.
+    // A driver container's files are on another file system, so now they are staged by copy.
     cluster.install_driver("node1", "590.48.01", Layout::Container)?;
     cluster.on_node("node1", "modprobe nvidia")?;
     assert_eq!(cluster.condition("DriverReady")?, "driver 590.48.01 has 8 GPU(s)");
-    cluster.on_node("node1", "mountpoint /usr/local/state/driver/lib64/libcuda.so.1")?;
+    cluster.on_node(
+        "node1",
+        "cd /usr/local/state/driver; test $(stat -c %h lib64/libcuda.so.1) = 1",
+    )?;
     cluster.running("waiting")?;
     assert_eq!(cluster.in_pod("waiting", "cuda-client")?.lines().count(), 8);
     Ok(())

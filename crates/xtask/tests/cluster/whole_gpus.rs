@@ -79,12 +79,13 @@ fn two_pods_get_different_cards(cluster: &Cluster) -> Result<()> {
 
 fn libraries_are_found_and_linked(cluster: &Cluster, pod: &str, folder: &str) -> Result<()> {
     let script = format!(
-        "touch /written 2>/dev/null && exit 1
+        "for file in /written $(find /usr/local/nvidia {folder}/tls -type f); do (: >>$file) 2>/dev/null && exit 1; done
          env -i /usr/bin/cuda-client
          env -i /usr/bin/load-library libGLX_nvidia.so.0 libEGL_nvidia.so.0 libnvidia-encode.so.1 libvdpau_nvidia.so.1
          ld -nostdlib -shared -L{folder} --require-defined=cuInit -lcuda -o /tmp/linked.so
          grep -q libcuda.so.1 /tmp/linked.so
          test -f $TRITON_LIBCUDA_PATH/libcuda.so.1 -a -f /etc/vulkan/icd.d/nvidia_icd.json -a -x /usr/local/nvidia/bin/nvidia-smi
+         test -f /usr/lib64/libGLX_nvidia.so.0
          ls /lib/firmware/nvidia; echo $NVIDIA_VISIBLE_DEVICES"
     );
     assert_eq!(
@@ -155,6 +156,14 @@ fn a_pod_too_many_waits_for_a_card(cluster: &Cluster) -> Result<()> {
 /// The kubelet does not ask again: it replays the reply that it got under the old driver.
 fn a_container_restarts_after_a_driver_upgrade(cluster: &Cluster) -> Result<()> {
     let cards = cluster.cards_of("debian")?;
+    // The same version again, as a package's reinstallation does it.
+    let stamp = "stat -c %y /usr/local/nvidia/lib64/libnvidia-ml.so.1";
+    cluster.install_driver("node1", "580.178.04", Layout::Ubuntu)?;
+    let reinstalled = cluster
+        .on_node("node1", "TZ=UTC stat -Lc %y /usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1")?;
+    eventually(&reinstalled, || cluster.in_pod("debian", stamp))?;
+    cluster.in_pod("debian", "cuda-client; nvidia-smi")?;
+
     cluster.install_driver("node1", "590.48.01", Layout::Ubuntu)?;
     cluster.condition("DriverLibraryMismatch")?;
     cluster.in_pod("debian", "cuda-client")?;

@@ -1,6 +1,8 @@
 //! The built binary and the host crate, on simulated machines in temporary folders. Needs no root.
 #![allow(clippy::unwrap_used)]
 
+mod cdi;
+mod configs;
 mod discovery;
 mod gpus;
 mod simulator;

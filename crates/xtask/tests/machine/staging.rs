@@ -1,4 +1,4 @@
-//! The staged folder. Bind mounts need a running node, and are left to the cluster tests.
+//! The staged folder. Copying from another file system is left to the cluster tests.
 
 use std::{fs, os::unix::fs::MetadataExt};
 

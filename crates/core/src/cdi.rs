@@ -1,0 +1,105 @@
+//! The Container Device Interface spec of a machine's GPUs.
+
+use serde_json::{Value, json};
+
+use crate::{
+    capability::Capabilities,
+    edits::{Edits, Files, Mount, Request, Supply, container_edits},
+    gpu::{Device, Inventory},
+};
+
+pub const KIND: &str = "nvidia.com/gpu";
+/// The first that allows a device's name to start with a digit.
+const VERSION: &str = "0.5.0";
+
+/// JSON, which is YAML too, so it serves under either file name.
+pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
+    let edits = |devices: &[Device<'_>]| {
+        container_edits(
+            supply,
+            Request { devices, extras: &[], files: Files::Installed(Capabilities::ALL) },
+        )
+    };
+    let shared = edits(&[]);
+    // No numbers: the engine reads them from the host, where `nvidia-uvm`'s changes between boots.
+    let node = |path: &String| json!({ "path": path, "permissions": "rw" });
+    let entry = |name: &str, Edits { devices, .. }: &Edits| {
+        let own: Vec<_> =
+            devices.keys().filter(|path| !shared.devices.contains_key(*path)).map(node).collect();
+        // One device without edits would make the whole file invalid.
+        (!own.is_empty()).then(|| json!({ "name": name, "containerEdits": { "deviceNodes": own } }))
+    };
+    let all: Vec<_> = inventory.devices().collect();
+    let single = all.iter().flat_map(|&device| {
+        let edits = edits(&[device]);
+        device.names().map(|name| entry(&name, &edits))
+    });
+    let mount = |mount: &Mount| json!({ "hostPath": mount.source.to_string_lossy(), "containerPath": mount.target.to_string_lossy(), "options": mount.options() });
+    let spec = json!({
+        "cdiVersion": VERSION,
+        "kind": KIND,
+        "devices": Vec::from_iter(single.chain([entry("all", &edits(&all))]).flatten()),
+        "containerEdits": {
+            "env": Vec::from_iter(shared.env.iter().map(|(name, value)| format!("{name}={value}"))),
+            "deviceNodes": Vec::from_iter(shared.devices.keys().map(node)),
+            "mounts": Vec::from_iter(shared.mounts.iter().map(mount)),
+        },
+    });
+    format!("{spec:#}\n")
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Author {
+    Gpuyard,
+    Other,
+}
+
+/// Who wrote a spec of our kind. Version 0.5.0 has no field to sign in, but NVIDIA's always have hooks.
+pub fn author(text: &str) -> Option<Author> {
+    if let Ok(spec) = serde_json::from_str::<Value>(text) {
+        let is_ours = text.contains("TRITON_LIBCUDA_PATH") && !text.contains("hooks");
+        return (spec["kind"] == KIND).then_some(if is_ours {
+            Author::Gpuyard
+        } else {
+            Author::Other
+        });
+    }
+    let mut kinds = text.lines().filter_map(|line| line.strip_prefix("kind:"));
+    kinds.any(|kind| kind.trim().trim_matches(['"', '\'']) == KIND).then_some(Author::Other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{inventory, supply};
+
+    #[test]
+    fn names_each_card_twice_and_all_once() {
+        let text = spec(&supply("550.1"), &inventory(2));
+        let spec: Value = serde_json::from_str(&text).unwrap();
+        let devices = spec["devices"].as_array().unwrap();
+        assert!(
+            devices
+                .iter()
+                .map(|device| &device["name"])
+                .eq(["0", "GPU-0", "1", "GPU-1", "all"].iter())
+        );
+        let nodes = |at: usize| {
+            devices[at]["containerEdits"]["deviceNodes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|node| &node["path"])
+        };
+        assert!(
+            nodes(0).eq(["/dev/dri/renderD128", "/dev/nvidia1"].iter()) && nodes(4).count() == 4
+        );
+        assert_eq!(author(&text), Some(Author::Gpuyard));
+    }
+
+    #[test]
+    fn tells_nvidias_spec_from_those_of_other_kinds() {
+        assert_eq!(author("---\r\nkind: \"nvidia.com/gpu\"\r\n"), Some(Author::Other));
+        assert_eq!(author(r#"{"kind": "management.nvidia.com/gpu"}"#), None);
+    }
+}

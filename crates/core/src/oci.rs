@@ -1,0 +1,168 @@
+//! A bundle's `config.json`. It stays untyped, so that fields we do not know survive.
+
+use std::{collections::BTreeMap, path::Path};
+
+use serde_json::{Value, json};
+
+use crate::edits::Edits;
+
+/// dockerd looks for a program of this name before it accepts `--gpus`, and adds it as a hook.
+pub const HOOK: &str = "nvidia-container-runtime-hook";
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Spec(pub Value);
+
+impl Spec {
+    /// False for most containers, which then need not even be parsed.
+    pub fn may_want_gpus(text: &str) -> bool {
+        ["NVIDIA_VISIBLE_DEVICES", "CUDA_VERSION", HOOK].iter().any(|sign| text.contains(sign))
+    }
+
+    fn list(&self, pointer: &str) -> &[Value] {
+        self.0.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    /// Makes what is missing on the way.
+    fn push(&mut self, keys: &[&str], item: Value) {
+        let place = keys.iter().fold(&mut self.0, |value, key| {
+            if !value.is_object() {
+                *value = json!({});
+            }
+            &mut value[key]
+        });
+        match place {
+            Value::Array(items) => items.push(item),
+            _ => *place = json!([item]),
+        }
+    }
+
+    /// The last of a name wins: Docker appends to the image's.
+    pub fn env(&self) -> BTreeMap<&str, &str> {
+        self.list("/process/env").iter().filter_map(|pair| pair.as_str()?.split_once('=')).collect()
+    }
+
+    /// By signs that a pod's author cannot remove. cri-dockerd leaves no annotation, so the kubelet's
+    /// cgroup and its mounts count too.
+    pub fn is_in_a_pod(&self) -> bool {
+        let annotated = ["io.kubernetes.cri.sandbox-id", "io.kubernetes.pod.uid"]
+            .iter()
+            .any(|name| self.0["annotations"][name].is_string());
+        let mut sources = self.list("/mounts").iter().filter_map(|mount| mount["source"].as_str());
+        annotated
+            || self.0["linux"]["cgroupsPath"].as_str().is_some_and(|path| path.contains("kubepods"))
+            || sources.any(|source| {
+                source.contains("/pods/")
+                    && (source.ends_with("/etc-hosts") || source.contains("/containers/"))
+            })
+    }
+
+    /// Takes out NVIDIA's hook, and tells whether there was one.
+    pub fn strip_hook(&mut self) -> bool {
+        let is_nvidias = |hook: &Value| {
+            let path = Path::new(hook["path"].as_str().unwrap_or_default());
+            path.ends_with(HOOK) || path.ends_with("nvidia-container-toolkit")
+        };
+        let stages = self
+            .0
+            .get_mut("hooks")
+            .and_then(Value::as_object_mut)
+            .into_iter()
+            .flat_map(|stages| stages.values_mut());
+        let stripped = stages
+            .filter_map(Value::as_array_mut)
+            .map(|hooks| hooks.extract_if(.., |hook| is_nvidias(hook)).count());
+        stripped.sum::<usize>() > 0
+    }
+
+    /// What the user has mounted or set stays, except the list of devices, which has been used up.
+    pub fn apply(&mut self, edits: &Edits) {
+        for (path, number) in &edits.devices {
+            if self.list("/linux/devices").iter().all(|device| device["path"] != **path) {
+                let device = json!({ "path": path, "type": "c", "major": number.major, "minor": number.minor, "fileMode": 0o666, "uid": 0, "gid": 0 });
+                self.push(&["linux", "devices"], device);
+            }
+            // The runtime hands these rules to systemd, so that a reload keeps them.
+            let rule = json!({ "allow": true, "type": "c", "major": number.major, "minor": number.minor, "access": "rw" });
+            self.push(&["linux", "resources", "devices"], rule);
+        }
+        for mount in &edits.mounts {
+            if self
+                .list("/mounts")
+                .iter()
+                .all(|own| own["destination"].as_str().map(Path::new) != Some(&mount.target))
+            {
+                let (source, target) =
+                    (mount.source.to_string_lossy(), mount.target.to_string_lossy());
+                self.push(&["mounts"], json!({ "destination": target, "type": "bind", "source": source, "options": mount.options() }));
+            }
+        }
+        if let Some(Value::Array(env)) = self.0.pointer_mut("/process/env") {
+            env.retain(|pair| {
+                pair.as_str().is_none_or(|pair| !pair.starts_with("NVIDIA_VISIBLE_DEVICES="))
+            });
+        }
+        for (name, value) in &edits.env {
+            if !self.env().contains_key(name.as_str()) {
+                self.push(&["process", "env"], format!("{name}={value}").into());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{devices::DeviceNumber, edits::Mount};
+
+    #[test]
+    fn adds_to_the_spec_and_keeps_the_rest() {
+        let mut spec = Spec(json!({
+            "future": { "limit": u64::MAX },
+            "process": { "env": ["NVIDIA_VISIBLE_DEVICES=all", "OWN=1", "NVIDIA_VISIBLE_DEVICES=0"] },
+            "mounts": [{ "destination": "/own/" }],
+            "hooks": { "prestart": [{ "path": "/bin/network" }, { "path": "/usr/bin/nvidia-container-runtime-hook" }] },
+            "linux": { "resources": null },
+        }));
+        assert_eq!(spec.env()["NVIDIA_VISIBLE_DEVICES"], "0");
+        let mount = |target: &str| Mount {
+            source: "/source".into(),
+            target: target.into(),
+            writable: false,
+        };
+        assert!(spec.strip_hook() && !spec.strip_hook());
+        spec.apply(&Edits {
+            devices: [("/dev/nvidia3".into(), DeviceNumber { major: 195, minor: 3 })].into(),
+            mounts: vec![mount("/own"), mount("/ours")],
+            env: [("NVIDIA_VISIBLE_DEVICES".into(), "void".into()), ("OWN".into(), "2".into())]
+                .into(),
+        });
+        let expected = json!({
+            "future": { "limit": u64::MAX },
+            "process": { "env": ["OWN=1", "NVIDIA_VISIBLE_DEVICES=void"] },
+            "mounts": [
+                { "destination": "/own/" },
+                { "destination": "/ours", "type": "bind", "source": "/source", "options": ["bind", "rprivate", "nosuid", "nodev", "ro"] },
+            ],
+            "hooks": { "prestart": [{ "path": "/bin/network" }] },
+            "linux": {
+                "resources": { "devices": [{ "allow": true, "type": "c", "major": 195, "minor": 3, "access": "rw" }] },
+                "devices": [{ "path": "/dev/nvidia3", "type": "c", "major": 195, "minor": 3, "fileMode": 438, "uid": 0, "gid": 0 }],
+            },
+        });
+        assert_eq!(spec.0, expected);
+    }
+
+    #[test]
+    fn knows_a_pod_under_each_runtime() {
+        let in_a_pod = |spec| Spec(spec).is_in_a_pod();
+        assert!(in_a_pod(json!({ "annotations": { "io.kubernetes.cri.sandbox-id": "1" } })));
+        assert!(in_a_pod(json!({ "annotations": { "io.kubernetes.pod.uid": "1" } })));
+        assert!(in_a_pod(
+            json!({ "linux": { "cgroupsPath": "kubepods-besteffort-pod1.slice:docker:2" } })
+        ));
+        assert!(in_a_pod(json!({ "mounts": [{ "source": "/var/lib/kubelet/pods/1/etc-hosts" }] })));
+        assert!(!in_a_pod(
+            json!({ "annotations": { "io.kubernetes.cri-o.TTY": "podman" }, "linux": { "cgroupsPath": "/docker/1" } })
+        ));
+    }
+}

@@ -1,0 +1,40 @@
+//! The CDI specs on a machine.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Result;
+use gpuyard_core::{
+    cdi::{self, Author},
+    edits::Supply,
+    gpu::Inventory,
+};
+
+use crate::Root;
+
+const PATTERNS: [&str; 4] =
+    ["/etc/cdi/*.json", "/etc/cdi/*.yaml", "/run/cdi/*.json", "/run/cdi/*.yaml"];
+const AGENTS_OWN: &str = "/run/cdi/gpuyard.json";
+
+/// Every spec of `nvidia.com/gpu` devices that engines will read.
+pub fn specs(root: &Root) -> Vec<(PathBuf, Author, String)> {
+    let read = |path: PathBuf| {
+        let text = root.read(&path).ok()?;
+        Some((path, cdi::author(&text)?, text))
+    };
+    PATTERNS.iter().flat_map(|pattern| root.glob(pattern)).filter_map(read).collect()
+}
+
+/// Rewrites the specs that gpuyard wrote. Keeps one of its own only where there is no other, since a
+/// name that two files of a folder have is unusable.
+pub fn refresh(root: &Root, supply: &Supply, inventory: &Inventory) -> Result<()> {
+    let (current, mut specs) = (cdi::spec(supply, inventory), specs(root));
+    let own = specs.extract_if(.., |(path, ..)| path == AGENTS_OWN).next();
+    match own {
+        Some(_) if !specs.is_empty() => fs::remove_file(root.local(AGENTS_OWN))?,
+        None if specs.is_empty() => return root.write(AGENTS_OWN, &current),
+        own => specs.extend(own),
+    }
+    let mut stale =
+        specs.iter().filter(|(_, author, text)| *author == Author::Gpuyard && *text != current);
+    stale.try_for_each(|(path, ..)| root.write(path, &current))
+}

@@ -1,0 +1,105 @@
+//! The OCI runtime shim: edits a bundle that wants GPUs, then becomes runc or crun.
+
+use std::{
+    convert::Infallible,
+    ffi::OsString,
+    fs::{self, File},
+    io::Write,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use gpuyard_core::{
+    cause,
+    edits::{Files, Request, container_edits},
+    oci::Spec,
+    runc::Invocation,
+    variables::Wish,
+};
+use serde_json::json;
+
+use crate::{Root, engine::is_ours, programs};
+
+/// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
+/// before the agent does.
+const SERVED: &str = "/var/lib/gpuyard/served";
+/// CRI-O's packages keep their runtimes off the `PATH`.
+const CRIO_RUNTIMES: &str = "/usr/libexec/crio";
+
+/// From now on, variables grant pods nothing.
+pub fn mark_served(root: &Root) -> Result<()> {
+    if root.exists(SERVED) {
+        return Ok(());
+    }
+    root.write(
+        SERVED,
+        "While this file exists, gpuyard-runtime gives pods no GPU for their variables.\n",
+    )
+}
+
+/// Returns only with a failure, which by then is also in the engine's log file.
+pub fn run(arguments: &[OsString]) -> anyhow::Error {
+    let invocation = Invocation::parse(arguments);
+    let Err(error) = become_runtime(&Root::this_machine(), &invocation, arguments);
+    if let Some(mut log) =
+        invocation.log.and_then(|path| File::options().create(true).append(true).open(path).ok())
+    {
+        _ = writeln!(log, "{}", json!({ "level": "error", "msg": format!("gpuyard: {error:#}") }));
+    }
+    error
+}
+
+fn become_runtime(
+    root: &Root,
+    invocation: &Invocation,
+    arguments: &[OsString],
+) -> Result<Infallible> {
+    let runtime = find_runtime(root, invocation.prefers_crun)?;
+    if let Some(bundle) = &invocation.bundle {
+        edit(root, &bundle.join("config.json"))?;
+    }
+    Err(Command::new(&runtime).args(arguments).exec())
+        .with_context(|| format!("cannot run {}", runtime.display()))
+}
+
+fn find_runtime(root: &Root, prefers_crun: bool) -> Result<PathBuf> {
+    let names = if prefers_crun { ["crun", "runc"] } else { ["runc", "crun"] };
+    let places = |name| {
+        let crios =
+            std::iter::once(Path::new(CRIO_RUNTIMES).join(name)).filter(|path| path.exists());
+        programs::find_all(root, name).chain(crios)
+    };
+    // An admin may have put us in runc's place.
+    let found = names.into_iter().flat_map(places).find(|path| !is_ours(root, path));
+    Ok(found.ok_or_else(|| {
+        cause::NO_OCI_RUNTIME.found("neither runc nor crun is on this host's PATH")
+    })?)
+}
+
+fn edit(root: &Root, config: &Path) -> Result<()> {
+    // What cannot be read is for the runtime to complain of.
+    let text = fs::read_to_string(config).ok().filter(|text| Spec::may_want_gpus(text));
+    let Some(mut spec) = text.and_then(|text| serde_json::from_str(&text).ok()).map(Spec) else {
+        return Ok(());
+    };
+
+    let had_hook = spec.strip_hook();
+    let wish = Wish::from_env(&spec.env())
+        .filter(|_| !(spec.is_in_a_pod() && root.exists(SERVED)))
+        .transpose()?;
+    if let Some(wish) = &wish {
+        let (supply, inventory) = crate::prepare(root, None, wish.capabilities)?;
+        let request = Request {
+            devices: &wish.grant(&inventory)?,
+            extras: &[],
+            files: Files::Installed(wish.capabilities),
+        };
+        spec.apply(&container_edits(&supply, request));
+    }
+    if had_hook || wish.is_some() {
+        root.write(std::path::absolute(config)?, &spec.0.to_string())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! `gpuyard cdi generate`, and the agent's upkeep of specs.
+
+use gpuyard_core::gpu::Inventory;
+use gpuyard_sim::install::Layout;
+use serde_json::{Value, json};
+
+use crate::Sim;
+
+#[test]
+fn the_spec_names_the_machines_own_paths_and_no_hook() {
+    let sim = Sim::new("t4*2", Layout::Debian);
+    let text = String::from_utf8(sim.gpuyard("cdi generate").stdout).unwrap();
+    let spec: Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(
+        json!([spec["cdiVersion"], spec["devices"][0]["containerEdits"]["deviceNodes"][0]["path"]]),
+        json!(["0.5.0", "/dev/nvidia1"])
+    );
+    let mounts = spec["containerEdits"]["mounts"].as_array().unwrap();
+    assert!(
+        mounts.len() > 54
+            && mounts.iter().all(|mount| sim.root().exists(mount["hostPath"].as_str().unwrap()))
+    );
+    assert!(!text.contains("hook") && !text.contains(sim.dir().to_str().unwrap()));
+}
+
+#[test]
+fn nvidias_spec_is_left_alone_and_not_contested() {
+    let sim = Sim::new("t4", Layout::Ubuntu);
+    let (root, theirs) = (sim.root(), "kind: nvidia.com/gpu\n");
+    let inventory: Inventory = serde_json::from_value(
+        json!({ "driverVersion": "1.0", "gpus": [], "links": [], "unreadable": [] }),
+    )
+    .unwrap();
+    let refresh = || {
+        gpuyard_host::cdi::refresh(&root, &sim.supply(), &inventory)
+            .map(|()| root.list("/run/cdi"))
+            .unwrap()
+    };
+    assert_eq!(refresh(), ["gpuyard.json"]);
+    root.write("/run/cdi/nvidia.yaml", theirs).unwrap();
+    assert_eq!(
+        (refresh(), root.read("/run/cdi/nvidia.yaml").unwrap()),
+        (vec!["nvidia.yaml".into()], theirs.into())
+    );
+}
