@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Those of them that the plan has.
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 11] = [
     "containerd",
     "containerd-shim-runc-v2",
     "ctr",
@@ -33,6 +33,7 @@ const PROGRAMS: [&str; 10] = [
     "gpuyard",
     "dockerd",
     "docker",
+    "docker-proxy",
 ];
 const CNI_PLUGINS: [&str; 3] = ["bridge", "host-local", "loopback"];
 /// The kubelet writes these, and they are the whole machine's.
@@ -75,7 +76,10 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
         Command::new("ctr").words("--namespace k8s.io images import").arg(&plan.images).read()?;
     }
     if plan.programs.contains_key("dockerd") {
-        services.start("dockerd", "--iptables=false --bridge=none --userland-proxy=false --containerd /run/containerd/containerd.sock")?;
+        services.start(
+            "dockerd",
+            "--iptables=false --bridge=none --containerd /run/containerd/containerd.sock",
+        )?;
         wait_for("dockerd", || Command::new("docker").arg("version").read())?;
         Command::new("docker").words("load --input").arg(&plan.images).read()?;
     }

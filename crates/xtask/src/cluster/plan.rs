@@ -107,8 +107,9 @@ impl Plan {
             (tools::CNI, "bridge host-local loopback"),
         ];
         let mut programs = BTreeMap::new();
-        for (tool, names) in
-            wanted.into_iter().chain(options.docker.then_some((tools::DOCKER, "dockerd docker")))
+        for (tool, names) in wanted
+            .into_iter()
+            .chain(options.docker.then_some((tools::DOCKER, "dockerd docker docker-proxy")))
         {
             for name in names.split(' ') {
                 programs.insert(name.to_owned(), tool.program(name)?);
