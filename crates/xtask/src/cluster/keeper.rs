@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
     process::{
         Pid, PidfdFlags, Signal, kill_process, pidfd_open, set_parent_process_death_signal, setsid,
     },
@@ -19,30 +20,12 @@ use super::{Cluster, cgroups, control_plane, init, pass_through, plan::Plan};
 use crate::run::{Run, wait_for};
 
 /// Makes the cluster's folder, starts the keeper, and waits for every machine to boot.
-pub(super) fn launch(cluster: &Cluster, mut plan: Plan) -> Result<()> {
+pub(super) fn launch(cluster: &Cluster, plan: Plan) -> Result<()> {
     ensure!(!cluster.is_up(), "the cluster is up already");
     down(cluster).context("cannot clear what an earlier cluster left")?;
     let dir = cluster.dir();
     fs::create_dir_all(dir.join("bin"))?;
-
-    // The cluster gets copies, so that a build or a cleaned cache does not pull anything from under it.
-    let adopt = |source: &Path, name: &str| {
-        let copy = dir.join(name);
-        source
-            .canonicalize()
-            .and_then(|source| fs::hard_link(source, &copy))
-            .or_else(|_| fs::copy(source, &copy).map(drop))
-            .with_context(|| format!("cannot copy {}", source.display()))?;
-        anyhow::Ok(copy)
-    };
-    for (name, source) in &plan.programs {
-        adopt(source, &format!("bin/{name}"))?;
-    }
     fs::copy("/proc/self/exe", dir.join("bin/xtask"))?;
-    plan.images = adopt(&plan.images, "images.tar")?;
-    plan.sim.nvml = adopt(&plan.sim.nvml, "nvml.so")?;
-    plan.sim.cuda = adopt(&plan.sim.cuda, "cuda.so")?;
-    plan.sim.tools = adopt(&plan.sim.tools, "bin/modprobe")?;
     plan.save(&dir.join("plan.json"))?;
 
     let mut keeper = helper(cluster, &["keep"], &dir.join("keeper.log"))?;
@@ -62,6 +45,27 @@ pub(super) fn launch(cluster: &Cluster, mut plan: Plan) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// The cluster gets copies, so that a build or a cleaned cache does not pull anything from under it.
+fn adopt_files(dir: &Path, mut plan: Plan) -> Result<()> {
+    let adopt = |source: &Path, name: &str| {
+        let copy = dir.join(name);
+        source
+            .canonicalize()
+            .and_then(|source| fs::hard_link(source, &copy))
+            .or_else(|_| fs::copy(source, &copy).map(drop))
+            .with_context(|| format!("cannot copy {}", source.display()))?;
+        anyhow::Ok(copy)
+    };
+    for (name, source) in &plan.programs {
+        adopt(source, &format!("bin/{name}"))?;
+    }
+    plan.images = adopt(&plan.images, "images.tar")?;
+    plan.sim.nvml = adopt(&plan.sim.nvml, "nvml.so")?;
+    plan.sim.cuda = adopt(&plan.sim.cuda, "cuda.so")?;
+    plan.sim.tools = adopt(&plan.sim.tools, "bin/modprobe")?;
+    plan.save(&dir.join("plan.json"))
 }
 
 fn machines(plan: &Plan) -> impl Iterator<Item = &str> {
@@ -87,10 +91,13 @@ pub(super) fn keep(cluster: &Cluster, plan: &Plan) -> Result<()> {
     let dir = cluster.dir();
     let lock = File::create(dir.join("lock"))?;
     lock.lock()?;
-    let owner = pidfd_open(
-        Pid::from_raw(plan.owner.try_into()?).context("no owner")?,
-        PidfdFlags::empty(),
-    )?;
+    let owner = Pid::from_raw(plan.owner.try_into()?).context("no owner")?;
+    let owner = match pidfd_open(owner, PidfdFlags::empty()) {
+        Err(Errno::SRCH) => return clear(cluster),
+        owner => owner?,
+    };
+    // From another file system this takes seconds, in which a Ctrl-C must find the keeper there.
+    adopt_files(&dir, plan.clone())?;
 
     let boot = |machine: &str| {
         fs::create_dir_all(dir.join(machine))?;
