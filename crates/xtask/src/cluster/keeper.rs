@@ -10,9 +10,11 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
+    fs::Mode,
     io::Errno,
     process::{
         Pid, PidfdFlags, Signal, kill_process, pidfd_open, set_parent_process_death_signal, setsid,
+        umask,
     },
 };
 
@@ -23,6 +25,8 @@ use crate::run::{Run, wait_for};
 pub(super) fn launch(cluster: &Cluster, plan: Plan) -> Result<()> {
     ensure!(!cluster.is_up(), "the cluster is up already");
     down(cluster).context("cannot clear what an earlier cluster left")?;
+    // sudo keeps a stricter mask, under which the user could not read the lock or the PIDs.
+    umask(Mode::WGRP | Mode::WOTH);
     let dir = cluster.dir();
     fs::create_dir_all(dir.join("bin"))?;
     fs::copy("/proc/self/exe", dir.join("bin/xtask"))?;
