@@ -3,12 +3,14 @@
 use std::{
     ffi::OsStr,
     io::Write,
+    os::unix::process::ExitStatusExt,
     process::{Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Signal, getpid, kill_process};
 
 /// Far more than anything takes on two busy cores.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -33,6 +35,10 @@ impl Run for Command {
 
     fn run(&mut self) -> Result<()> {
         let status = self.status().with_context(|| missing(self))?;
+        // sudo may give its command a terminal of its own, and then a Ctrl-C reaches only that.
+        if status.signal() == Some(Signal::INT.as_raw()) {
+            kill_process(getpid(), Signal::INT)?;
+        }
         ensure!(status.success(), "`{}` ended with {status}", line(self));
         Ok(())
     }
