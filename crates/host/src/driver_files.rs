@@ -1,6 +1,8 @@
 //! Finds a driver's files, wherever a distribution, a cloud or a driver container put them.
 
 use std::{
+    cell::RefCell,
+    collections::HashMap,
     env::consts::ARCH,
     fs,
     os::unix::fs::MetadataExt,
@@ -33,6 +35,8 @@ struct Place<'a> {
     library_folders: Vec<PathBuf>,
     /// Folder and name of everything that might be a driver's library.
     libraries: Vec<(PathBuf, String)>,
+    /// Hundreds of paths are tried in a few dozen folders, and every container's start waits for it.
+    resolved_folders: RefCell<HashMap<PathBuf, Option<PathBuf>>>,
 }
 
 impl<'a> Search<'a> {
@@ -64,8 +68,14 @@ impl<'a> Place<'a> {
     fn new(host: &'a Root, prefix: &Path) -> Self {
         let prefix = host.resolve(prefix);
         let system = host.exists(prefix.join("usr")).then(|| host.nested(&prefix));
-        let mut place =
-            Self { host, prefix, system, library_folders: Vec::new(), libraries: Vec::new() };
+        let mut place = Self {
+            host,
+            prefix,
+            system,
+            library_folders: Vec::new(),
+            libraries: Vec::new(),
+            resolved_folders: RefCell::default(),
+        };
         place.library_folders = place.find_library_folders();
         for folder in &place.library_folders {
             let names = place.list_where(folder, |name| {
@@ -76,17 +86,34 @@ impl<'a> Place<'a> {
         place
     }
 
-    /// The host's path for one of this place's.
-    fn on_host(&self, path: &Path) -> PathBuf {
-        let inside = |path: &Path| self.prefix.join(path.strip_prefix("/").unwrap_or(path));
-        match &self.system {
-            Some(system) => inside(&system.resolve(path)),
-            None => self.host.resolve(inside(path)),
-        }
+    /// The host's path for one of this place's, unless its folder is missing.
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let resolved = self.resolve(path)?;
+        Some(match self.system {
+            Some(_) => self.prefix.join(resolved.strip_prefix("/").ok()?),
+            None => resolved,
+        })
+    }
+
+    fn resolve(&self, path: &Path) -> Option<PathBuf> {
+        let (root, top) = self
+            .system
+            .as_ref()
+            .map_or((self.host, &*self.prefix), |system| (system, Path::new("/")));
+        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
+            return Some(top.into());
+        };
+        let known = self.resolved_folders.borrow().get(folder).cloned();
+        let resolved = known.unwrap_or_else(|| {
+            let resolved = self.resolve(folder).filter(|folder| root.unresolved(folder).is_dir());
+            self.resolved_folders.borrow_mut().insert(folder.into(), resolved.clone());
+            resolved
+        });
+        Some(root.resolve_in(resolved?, name.as_ref()))
     }
 
     fn list_where(&self, folder: &Path, keep: impl Fn(&str) -> bool) -> Vec<String> {
-        self.host.list_where(self.on_host(folder), keep)
+        self.on_host(folder).map(|folder| self.host.list_where(folder, keep)).unwrap_or_default()
     }
 
     fn find_library_folders(&self) -> Vec<PathBuf> {
@@ -112,7 +139,7 @@ impl<'a> Place<'a> {
         }
         let mut seen = Vec::new();
         folders.retain(|folder| {
-            let real = self.on_host(folder);
+            let Some(real) = self.on_host(folder) else { return false };
             let new = self.host.unresolved(&real).is_dir() && !seen.contains(&real);
             seen.push(real);
             new
@@ -125,7 +152,7 @@ impl<'a> Place<'a> {
         for (folder, name) in
             self.libraries.iter().filter(|(_, name)| driver::is_library(name, version))
         {
-            let path = self.on_host(&folder.join(name));
+            let Some(path) = self.on_host(&folder.join(name)) else { continue };
             let Some(soname) = elf::soname(&self.host.unresolved(&path)) else { continue };
             let role = Role::Library { soname };
             if files.iter().all(|file| file.role != role) {
@@ -141,8 +168,9 @@ impl<'a> Place<'a> {
         driver.library(driver::NVML)?;
 
         for &name in driver::PROGRAMS {
-            let paths =
-                PROGRAM_FOLDERS.iter().map(|folder| self.on_host(&Path::new(folder).join(name)));
+            let paths = PROGRAM_FOLDERS
+                .iter()
+                .filter_map(|folder| self.on_host(&Path::new(folder).join(name)));
             driver.files.extend(self.first_file(paths, Role::Program { name }));
         }
         driver.files.extend(self.firmware(version));
@@ -184,8 +212,10 @@ impl<'a> Place<'a> {
         .map(|base| self.on_host(format!("{base}/nvidia/{version}").as_ref()));
         let custom =
             (!custom.is_empty()).then(|| self.host.resolve(format!("{custom}/nvidia/{version}")));
-        let mut folders =
-            custom.into_iter().chain(usual).map(|folder| self.host.glob(folder.join("gsp*.bin")));
+        let mut folders = custom
+            .into_iter()
+            .chain(usual.into_iter().flatten())
+            .map(|folder| self.host.glob(folder.join("gsp*.bin")));
         let file = |path: PathBuf| {
             let name = path.file_name()?.to_str()?.to_owned();
             self.first_file([self.host.resolve(path)], Role::Firmware { name })
@@ -208,15 +238,16 @@ impl<'a> Place<'a> {
             .library_folders
             .iter()
             .flat_map(|folder| [folder.join(name), folder.join("nvidia/xorg").join(name)]);
-        let paths = usual.chain(beside_libraries).map(|path| self.on_host(&path));
+        let paths = usual.chain(beside_libraries).filter_map(|path| self.on_host(&path));
         self.first_file(paths, Role::Fixed { target })
     }
 
     fn sockets(&self) -> Vec<SocketFolder> {
         // Connecting needs no write access, and a writable folder would let a pod replace the socket.
         let daemons = SOCKET_FOLDERS.into_iter().filter_map(|target| {
-            let paths = [self.on_host(target.as_ref()), self.host.resolve(target)];
-            let path = paths.into_iter().find(|path| self.host.unresolved(path).is_dir())?;
+            let paths = [self.on_host(target.as_ref()), Some(self.host.resolve(target))];
+            let path =
+                paths.into_iter().flatten().find(|path| self.host.unresolved(path).is_dir())?;
             Some(SocketFolder { path, target, writable: false })
         });
         // Anyone can plant a symlink in /tmp.

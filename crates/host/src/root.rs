@@ -41,9 +41,13 @@ impl Root {
 
     /// The machine's path with no symlink left in it. It need not exist.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
-        let mut resolved = PathBuf::from("/");
-        self.walk(path.as_ref(), &mut resolved, &mut 0);
-        resolved
+        self.resolve_in("/".into(), path.as_ref())
+    }
+
+    /// As [`Self::resolve`], from a folder that is resolved already.
+    pub(crate) fn resolve_in(&self, mut folder: PathBuf, path: &Path) -> PathBuf {
+        self.walk(path, &mut folder, &mut 0);
+        folder
     }
 
     fn walk(&self, path: &Path, resolved: &mut PathBuf, followed: &mut u32) {

@@ -9,7 +9,6 @@ use std::{
     },
     path::Path,
     process::{Child, Command, Stdio},
-    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -103,10 +102,8 @@ impl Drop for Worker {
     fn drop(&mut self) {
         if let Some(mut child) = self.child.take() {
             _ = child.kill();
-            // A process that is stuck in the kernel may never die, so it is waited for only briefly.
-            let (reaped, is_reaped) = mpsc::channel();
-            thread::spawn(move || reaped.send(child.wait()));
-            _ = is_reaped.recv_timeout(Duration::from_secs(1));
+            // A process that is stuck in the kernel may never die.
+            thread::spawn(move || child.wait());
         }
     }
 }
