@@ -25,6 +25,40 @@ agent:
       cpu: 10m
       memory: 64Mi
 
+runtime:
+  # Shares need NRI (on by default from containerd 2) or the shim. This lets the agent make the shim
+  # the default runtime of a GPU node that has no NRI, and restart that node's container runtime once.
+  configure: false
+
+# The webhook and the scheduler for shares. Whole GPUs need neither.
+controller:
+  enabled: true
+  replicas: 2
+  # Serves gpushare's extender routes, with no authentication, on node port 32766, and leaves pods with
+  # aliyun.com/gpu-mem to the scheduler that calls them.
+  gpushareRoutes: false
+  nodeSelector:
+    kubernetes.io/arch: amd64
+  tolerations:
+    - key: nvidia.com/gpu
+      operator: Exists
+  priorityClassName: system-cluster-critical
+  resources:
+    requests:
+      cpu: 20m
+      memory: 64Mi
+
+# The stock kube-scheduler, which runs in the controller's pods.
+scheduler:
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    # Empty means the cluster's version.
+    tag: ""
+  resources:
+    requests:
+      cpu: 20m
+      memory: 64Mi
+
 # Lets manifests with `runtimeClassName: nvidia` run. A class that exists already is left alone.
 runtimeClass:
   # `helm template` cannot see the cluster: turn this off there if the class exists.
@@ -36,3 +70,15 @@ runtimeClass:
 policy:
   # Any of infiniband, gdrcopy and imex.
   extraDevices: []
+  sharing:
+    # Only nodes with these labels share their cards, such as gpushare: "true".
+    nodeSelector: {}
+    # The unit of aliyun.com/gpu-mem: GiB or MiB.
+    gpushareUnit: GiB
+  scheduling:
+    # least-fragmentation, binpack or spread.
+    strategy: least-fragmentation
+    # Also sends pods with whole GPUs to gpuyard's scheduler.
+    wholeGpus: false
+    # Shares that name one of these schedulers come to gpuyard's.
+    replaces: [volcano, hami-scheduler]

@@ -18,10 +18,13 @@ spec:
     - jsonPath: .status.offered
       name: Offered
       type: integer
+    - jsonPath: .status.sharing.via
+      name: Sharing
+      type: string
     - jsonPath: .status.driverVersion
       name: Driver
       type: string
-    - jsonPath: .status.findings[0].cause
+    - jsonPath: .status.findings[?(@.severity!="info")].cause
       name: Problem
       type: string
     - jsonPath: .metadata.creationTimestamp
@@ -66,6 +69,7 @@ spec:
                       description: How pods can have the card. Absent while they cannot; the findings say why.
                       enum:
                       - Whole
+                      - Shared
                       - null
                       nullable: true
                       type: string
@@ -137,11 +141,50 @@ spec:
                       description: How much of the card is held.
                       enum:
                       - Whole
+                      - Shared
                       type: string
                     namespace:
                       type: string
                     pod:
                       type: string
+                    share:
+                      description: Present when the kind is Shared.
+                      nullable: true
+                      properties:
+                        compute:
+                          description: Percent of the card's time; 0 reserves none.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        memoryMiB:
+                          format: uint64
+                          minimum: 0.0
+                          type: integer
+                        podUid:
+                          type: string
+                        steps:
+                          description: >-
+                            The steps of a pod's start in which a container runs. Those that never run
+                            together reuse room.
+                          properties:
+                            first:
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                            last:
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                          required:
+                          - first
+                          - last
+                          type: object
+                      required:
+                      - compute
+                      - memoryMiB
+                      - podUid
+                      - steps
+                      type: object
                   required:
                   - card
                   - container
@@ -156,6 +199,24 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              sharing:
+                description: Absent while the node cannot apply shares; the findings say why.
+                nullable: true
+                properties:
+                  agent:
+                    description: >-
+                      The UID of the agent's pod. Shares are placed on the node only while that pod
+                      is up.
+                    type: string
+                  via:
+                    enum:
+                    - NRI
+                    - Shim
+                    type: string
+                required:
+                - agent
+                - via
+                type: object
             type: object
         required:
         - spec

@@ -12,6 +12,9 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .spec.scheduling.strategy
+      name: Strategy
+      type: string
     - jsonPath: .spec.extraDevices
       name: Extra devices
       type: string
@@ -35,6 +38,53 @@ spec:
                   - imex
                   type: string
                 type: array
+              scheduling:
+                default:
+                  strategy: least-fragmentation
+                  wholeGpus: false
+                  replaces:
+                  - volcano
+                  - hami-scheduler
+                properties:
+                  replaces:
+                    default:
+                    - volcano
+                    - hami-scheduler
+                    description: Shares that name one of these schedulers come to gpuyard's.
+                    items:
+                      type: string
+                    type: array
+                  strategy:
+                    default: least-fragmentation
+                    enum:
+                    - least-fragmentation
+                    - binpack
+                    - spread
+                    type: string
+                  wholeGpus:
+                    default: false
+                    description: Also sends pods with whole GPUs to gpuyard's scheduler.
+                    type: boolean
+                type: object
+              sharing:
+                default:
+                  nodeSelector: {}
+                  gpushareUnit: GiB
+                properties:
+                  gpushareUnit:
+                    default: GiB
+                    description: The unit of aliyun.com/gpu-mem.
+                    enum:
+                    - GiB
+                    - MiB
+                    type: string
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: Only nodes with all these labels share their cards.
+                    type: object
+                type: object
             type: object
         required:
         - spec

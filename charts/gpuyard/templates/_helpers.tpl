@@ -12,3 +12,27 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- define "gpuyard.controller.name" -}}
+{{ .Release.Name }}-controller
+{{- end }}
+
+{{- define "gpuyard.image" -}}
+{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+{{- end }}
+
+{{/* Not empty where shares are installed. The webhook's conditions need Kubernetes 1.30. */}}
+{{- define "gpuyard.shares" -}}
+{{ if and .Values.controller.enabled (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
+{{- end }}
+
+{{/* A CEL test of whether any container has a resource k, with the value m[k], that meets the given one. */}}
+{{- define "gpuyard.anyResource" -}}
+(request.kind.kind == 'Pod' ? object.?spec
+  : request.kind.kind == 'PodTemplate' ? object.?template.?spec
+  : request.kind.kind == 'CronJob' ? object.?spec.?jobTemplate.?spec.?template.?spec
+  : object.?spec.?template.?spec).optMap(s,
+  (s.?containers.orValue([]) + s.?initContainers.orValue([])).exists(c,
+    [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k,
+      {{ . }})))).orValue(false)
+{{- end }}

@@ -24,16 +24,20 @@ spec:
       tolerations:
         - operator: Exists
       hostPID: true
-      terminationGracePeriodSeconds: 10
+      # It stays until the shares that are on their way have their cards.
+      terminationGracePeriodSeconds: 30
       containers:
         - name: agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+          image: {{ include "gpuyard.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - agent
             - --root=/host
             - {{ printf "--state-dir=%s" .Values.stateDir | quote }}
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
+            {{- if .Values.runtime.configure }}
+            - --configure-runtime
+            {{- end }}
             {{- with .Values.driverRoot }}
             - {{ printf "--driver-root=%s" . | quote }}
             {{- end }}
@@ -42,6 +46,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: POD_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
           resources: {{ toJson .Values.agent.resources }}
           securityContext:
             privileged: true

@@ -7,13 +7,19 @@ use gpuyard_api::{
     GPU_RESOURCE,
     kubelet::{Empty, pod_resources as wire},
 };
-use gpuyard_core::ledger::{Grant, Offer};
+use gpuyard_core::{
+    ledger::{Grant, Offer},
+    placement::books::Tenant,
+};
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
 };
 
-use crate::{Config, grpc, state::Shared};
+use crate::{
+    Config, grpc,
+    state::{Shared, State},
+};
 
 /// The API has no watch, and nothing tells a plugin of a release.
 const POLL: Duration = Duration::from_secs(3);
@@ -23,13 +29,10 @@ const AFTER_ALLOCATE: Duration = Duration::from_millis(200);
 pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify) -> Infallible {
     let mut failures = 0_u64;
     loop {
-        if timeout(POLL, allocated.notified()).await.is_ok() {
-            sleep(AFTER_ALLOCATE).await;
-        }
         match list(config).await {
             Ok(pods) => {
                 failures = 0;
-                shared.update(|state| state.ledger.record_whole_grants(grants(&pods)));
+                shared.update(|state| record(state, &pods));
             }
             Err(error) => {
                 failures += 1;
@@ -41,7 +44,25 @@ pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify)
                 }
             }
         }
+        if timeout(POLL, allocated.notified()).await.is_ok() {
+            sleep(AFTER_ALLOCATE).await;
+        }
     }
+}
+
+fn record(state: &mut State, pods: &wire::PodList) {
+    let grants = grants(pods);
+    // The kubelet never lists an init container's cards, so until all are accounted for, any may be one.
+    let unlisted = |tenant: &Tenant| {
+        grants.iter().filter(|grant| tenant.holds(grant)).count() < tenant.demand.whole as usize
+    };
+    let is_complete = !state.tenants().any(unlisted);
+    state.just_allocated.retain(|card, at| {
+        let is_listed = grants.iter().any(|grant| grant.card == *card);
+        at.elapsed() < POLL || !(is_listed || is_complete)
+    });
+    state.ledger.record_whole_grants(grants);
+    state.knows_whole_grants = true;
 }
 
 async fn list(config: &Config) -> Result<wire::PodList> {
@@ -60,6 +81,7 @@ fn grants(list: &wire::PodList) -> Vec<Grant> {
                 namespace: pod.namespace.clone(),
                 pod: pod.name.clone(),
                 container: container.name.clone(),
+                share: None,
             }));
         }
     }

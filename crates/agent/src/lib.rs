@@ -6,8 +6,11 @@
 mod driver;
 mod grants;
 mod grpc;
+mod nri;
 mod plugin;
+mod pods;
 mod publish;
+mod shares;
 mod state;
 mod watch;
 
@@ -28,7 +31,7 @@ use crate::state::Shared;
 const RESCAN: Duration = Duration::from_secs(5);
 
 /// Paths are the host's.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Config {
     pub node_name: String,
     pub root: Root,
@@ -36,6 +39,10 @@ pub struct Config {
     pub driver_root: Option<PathBuf>,
     pub state_dir: PathBuf,
     pub kubelet_dir: PathBuf,
+    /// Its own, by which the controller sees that it is up.
+    pub pod_uid: String,
+    /// Whether it may make the shim the default runtime of a node that has no NRI.
+    pub configures_runtime: bool,
 }
 
 impl Config {
@@ -50,20 +57,28 @@ pub fn run(config: Config) -> Result<()> {
     let outcome = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let stop = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        let file = LedgerFile::new(&config.root, &config.state_dir);
+        let mut stop = std::pin::pin!(stop);
         tokio::select! {
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
-            error = serve(Arc::new(config)) => Err(error),
+            () = &mut stop => Ok(()),
+            () = wait_for_a_gpu(&config.root, &file) => Box::pin(serve(Arc::new(config.clone()), file.clone(), stop)).await,
         }
     });
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(config: Arc<Config>) -> anyhow::Error {
-    let file = LedgerFile::new(&config.root, &config.state_dir);
-    wait_for_a_gpu(&config.root, &file).await;
-
+async fn serve(
+    config: Arc<Config>,
+    file: LedgerFile,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
     let loaded = file.load();
     let shared = Shared::new(loaded.as_ref().cloned().unwrap_or_default());
     let keep_ledger = async {
@@ -81,11 +96,28 @@ async fn serve(config: Arc<Config>) -> anyhow::Error {
 
     let allocated = Arc::new(Notify::new());
     tokio::select! {
-        () = driver::watchdog(&shared, rounds) => anyhow!("the thread that watches the driver has panicked"),
+        () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
+        () = async { stop.await; shares::drain(&shared).await } => Ok(()),
+        never = shares::serve(&config, &shared) => match never {},
         never = keep_ledger => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
         never = grants::follow(&config, &shared, &allocated) => match never {},
-        never = publish::run(&config, &shared) => match never {},
+        never = talk_to_the_api_server(&config, &shared) => match never {},
+    }
+}
+
+async fn talk_to_the_api_server(config: &Config, shared: &Shared) -> Infallible {
+    state::until(&mut shared.subscribe(), |state| state.supply.is_some()).await;
+    let client = loop {
+        match kube::Client::try_default().await {
+            Ok(client) => break client,
+            Err(error) => tracing::warn!("no credentials for the API server: {error}"),
+        }
+        sleep(RESCAN * 6).await;
+    };
+    tokio::select! {
+        never = publish::run(client.clone(), config, shared) => never,
+        never = pods::follow(client, config, shared) => never,
     }
 }
 
@@ -117,7 +149,10 @@ async fn save_ledger(file: LedgerFile, shared: &Shared) -> Infallible {
             written.as_ref().err().map(|error| format!("{error:#}")),
         );
         match written {
-            Ok(ledger) => saved = ledger,
+            Ok(ledger) => {
+                shared.update(|state| state.saved_grants.clone_from(&ledger.grants));
+                saved = ledger;
+            }
             Err(_) => sleep(RESCAN).await,
         }
     }

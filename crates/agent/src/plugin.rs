@@ -50,7 +50,9 @@ pub(crate) async fn run(config: &Config, shared: &Shared, allocated: &Arc<Notify
             allocated: allocated.clone(),
             hung_up: Arc::default(),
         };
-        match session(&folder(config), service).await {
+        let outcome = session(&folder(config), service).await;
+        shared.update(|state| state.is_registered = false);
+        match outcome {
             Ok(()) => {
                 tracing::info!("the kubelet hung up; registering again");
                 last_served = Instant::now();

@@ -1,6 +1,7 @@
 //! The agent's conversation with the API server: the policy in; labels, the condition and the
 //! `GpuNode` out. It writes only when what stands there is wrong.
 
+mod resources;
 mod views;
 
 use std::{convert::Infallible, pin::pin, time::Duration};
@@ -24,52 +25,62 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use self::resources::WholeCards;
 use crate::{
     Config,
-    state::{self, Shared, State},
+    state::{Shared, State},
     watch,
 };
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Bounds the damage if something else keeps undoing our writes.
-const BETWEEN_WRITES: Duration = Duration::from_millis(250);
+const BETWEEN_WRITES: Duration = Duration::from_millis(50);
 
 struct Publisher {
     client: Client,
     machine: Option<String>,
+    pod_uid: String,
     node: Option<Node>,
     gpu_node: Option<GpuNode>,
     /// What we last applied. Only an apply takes away the labels that have gone from it.
     labels: Option<Labels>,
+    /// The whole cards that we last saw fit to tell the scheduler of.
+    whole_cards: Option<WholeCards>,
 }
 
-pub(crate) async fn run(config: &Config, shared: &Shared) -> Infallible {
+pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Infallible {
     let mut changes = shared.subscribe();
-    state::until(&mut changes, |state| state.supply.is_some()).await;
-    let client = loop {
-        match Client::try_default().await {
-            Ok(client) => break client,
-            Err(error) => tracing::warn!("no credentials for the API server: {error}"),
-        }
-        sleep(RETRY * 15).await;
-    };
-
     let mut policies = pin!(watch::object::<GpuPolicy>(&client, gpu_policy::NAME));
     let mut nodes = pin!(watch::object::<Node>(&client, &config.node_name));
     let mut gpu_nodes = pin!(watch::object::<GpuNode>(&client, &config.node_name));
     let machine = kernel::product_name(&config.root);
-    let mut publisher = Publisher { client, machine, node: None, gpu_node: None, labels: None };
-    let mut failed = false;
+    let mut publisher = Publisher {
+        client,
+        machine,
+        pod_uid: config.pod_uid.clone(),
+        node: None,
+        gpu_node: None,
+        labels: None,
+        whole_cards: None,
+    };
+    let (mut has_policy, mut failed) = (false, false);
     loop {
         tokio::select! {
             Some(policy) = policies.next() => shared.update(|state| {
                 let spec = policy.map(|policy| policy.spec).unwrap_or_default();
-                state.ledger.policy = NodePolicy { extra_devices: spec.extra_devices };
+                state.ledger.policy = NodePolicy { extra_devices: spec.extra_devices, sharing: spec.sharing };
+                has_policy = true;
             }),
             Some(node) = nodes.next() => publisher.node = node,
             Some(gpu_node) = gpu_nodes.next() => publisher.gpu_node = gpu_node,
             _ = changes.changed() => {}
             () = sleep(RETRY), if failed => {}
+        }
+        if let Some(node) = publisher.node.as_ref().filter(|_| has_policy) {
+            shared.update(|state| {
+                state.is_selected =
+                    Some(labels::holds(node.labels(), &state.ledger.policy.sharing.node_selector))
+            });
         }
         let outcome = publisher.reconcile(&shared.read(State::clone)).await;
         failed = outcome.is_err();
@@ -91,6 +102,15 @@ impl Publisher {
             (Api::<Node>::all(self.client.clone()), Api::<GpuNode>::all(self.client.clone()));
         let params = PatchParams::apply("gpuyard-agent").force();
         let (now, mut wrote) = (Timestamp::now(), false);
+
+        // First, since until the Node shows a withdrawn card, pods are bound to it and fail.
+        let whole_cards = WholeCards::of(state);
+        if let Some(status) = resources::patch(state, &node, whole_cards, self.whole_cards) {
+            let patch = Patch::Merge(json!({ "status": status }));
+            (self.node, wrote) =
+                (Some(nodes.patch_status(&name, &PatchParams::default(), &patch).await?), true);
+        }
+        self.whole_cards = whole_cards;
 
         let labels = labels::node_labels(
             &state.cards,
@@ -122,7 +142,7 @@ impl Publisher {
             );
             (self.gpu_node, wrote) = (Some(gpu_nodes.patch(&name, &params, &patch).await?), true);
         }
-        let status = views::status(state);
+        let status = views::status(state, &self.pod_uid);
         if self.gpu_node.as_ref().and_then(|gpu_node| gpu_node.status.as_ref()) != Some(&status) {
             let patch = apply::<GpuNode>(json!({ "status": status }));
             (self.gpu_node, wrote) =

@@ -1,14 +1,19 @@
 //! All that the agent knows, in one value that its tasks watch.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
+use gpuyard_api::gpu_node::Via;
 use gpuyard_core::{
-    cause::{Cause, Finding},
+    cause::{self, Cause, Finding},
     diagnose,
     edits::Supply,
     gpu::Gpu,
-    ledger::{Ledger, Offer},
+    ledger::{Grant, Ledger, Offer},
     pci::PciCard,
+    placement::{
+        books::{Tenant, settle},
+        room::Card,
+    },
 };
 use tokio::sync::watch;
 
@@ -18,8 +23,29 @@ pub(crate) struct State {
     pub(crate) cards: Vec<PciCard>,
     /// Absent until the driver has been examined.
     pub(crate) supply: Option<Result<Supply, Finding>>,
+    /// The node's pods that have not ended, once the API server has listed them.
+    pub(crate) residents: Option<Vec<Resident>>,
+    /// Whether the kubelet has told who holds whole cards.
+    pub(crate) knows_whole_grants: bool,
+    /// Cards that the kubelet has been given, and may not list yet.
+    pub(crate) just_allocated: BTreeMap<String, Instant>,
+    /// The grants that are on disk.
+    pub(crate) saved_grants: Vec<Grant>,
+    /// How shares reach containers. Absent until the runtime has been examined.
+    pub(crate) via: Option<Result<Via, String>>,
+    /// Whether the policy lets this node share. Absent until both have been seen.
+    pub(crate) is_selected: Option<bool>,
+    /// Whether the kubelet is listening to the device list.
+    pub(crate) is_registered: bool,
     /// Troubles beside the driver's, by cause.
     reports: BTreeMap<&'static str, Finding>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Resident {
+    pub(crate) tenant: Tenant,
+    /// Some of its containers are yet to be made.
+    pub(crate) is_pending: bool,
 }
 
 impl State {
@@ -28,7 +54,49 @@ impl State {
     }
 
     pub(crate) fn offer(&self, gpu: &Gpu) -> Option<Offer> {
-        diagnose::offer(self.supply.as_ref()?.as_ref().ok()?, gpu).ok()
+        let offer = diagnose::offer(self.supply.as_ref()?.as_ref().ok()?, gpu).ok()?;
+        Some(if self.ledger.is_shared(&gpu.uuid) { Offer::Shared } else { offer })
+    }
+
+    /// The cards that the kubelet is told of. One with shares is left out until it is empty.
+    pub(crate) fn unshared(&self) -> impl Iterator<Item = &Gpu> {
+        self.gpus().iter().filter(|gpu| !self.ledger.is_shared(&gpu.uuid))
+    }
+
+    /// How new shares are applied, or why none are taken. Absent while that is not known.
+    pub(crate) fn sharing(&self) -> Option<Result<Via, Finding>> {
+        Some(match (self.is_selected?, self.via.clone()?) {
+            (false, _) => Err(cause::NOT_SELECTED
+                .found("this node lacks the labels of the GpuPolicy's sharing.nodeSelector")),
+            (_, via) => via.map_err(|evidence| cause::SHARING_UNAVAILABLE.found(evidence)),
+        })
+    }
+
+    pub(crate) fn tenants(&self) -> impl Iterator<Item = &Tenant> {
+        self.residents.iter().flatten().map(|resident| &resident.tenant)
+    }
+
+    /// Ends the shares of pods that have gone, and grants those of new ones that fit.
+    fn settle(&mut self) {
+        if self.residents.is_none() {
+            return;
+        }
+        let takes_shares = self.knows_whole_grants && self.is_selected == Some(true);
+        let card = |gpu: &Gpu| {
+            let card = Card::new(&gpu.uuid, &gpu.name, gpu.sellable_mib());
+            Card {
+                free: if takes_shares && self.offer(gpu).is_some() { card.size } else { 0 },
+                ..card
+            }
+        };
+        let just_allocated: Vec<_> = self.just_allocated.keys().map(String::as_str).collect();
+        let books = settle(
+            self.gpus().iter().map(card).collect(),
+            &self.ledger.grants,
+            &just_allocated,
+            &Vec::from_iter(self.tenants()),
+        );
+        self.ledger.record_shares(books.shares);
     }
 
     pub(crate) fn numa_node(&self, gpu: &Gpu) -> Option<u32> {
@@ -44,6 +112,7 @@ impl State {
             _ => Vec::new(),
         };
         findings.extend(self.reports.values().cloned());
+        findings.extend(self.sharing().and_then(Result::err));
         findings
     }
 }
@@ -53,7 +122,11 @@ pub(crate) struct Shared(watch::Sender<State>);
 
 impl Shared {
     pub(crate) fn new(ledger: Ledger) -> Self {
-        Self(watch::Sender::new(State { ledger, ..State::default() }))
+        Self(watch::Sender::new(State {
+            saved_grants: ledger.grants.clone(),
+            ledger,
+            ..State::default()
+        }))
     }
 
     pub(crate) fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {
@@ -72,6 +145,7 @@ impl Shared {
             if *state == before {
                 return false;
             }
+            state.settle();
             let (old, new) = (before.findings(), state.findings());
             for finding in new.iter().filter(|finding| !old.contains(finding)) {
                 tracing::warn!("{finding}");

@@ -18,8 +18,9 @@ use serde::{Deserialize, Serialize};
     doc = "The GPUs of the Node of the same name. Its agent writes it.",
     printcolumn = r#"{"name":"Model","type":"string","jsonPath":".status.cards[0].name"}"#,
     printcolumn = r#"{"name":"Offered","type":"integer","jsonPath":".status.offered"}"#,
+    printcolumn = r#"{"name":"Sharing","type":"string","jsonPath":".status.sharing.via"}"#,
     printcolumn = r#"{"name":"Driver","type":"string","jsonPath":".status.driverVersion"}"#,
-    printcolumn = r#"{"name":"Problem","type":"string","jsonPath":".status.findings[0].cause"}"#,
+    printcolumn = r#"{"name":"Problem","type":"string","jsonPath":".status.findings[?(@.severity!=\"info\")].cause"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 pub struct GpuNodeSpec {}
@@ -35,6 +36,9 @@ pub struct GpuNodeStatus {
     pub cuda_version: Option<Version>,
     /// How many cards are offered to pods, granted ones included.
     pub offered: u32,
+    /// Absent while the node cannot apply shares; the findings say why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sharing: Option<SharingStatus>,
     pub cards: Vec<Card>,
     pub grants: Vec<Grant>,
     /// What is wrong; a broken driver comes first.
@@ -60,4 +64,26 @@ pub struct Card {
     /// How pods can have the card. Absent while they cannot; the findings say why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offer: Option<Offer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SharingStatus {
+    pub via: Via,
+    /// The UID of the agent's pod. Shares are placed on the node only while that pod is up.
+    pub agent: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Via {
+    #[serde(rename = "NRI")]
+    Nri,
+    Shim,
+}
+
+impl Card {
+    /// What shares can have of it.
+    pub fn sellable_mib(&self) -> u64 {
+        self.memory_mib.unwrap_or(0).saturating_sub(self.reserved_mib.unwrap_or(0))
+    }
 }

@@ -1,6 +1,6 @@
 //! `GpuPolicy`: what the admin wants.
 
-use gpuyard_core::policy::ExtraDevice;
+use gpuyard_core::policy::{ExtraDevice, Scheduling, Sharing};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,7 @@ pub const NAME: &str = "default";
     plural = "gpupolicies",
     doc = "How the cluster's GPUs are offered. Changes apply live.",
     validation = kube::core::Rule::new("self.metadata.name == 'default'").message("a cluster has one GpuPolicy, named default"),
+    printcolumn = r#"{"name":"Strategy","type":"string","jsonPath":".spec.scheduling.strategy"}"#,
     printcolumn = r#"{"name":"Extra devices","type":"string","jsonPath":".spec.extraDevices"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
@@ -24,4 +25,8 @@ pub struct GpuPolicySpec {
     /// Devices that GPU pods created from now on get beside their cards.
     #[serde(default)]
     pub extra_devices: Vec<ExtraDevice>,
+    #[serde(default)]
+    pub sharing: Sharing,
+    #[serde(default)]
+    pub scheduling: Scheduling,
 }

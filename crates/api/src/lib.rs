@@ -1,11 +1,19 @@
 //! What gpuyard says to Kubernetes: custom resources, names and wire types. No behaviour.
 
+pub mod extender;
 pub mod gpu_node;
 pub mod gpu_policy;
 pub mod kubelet;
+pub mod nri;
+pub mod pod;
 
 /// The extended resource of whole cards.
-pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+pub const GPU_RESOURCE: &str = gpuyard_core::share::WHOLE;
+
+/// The pod annotation in which a Binding names each container's cards.
+pub const PLAN_ANNOTATION: &str = "gpuyard.io/plan";
+/// Changing this pod annotation makes the scheduler try the pod again.
+pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 
 /// The node condition that says whether the driver works, and if not, why.
 pub const DRIVER_CONDITION: &str = "GpuDriverReady";

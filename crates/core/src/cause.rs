@@ -112,6 +112,12 @@ catalogue! {
         "add --runtime=nvidia, or run `gpuyard runtime configure --engine docker --set-as-default --restart`";
     NO_OCI_RUNTIME = "oci-runtime-missing", Error,
         "install runc or crun";
+    SHARING_UNAVAILABLE = "sharing-unavailable", Info,
+        "turn on NRI in the container runtime, or let gpuyard set up its shim with the chart's runtime.configure";
+    NOT_SELECTED = "sharing-not-selected", Info,
+        "give the node those labels if it should share its cards";
+    SHARE_NOT_GRANTED = "share-not-granted", Error,
+        "it starts once that changes; see `kubectl gpuyard status`, or delete the pod to have it placed anew";
     CDI_SPEC_STALE = "cdi-spec-stale", Warning,
         "make the CDI folder writable, or run `gpuyard cdi generate --output FILE`";
     KUBELET_UNREACHABLE = "kubelet-unreachable", Warning,

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     gpu::{Gpu, MigInstance},
     policy::ExtraDevice,
@@ -15,7 +17,7 @@ pub const IMEX_CHANNEL: &str = "/dev/nvidia-caps-imex-channels/channel0";
 
 const NVIDIA_MAJOR: u32 = 195;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceNumber {
     pub major: u32,
     pub minor: u32,

@@ -121,7 +121,10 @@ mod tests {
     fn a_card_in_mig_mode_is_withheld_alone() {
         let (supply, mut inventory) = (supply("550.1"), inventory(2));
         inventory.gpus[0].mig_enabled = Some(true);
-        let policy = NodePolicy { extra_devices: vec![ExtraDevice::Gdrcopy, ExtraDevice::Imex] };
+        let policy = NodePolicy {
+            extra_devices: vec![ExtraDevice::Gdrcopy, ExtraDevice::Imex],
+            ..NodePolicy::default()
+        };
         let findings = shortcomings(&supply, &inventory, &policy);
         assert!(
             findings.iter().map(|f| &f.cause).eq(["mig-mode-not-offered", "extra-device-missing"])

@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     capability::Capabilities,
     devices::{self, DeviceNodes},
@@ -32,9 +34,11 @@ const UNNESTED: [&str; 6] = [
 /// a pod's own volume there replaces it.
 const CLOUD_FOLDER: &str = "/usr/local/nvidia";
 const CLOUD_LIBRARIES: &str = "/usr/local/nvidia/lib64";
+/// The one variable of ours that a container's own value overrides.
+pub const TRITON_PATH: &str = "TRITON_LIBCUDA_PATH";
 const FIRMWARE: &str = "/lib/firmware/nvidia";
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Edits {
     /// Each has the same path on the host and in the container.
     pub devices: DeviceNodes,
@@ -42,7 +46,7 @@ pub struct Edits {
     pub env: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub source: PathBuf,
     pub target: PathBuf,
@@ -113,7 +117,7 @@ pub fn container_edits(supply: &Supply, request: Request<'_>) -> Edits {
         // Keeps NVIDIA's runtime, if it is still there, from injecting a second time.
         ("NVIDIA_VISIBLE_DEVICES", "void"),
         // Triton would otherwise ask `ldconfig -p`.
-        ("TRITON_LIBCUDA_PATH", libcuda_folder),
+        (TRITON_PATH, libcuda_folder),
     ];
     Edits { devices, mounts, env: env.map(|(name, value)| (name.into(), value.into())).into() }
 }

@@ -7,7 +7,14 @@ use crate::{
     driver::{CUDA, Driver, DriverFile, NVML, Role},
     edits::Supply,
     gpu::{Gpu, Inventory},
+    ledger::Steps,
     pci::PciCard,
+    placement::{
+        Demand, Part,
+        books::Tenant,
+        room::{Card, Room},
+    },
+    share::{Memory, Share, dialect::Quantities},
     version::Version,
 };
 
@@ -86,5 +93,43 @@ pub(crate) fn supply(version: &str) -> Supply {
         nodes: nodes.split(' ').zip(0..).map(node).collect(),
         cards: (0..2).map(card).collect(),
         mig_nodes: Default::default(),
+    }
+}
+
+/// From `name=value name=value`.
+pub(crate) fn quantities(text: &str) -> Quantities {
+    text.split(' ')
+        .filter_map(|pair| pair.split_once('='))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
+}
+
+/// T4s, each with its size and what is free of it.
+pub(crate) fn room(cards: &[(u64, u64)]) -> Room {
+    let card = |(index, &(size, free))| Card {
+        free,
+        ..Card::new(&format!("GPU-{index}"), "Tesla T4", size)
+    };
+    Room { cards: (0..).zip(cards).map(card).collect(), ..Room::default() }
+}
+
+/// Containers that run together, each with that many MiB.
+pub(crate) fn demand(mib: &[u64]) -> Demand {
+    let part = |&mib| Part {
+        share: Share { cards: 1, memory: Memory::Mib(mib), compute: 0 },
+        steps: Steps { first: 0, last: 0 },
+    };
+    Demand { parts: mib.iter().map(part).collect(), ..Demand::default() }
+}
+
+pub(crate) fn tenant(name: &str, demand: Demand) -> Tenant {
+    let containers = (0..demand.parts.len()).map(|number| format!("c{number}")).collect();
+    Tenant {
+        uid: name.into(),
+        namespace: "default".into(),
+        name: name.into(),
+        demand,
+        containers,
+        plan: Default::default(),
     }
 }

@@ -82,6 +82,13 @@ pub enum PciePath {
     Board,
 }
 
+impl Gpu {
+    /// What shares can have of it.
+    pub fn sellable_mib(&self) -> u64 {
+        self.memory_mib.unwrap_or(0).saturating_sub(self.reserved_mib.unwrap_or(0))
+    }
+}
+
 impl Device<'_> {
     /// By index, then by UUID.
     pub fn names(&self) -> [String; 2] {

@@ -26,6 +26,7 @@ pub struct Ledger {
 )]
 pub enum Offer {
     Whole,
+    Shared,
 }
 
 /// One container's hold on one card.
@@ -38,12 +39,47 @@ pub struct Grant {
     pub namespace: String,
     pub pod: String,
     pub container: String,
+    /// Present when the kind is Shared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<Slice>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Slice {
+    pub pod_uid: String,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u64,
+    /// Percent of the card's time; 0 reserves none.
+    pub compute: u32,
+    pub steps: Steps,
+}
+
+/// The steps of a pod's start in which a container runs. Those that never run together reuse room.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+pub struct Steps {
+    pub first: u32,
+    pub last: u32,
 }
 
 impl Ledger {
     /// Replaces the whole-card grants, of which the kubelet is the source.
     pub fn record_whole_grants(&mut self, grants: impl IntoIterator<Item = Grant>) {
-        self.grants.retain(|grant| grant.kind != Offer::Whole);
+        self.record(Offer::Whole, grants);
+    }
+
+    pub fn record_shares(&mut self, grants: impl IntoIterator<Item = Grant>) {
+        self.record(Offer::Shared, grants);
+    }
+
+    pub fn is_shared(&self, card: &str) -> bool {
+        self.grants.iter().any(|grant| grant.kind == Offer::Shared && grant.card == card)
+    }
+
+    fn record(&mut self, kind: Offer, grants: impl IntoIterator<Item = Grant>) {
+        self.grants.retain(|grant| grant.kind != kind);
         self.grants.extend(grants);
         // The kubelet's order is random, and would rewrite the file at every poll.
         self.grants.sort();

@@ -14,9 +14,11 @@ pub mod labels;
 pub mod ledger;
 pub mod oci;
 pub mod pci;
+pub mod placement;
 pub mod policy;
 pub mod require;
 pub mod runc;
+pub mod share;
 pub mod variables;
 pub mod version;
 

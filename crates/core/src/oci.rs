@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Value, json};
 
-use crate::edits::Edits;
+use crate::{
+    edits::{Edits, TRITON_PATH},
+    share,
+};
 
 /// dockerd looks for a program of this name before it accepts `--gpus`, and adds it as a hook.
 pub const HOOK: &str = "nvidia-container-runtime-hook";
@@ -15,7 +18,9 @@ pub struct Spec(pub Value);
 impl Spec {
     /// False for most containers, which then need not even be parsed.
     pub fn may_want_gpus(text: &str) -> bool {
-        ["NVIDIA_VISIBLE_DEVICES", "CUDA_VERSION", HOOK].iter().any(|sign| text.contains(sign))
+        ["NVIDIA_VISIBLE_DEVICES", "CUDA_VERSION", HOOK, share::MARKER]
+            .iter()
+            .any(|sign| text.contains(sign))
     }
 
     fn list(&self, pointer: &str) -> &[Value] {
@@ -56,6 +61,17 @@ impl Spec {
             })
     }
 
+    /// The pod's UID and the container's name, if it still waits for a share.
+    pub fn awaited_share(&self) -> Option<(&str, &str)> {
+        let names = [
+            ("io.kubernetes.cri.sandbox-uid", "io.kubernetes.cri.container-name"),
+            ("io.kubernetes.pod.uid", "io.kubernetes.container.name"),
+        ];
+        let annotation = |name| self.0["annotations"][name].as_str();
+        (self.env().get(share::MARKER) == Some(&share::REQUESTED)).then_some(())?;
+        names.into_iter().find_map(|(pod, container)| annotation(pod).zip(annotation(container)))
+    }
+
     /// Takes out NVIDIA's hook, and tells whether there was one.
     pub fn strip_hook(&mut self) -> bool {
         let is_nvidias = |hook: &Value| {
@@ -74,7 +90,7 @@ impl Spec {
         stripped.sum::<usize>() > 0
     }
 
-    /// What the user has mounted or set stays, except the list of devices, which has been used up.
+    /// What the user has mounted stays.
     pub fn apply(&mut self, edits: &Edits) {
         for (path, number) in &edits.devices {
             if self.list("/linux/devices").iter().all(|device| device["path"] != **path) {
@@ -97,8 +113,11 @@ impl Spec {
             }
         }
         if let Some(Value::Array(env)) = self.0.pointer_mut("/process/env") {
+            let is_ours = |name: &str| name != TRITON_PATH && edits.env.contains_key(name);
             env.retain(|pair| {
-                pair.as_str().is_none_or(|pair| !pair.starts_with("NVIDIA_VISIBLE_DEVICES="))
+                pair.as_str()
+                    .and_then(|pair| pair.split_once('='))
+                    .is_none_or(|(name, _)| !is_ours(name))
             });
         }
         for (name, value) in &edits.env {
@@ -118,7 +137,7 @@ mod tests {
     fn adds_to_the_spec_and_keeps_the_rest() {
         let mut spec = Spec(json!({
             "future": { "limit": u64::MAX },
-            "process": { "env": ["NVIDIA_VISIBLE_DEVICES=all", "OWN=1", "NVIDIA_VISIBLE_DEVICES=0"] },
+            "process": { "env": ["NVIDIA_VISIBLE_DEVICES=all", "TRITON_LIBCUDA_PATH=1", "NVIDIA_VISIBLE_DEVICES=0"] },
             "mounts": [{ "destination": "/own/" }],
             "hooks": { "prestart": [{ "path": "/bin/network" }, { "path": "/usr/bin/nvidia-container-runtime-hook" }] },
             "linux": { "resources": null },
@@ -133,12 +152,15 @@ mod tests {
         spec.apply(&Edits {
             devices: [("/dev/nvidia3".into(), DeviceNumber { major: 195, minor: 3 })].into(),
             mounts: vec![mount("/own"), mount("/ours")],
-            env: [("NVIDIA_VISIBLE_DEVICES".into(), "void".into()), ("OWN".into(), "2".into())]
-                .into(),
+            env: [
+                ("NVIDIA_VISIBLE_DEVICES".into(), "void".into()),
+                (TRITON_PATH.into(), "2".into()),
+            ]
+            .into(),
         });
         let expected = json!({
             "future": { "limit": u64::MAX },
-            "process": { "env": ["OWN=1", "NVIDIA_VISIBLE_DEVICES=void"] },
+            "process": { "env": ["TRITON_LIBCUDA_PATH=1", "NVIDIA_VISIBLE_DEVICES=void"] },
             "mounts": [
                 { "destination": "/own/" },
                 { "destination": "/ours", "type": "bind", "source": "/source", "options": ["bind", "rprivate", "nosuid", "nodev", "ro"] },

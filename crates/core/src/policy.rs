@@ -1,5 +1,7 @@
 //! What the admin wants of a node.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +11,58 @@ use crate::devices::IMEX_CHANNEL;
 #[serde(rename_all = "camelCase", default)]
 pub struct NodePolicy {
     pub extra_devices: Vec<ExtraDevice>,
+    pub sharing: Sharing,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Sharing {
+    /// Only nodes with all these labels share their cards.
+    pub node_selector: BTreeMap<String, String>,
+    /// The unit of aliyun.com/gpu-mem.
+    pub gpushare_unit: Unit,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Unit {
+    #[default]
+    GiB,
+    MiB,
+}
+
+impl Unit {
+    pub fn in_mib(self) -> u64 {
+        if self == Self::GiB { 1024 } else { 1 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Scheduling {
+    pub strategy: Strategy,
+    /// Also sends pods with whole GPUs to gpuyard's scheduler.
+    pub whole_gpus: bool,
+    /// Shares that name one of these schedulers come to gpuyard's.
+    pub replaces: Vec<String>,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::default(),
+            whole_gpus: false,
+            replaces: vec!["volcano".into(), "hami-scheduler".into()],
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    #[default]
+    LeastFragmentation,
+    Binpack,
+    Spread,
 }
 
 // Opt-in, because their mere presence changes which transport NCCL picks.

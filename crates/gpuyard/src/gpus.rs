@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
 };
 
@@ -9,11 +10,14 @@ use anyhow::{Result, ensure};
 use gpuyard_core::{
     cause::{self, Finding},
     gpu::Gpu,
+    ledger::{Ledger, Offer},
+    placement::granted_mib,
 };
+use gpuyard_host::ledger::LedgerFile;
 use serde_json::json;
 
 use crate::{
-    options::{Machine, Output},
+    options::{Machine, Output, STATE_DIR, absolute},
     table,
 };
 
@@ -21,12 +25,15 @@ use crate::{
 pub(crate) struct Args {
     #[command(flatten)]
     machine: Machine,
+    /// Where the agent keeps its ledger
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR, value_parser = absolute)]
+    state_dir: PathBuf,
     /// How to print them
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
 }
 
-pub(crate) fn run(Args { machine, output }: Args) -> Result<ExitCode> {
+pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode> {
     ensure!(
         machine.root.exists("/sys/bus/pci"),
         "there is no /sys/bus/pci to look at; --root must be a running machine's root"
@@ -43,14 +50,25 @@ pub(crate) fn run(Args { machine, output }: Args) -> Result<ExitCode> {
         Err(finding) => (Vec::new(), vec![finding]),
     };
 
+    let ledger = LedgerFile::new(&machine.root, &state_dir).peek().unwrap_or_default();
+    let described = |gpu: &Gpu| {
+        let (granted, free) = use_of(gpu, &ledger);
+        let mut fields = json!(gpu);
+        (fields["grantedMiB"], fields["freeMiB"]) = (json!(granted), json!(free));
+        fields
+    };
     let text = match output {
-        Output::Json => format!("{:#}\n", json!({ "gpus": gpus, "findings": findings })),
+        Output::Json => format!(
+            "{:#}\n",
+            json!({ "gpus": Vec::from_iter(gpus.iter().map(described)), "findings": findings })
+        ),
         Output::Table if gpus.is_empty() && findings.is_empty() => {
             "This machine has no NVIDIA GPU.\n".into()
         }
-        Output::Table => {
-            table::render(["INDEX", "NAME", "MEMORY", "MINOR", "PCI", "UUID"], gpus.iter().map(row))
-        }
+        Output::Table => table::render(
+            ["INDEX", "NAME", "MEMORY", "RESERVED", "GRANTED", "FREE", "MINOR", "PCI", "UUID"],
+            gpus.iter().map(|gpu| row(gpu, &ledger)),
+        ),
     };
     io::stdout().write_all(text.as_bytes())?;
     for finding in &findings {
@@ -59,12 +77,26 @@ pub(crate) fn run(Args { machine, output }: Args) -> Result<ExitCode> {
     Ok(if findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn row(gpu: &Gpu) -> [String; 6] {
-    let memory = gpu.memory_mib.map_or("unknown".into(), |mib| format!("{mib} MiB"));
+/// The MiB that are granted, and those that are left.
+fn use_of(gpu: &Gpu, ledger: &Ledger) -> (u64, Option<u64>) {
+    let is_whole =
+        ledger.grants.iter().any(|grant| grant.kind == Offer::Whole && grant.card == gpu.uuid);
+    let granted =
+        if is_whole { gpu.sellable_mib() } else { granted_mib(&ledger.grants, &gpu.uuid) };
+    (granted, gpu.memory_mib.map(|_| gpu.sellable_mib().saturating_sub(granted)))
+}
+
+fn row(gpu: &Gpu, ledger: &Ledger) -> [String; 9] {
+    let (granted, free) = use_of(gpu, ledger);
+    let [memory, reserved, granted, free] = [gpu.memory_mib, gpu.reserved_mib, Some(granted), free]
+        .map(|mib| mib.map_or("unknown".into(), |mib| format!("{mib} MiB")));
     [
         gpu.index.to_string(),
         gpu.name.clone(),
         memory,
+        reserved,
+        granted,
+        free,
         gpu.minor.to_string(),
         gpu.pci.clone(),
         gpu.uuid.clone(),

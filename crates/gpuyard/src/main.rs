@@ -1,10 +1,13 @@
 //! The one binary: arguments in, text out.
 
-mod agent;
 mod cdi;
 mod gpus;
+mod inspect;
 mod options;
+mod replay;
 mod runtime;
+mod services;
+mod status;
 mod table;
 
 use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
@@ -23,6 +26,10 @@ use gpuyard_host::{shim, worker};
 enum Command {
     /// List this machine's GPUs
     Gpus(gpus::Args),
+    /// Show each card in the cluster, and who holds it
+    Status(status::Args),
+    /// Show how a list of pods would pack on a list of nodes
+    Replay(replay::Args),
     /// Set up a container engine to run GPU containers
     #[command(subcommand)]
     Runtime(runtime::Command),
@@ -30,7 +37,9 @@ enum Command {
     #[command(subcommand)]
     Cdi(cdi::Command),
     /// Offer this node's GPUs to Kubernetes; the chart runs it on every node
-    Agent(agent::Args),
+    Agent(services::Agent),
+    /// Serve the webhook and the scheduler's extender; the chart runs it
+    Controller(services::Controller),
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker { libraries: PathBuf },
 }
@@ -39,23 +48,13 @@ fn main() -> ExitCode {
     let mut words = env::args_os();
     let program = PathBuf::from(words.next().unwrap_or_default());
     // runc's arguments are not ours to parse, and every container's start waits for this.
-    match program.file_name().and_then(|name| name.to_str()) {
+    let outcome = match program.file_name().and_then(|name| name.to_str()) {
         Some(SHIM | NVIDIA_SHIM) => return fail(shim::run(&words.collect::<Vec<_>>())),
-        Some(HOOK) => {
-            return fail(
-                cause::RUNTIME_NOT_DEFAULT
-                    .found("the container asked for GPUs, but did not run on the nvidia runtime"),
-            );
-        }
-        _ => {}
-    }
-
-    let outcome = match Command::parse() {
-        Command::Runtime(command) => runtime::run(command).map(|()| ExitCode::SUCCESS),
-        Command::Cdi(command) => cdi::run(command).map(|()| ExitCode::SUCCESS),
-        Command::Gpus(args) => gpus::run(args),
-        Command::Agent(args) => agent::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Worker { libraries } => worker::serve(&libraries).map(|()| ExitCode::SUCCESS),
+        Some(HOOK) => Err(cause::RUNTIME_NOT_DEFAULT
+            .found("the container asked for GPUs, but did not run on the nvidia runtime")
+            .into()),
+        Some(inspect::NAME) => inspect::run(Parser::parse()).map(|()| ExitCode::SUCCESS),
+        _ => run(Command::parse()),
     };
     outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
         // A reader such as `head` may leave early.
@@ -63,6 +62,20 @@ fn main() -> ExitCode {
         Some(io::ErrorKind::PermissionDenied) => fail(format!("{error:#}; run it as root")),
         _ => fail(error),
     })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Gpus(args) => return gpus::run(args),
+        Command::Status(args) => status::run(args)?,
+        Command::Replay(args) => replay::run(args)?,
+        Command::Runtime(command) => runtime::run(command)?,
+        Command::Cdi(command) => cdi::run(command)?,
+        Command::Agent(args) => services::agent(args)?,
+        Command::Controller(args) => services::controller(args)?,
+        Command::Worker { libraries } => worker::serve(&libraries)?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn fail(error: impl Display) -> ExitCode {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use gpuyard_host::Root;
 
+pub(crate) const STATE_DIR: &str = "/var/lib/gpuyard";
+
 #[derive(Args)]
 pub(crate) struct Machine {
     /// Where the machine's file system is mounted

@@ -1,8 +1,8 @@
 //! Sets up container engines to use the shim: plan the change, then apply it with a way back.
 
+mod defaults;
 mod files;
 mod install;
-mod leftover;
 mod plan;
 mod service;
 
@@ -15,7 +15,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub(crate) use self::install::is_ours;
 use self::service::Verdict;
-pub use self::{install::Program, leftover::leftover_default_runtime, plan::plan};
+pub use self::{
+    defaults::{default_is_shim, leftover_default_runtime},
+    install::Program,
+    plan::plan,
+};
 use crate::Root;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,7 +68,7 @@ impl Plan {
     /// Leaves the engine's files as they were unless it succeeds. Returns what the admin should know.
     pub fn apply(&self, root: &Root, restart: bool) -> Result<Vec<String>> {
         ensure!(
-            !restart || root.is_this_machine(),
+            !restart || root.is_running_machine(),
             "--restart works only on this machine, not with --root"
         );
         let service =

@@ -34,6 +34,14 @@ impl LedgerFile {
         self.root.exists(&self.path)
     }
 
+    /// For those who only look.
+    pub fn peek(&self) -> Option<Ledger> {
+        let stored: Stored<Ledger> =
+            serde_json::from_str(self.root.read(&self.path).ok()?.trim_start_matches('\u{feff}'))
+                .ok()?;
+        Some(stored.ledger)
+    }
+
     /// A damaged file is set aside and reads as empty. After an error, the file must not be replaced.
     pub fn load(&self) -> Result<Ledger> {
         let path = self.path.display();

@@ -1,5 +1,6 @@
 //! The machine under a root path. Knows nothing of Kubernetes.
 
+pub mod agent_socket;
 pub mod cdi;
 pub mod device_nodes;
 pub mod driver_files;

@@ -34,6 +34,12 @@ impl Root {
         self.0 == Path::new("/")
     }
 
+    /// Also true in a container that has the host's PIDs and its root mounted here.
+    pub fn is_running_machine(&self) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        self.is_this_machine() || identity(&self.0) == identity("/proc/1/root".as_ref())
+    }
+
     /// A root within this one, such as a driver container's.
     pub fn nested(&self, path: &Path) -> Self {
         Self(self.local(path))

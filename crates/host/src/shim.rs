@@ -20,7 +20,12 @@ use gpuyard_core::{
 };
 use serde_json::json;
 
-use crate::{Root, engine::is_ours, programs};
+use crate::{
+    Root,
+    agent_socket::{self, Question},
+    engine::is_ours,
+    programs,
+};
 
 /// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
 /// before the agent does.
@@ -86,6 +91,15 @@ fn edit(root: &Root, config: &Path) -> Result<()> {
     };
 
     let had_hook = spec.strip_hook();
+    if let Some((pod_uid, container)) = spec.awaited_share()
+        && let Some(edits) = agent_socket::ask(
+            root,
+            &Question { pod_uid: pod_uid.into(), container: container.into() },
+        )?
+    {
+        spec.apply(&edits);
+        return root.write(std::path::absolute(config)?, &spec.0.to_string());
+    }
     let wish = Wish::from_env(&spec.env())
         .filter(|_| !(spec.is_in_a_pod() && root.exists(SERVED)))
         .transpose()?;

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: the figures in `docs/figures.md`.
 
 pub mod agent;
+mod packing;
 pub mod shim;
 
 use std::{process::Command, time::Duration};
@@ -13,6 +14,7 @@ use crate::run::Run;
 pub enum Bench {
     Agent,
     Shim,
+    Packing,
 }
 
 /// Runs one, or all.
@@ -21,6 +23,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
     all.filter(|&&bench| only.is_none_or(|only| only == bench)).try_for_each(|bench| match bench {
         Bench::Agent => agent::run(),
         Bench::Shim => shim::run(),
+        Bench::Packing => packing::run(),
     })
 }
 

@@ -122,6 +122,8 @@ impl Cluster {
             [("KUBECONFIG", "admin.conf"), ("HOME", "home")]
                 .map(|(name, path)| format!("{name}={}", dir.join(path).display())),
         );
+        // kubectl finds its plugins there.
+        command.arg(format!("PATH={}/bin:{}", dir.display(), init::PATH));
         command.arg("NO_PROXY=*").arg(dir.join("bin").join(program));
         command
     }
@@ -219,7 +221,6 @@ impl Lease {
             .arg(chart)
             .words(helm_options)
             .read()?;
-        step("waiting for the kubelets to report their GPUs");
         for node in self.plan.nodes.iter().filter(|node| !node.machine.gpus.is_empty()) {
             let whole =
                 node.machine.gpus.iter().filter(|gpu| gpu.mig_enabled != Some(true)).count();
@@ -227,6 +228,20 @@ impl Lease {
                 &format!("node/{}", node.name),
                 r"{.status.allocatable.nvidia\.com/gpu}",
                 &whole.to_string(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// As [`Self::install_chart`], with runtime edits allowed, and returns when shares can be scheduled too.
+    pub fn install_for_shares(&self, helm_options: &str) -> Result<()> {
+        self.install_chart(&format!("--set runtime.configure=true {helm_options}"))?;
+        for node in self.plan.nodes.iter().filter(|node| !node.machine.gpus.is_empty()) {
+            let cards = node.machine.gpus.len().to_string();
+            self.wait_until(
+                &format!("node/{}", node.name),
+                r"{.status.allocatable.aliyun\.com/gpu-count}",
+                &cards,
             )?;
         }
         Ok(())

@@ -9,8 +9,8 @@ use crate::{
 };
 
 pub fn run(keep: bool) -> Result<()> {
-    let cluster = Cluster::chosen()?.start(&Options::new(Containerd::V2, &["t4*2"]))?;
-    cluster.install_chart("")?;
+    let cluster = Cluster::chosen()?.start(&Options::new(Containerd::V2, &["t4*4"]))?;
+    cluster.install_for_shares("")?;
     let show = |words: &str| {
         println!("\n$ kubectl {words}");
         cluster.kubectl().words(words).current_dir(workspace()).run()
@@ -34,6 +34,20 @@ pub fn run(keep: bool) -> Result<()> {
         Ok(())
     })?;
     show(logs)?;
+
+    // One after the other, so that each kind gets a card to itself and the table is easy to read.
+    for app in ["half", "notebook"] {
+        show(&format!("apply -f examples/shared-gpu.yaml --selector app={app}"))?;
+        cluster.kubectl().words("rollout status --timeout 3m deployment").arg(app).read()?;
+    }
+    show("apply -f examples/too-large.yaml")?;
+    let reason = wait_for("the large pod to be refused", || {
+        let message = cluster.get("pod/too-large", "{.status.conditions[0].message}")?;
+        ensure!(message.contains("InsufficientResourceOnSingleGPU"), "it says {message:?}");
+        Ok(message)
+    })?;
+    println!("It stays Pending: {reason}");
+    show("gpuyard status")?;
 
     println!();
     if !keep {

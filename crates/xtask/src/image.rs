@@ -19,6 +19,8 @@ use crate::{
 };
 
 pub const AGENT: &str = concat!("gpuyard.local/gpuyard:", env!("CARGO_PKG_VERSION"));
+/// Under its upstream name, which the chart asks for.
+const SCHEDULER: &str = "registry.k8s.io/kube-scheduler:v1.34.3";
 pub const PAUSE: &str = "gpuyard.local/pause:dev";
 /// Has this machine's glibc, which on Debian and Ubuntu looks in the multiarch folder.
 pub const WORKLOAD: &str = "gpuyard.local/workload:dev";
@@ -67,7 +69,10 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
             image.put(format!("usr/bin/{name}"), Entry::Link("nvml-client"));
         }
     }
-    Ok(vec![agent(built)?, pause, debian, rhel])
+    let mut scheduler = Image::new(SCHEDULER, json!({}));
+    scheduler.add_own_glibc(built)?;
+    scheduler.copy("usr/local/bin/kube-scheduler", &tools::KUBERNETES.program("kube-scheduler")?)?;
+    Ok(vec![agent(built)?, scheduler, pause, debian, rhel])
 }
 
 impl Image {

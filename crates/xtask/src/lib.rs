@@ -26,6 +26,11 @@ pub fn target_dir() -> PathBuf {
     debug.and_then(Path::parent).map_or_else(|| workspace().join("target"), Path::to_owned)
 }
 
+/// Real captures and traces are not part of the project. `GPUYARD_DATA` names a folder of them.
+pub fn data_dir() -> PathBuf {
+    env::var_os("GPUYARD_DATA").map_or_else(|| workspace().join("../shared/data"), PathBuf::from)
+}
+
 /// Announces a step that may take a while.
 pub fn step(text: impl std::fmt::Display) {
     eprintln!("==> {text}");

@@ -120,7 +120,7 @@ fn run_on(cluster: &Cluster, task: ClusterTask) -> Result<()> {
     match task {
         ClusterTask::Up(options) => {
             let lease = cluster.start(&options)?;
-            lease.install_chart("")?;
+            lease.install_for_shares("")?;
             step("the cluster is up");
             lease.keep()
         }

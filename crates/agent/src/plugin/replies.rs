@@ -22,11 +22,13 @@ pub(super) fn device_list(state: &State) -> wire::DeviceList {
             .numa_node(gpu)
             .map(|id| wire::Topology { nodes: vec![wire::NumaNode { id: id.into() }] }),
     };
-    wire::DeviceList { devices: state.gpus().iter().map(device).collect() }
+    wire::DeviceList { devices: state.unshared().map(device).collect() }
 }
 
 pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selections {
-    let select = |wire::Choice { available, required, size }| {
+    let select = |wire::Choice { mut available, required, size }| {
+        // The kubelet may not have heard yet.
+        available.retain(|id| !state.ledger.is_shared(id));
         let size = usize::try_from(size).unwrap_or(0);
         let inventory = state.ledger.inventory.as_ref();
         // The kubelet tops up a short answer.
@@ -43,7 +45,7 @@ pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selectio
 pub(super) fn allocate(
     state: &State,
     staged: &Path,
-    selections: wire::Selections,
+    selections: &wire::Selections,
 ) -> Result<wire::Allocations, String> {
     let supply = state.supply.as_ref().ok_or("the driver has not been examined yet")?;
     let supply = supply.as_ref().map_err(ToString::to_string)?;
@@ -51,6 +53,9 @@ pub(super) fn allocate(
         let gpu = state.gpus().iter().find(|gpu| gpu.uuid == *id);
         let gpu =
             gpu.ok_or_else(|| format!("{id} is not on this node any more; recreate the pod"))?;
+        if state.ledger.is_shared(id) {
+            return Err(format!("{id} has just been shared; recreate the pod"));
+        }
         diagnose::offer(supply, gpu)
             .map(|_| Device { gpu, mig: None })
             .map_err(|finding| finding.to_string())

@@ -1,6 +1,6 @@
 //! The gRPC service that the kubelet dials.
 
-use std::{convert::Infallible, future, path::Path, sync::Arc};
+use std::{convert::Infallible, future, path::Path, sync::Arc, time::Instant};
 
 use gpuyard_api::kubelet::{Empty, device_plugin as wire};
 use tokio::sync::Notify;
@@ -41,15 +41,7 @@ impl Service {
                 })
                 .await
             }
-            wire::ALLOCATE => {
-                let allocate = |selections| {
-                    self.allocated.notify_one();
-                    self.shared
-                        .read(|state| replies::allocate(state, &self.staged, selections))
-                        .map_err(Status::failed_precondition)
-                };
-                unary(request, allocate).await
-            }
+            wire::ALLOCATE => unary(request, |selections| self.allocate(&selections)).await,
             wire::LIST_AND_WATCH => {
                 let lists = tower::service_fn(|_: Request<Empty>| {
                     future::ready(Ok(Response::new(self.lists())))
@@ -60,8 +52,21 @@ impl Service {
         })
     }
 
+    fn allocate(&self, selections: &wire::Selections) -> Result<wire::Allocations, Status> {
+        let reply = self.shared.read(|state| replies::allocate(state, &self.staged, selections));
+        let reply = reply.map_err(Status::failed_precondition)?;
+        // Before the reply, so that no share takes these cards.
+        let ids = selections.containers.iter().flat_map(|selection| &selection.ids);
+        self.shared.update(|state| {
+            state.just_allocated.extend(ids.map(|id| (id.clone(), Instant::now())))
+        });
+        self.allocated.notify_one();
+        Ok(reply)
+    }
+
     /// Only changes, since each list makes the kubelet rewrite its checkpoint.
     fn lists(&self) -> impl Stream<Item = Result<wire::DeviceList, Status>> + use<> {
+        self.shared.update(|state| state.is_registered = true);
         let (mut last, guard) = (None, NotifyOnDrop(self.hung_up.clone()));
         WatchStream::new(self.shared.subscribe()).filter_map(move |state| {
             let _owned_by_the_stream = &guard;

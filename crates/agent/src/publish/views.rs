@@ -2,16 +2,16 @@
 
 use gpuyard_api::{
     DRIVER_CONDITION,
-    gpu_node::{Card, GpuNodeStatus},
+    gpu_node::{Card, GpuNodeStatus, SharingStatus},
 };
-use gpuyard_core::gpu::Gpu;
+use gpuyard_core::{cause::Severity, gpu::Gpu};
 use k8s_openapi::{
     api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
 
 use crate::state::State;
 
-pub(super) fn status(state: &State) -> GpuNodeStatus {
+pub(super) fn status(state: &State, pod_uid: &str) -> GpuNodeStatus {
     let card = |gpu: &Gpu| Card {
         index: gpu.index,
         uuid: gpu.uuid.clone(),
@@ -28,6 +28,10 @@ pub(super) fn status(state: &State) -> GpuNodeStatus {
         driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
         cuda_version: inventory.and_then(|inventory| inventory.cuda_version.clone()),
         offered: state.gpus().iter().filter_map(|gpu| state.offer(gpu)).count() as u32,
+        sharing: state
+            .sharing()
+            .and_then(Result::ok)
+            .map(|via| SharingStatus { via, agent: pod_uid.into() }),
         cards: state.gpus().iter().map(card).collect(),
         grants: state.ledger.grants.clone(),
         findings: state.findings(),
@@ -40,7 +44,12 @@ pub(super) fn changed_condition(
     current: Option<&NodeCondition>,
     now: Timestamp,
 ) -> Option<NodeCondition> {
-    let mut sentences: Vec<_> = state.findings().iter().map(ToString::to_string).collect();
+    let mut sentences: Vec<_> = state
+        .findings()
+        .iter()
+        .filter(|finding| finding.severity != Severity::Info)
+        .map(ToString::to_string)
+        .collect();
     let (status, reason) = match state.supply.as_ref()? {
         Ok(supply) => {
             sentences.insert(

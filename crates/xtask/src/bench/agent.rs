@@ -31,7 +31,7 @@ pub(super) fn run() -> Result<()> {
     let options =
         Options { profile: Profile::Dist, ..Options::new(Containerd::V2, &["h100*8", "none"]) };
     let cluster = Cluster::named("bench")?.start(&options)?;
-    cluster.install_chart("")?;
+    cluster.install_chart("--set controller.enabled=false")?;
     let measure = |node: &str| {
         let mut command = cluster.xtask_on(node)?;
         command.arg("bench-agent");

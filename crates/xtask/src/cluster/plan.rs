@@ -119,7 +119,9 @@ impl Plan {
             Vec::from_iter((!on_path("iptables")).then(|| tools::IPTABLES.fetch()).transpose()?);
 
         let built = build(options.profile)?;
-        programs.insert("gpuyard".into(), built.gpuyard.clone());
+        for name in ["gpuyard", "kubectl-gpuyard", "kubectl-inspect-gpushare"] {
+            programs.insert(name.into(), built.gpuyard.clone());
+        }
         step("building the images");
         fs::create_dir_all(scratch)?;
         let (images, lease) = (scratch.join("images.tar"), scratch.join("plan.json"));

@@ -190,7 +190,7 @@ fn through_the_shim(name: &str, containerd: Containerd) -> Result<Lease> {
     cluster.delete("pods --all")?;
 
     node(&cluster, "gpuyard runtime configure --engine containerd --set-as-default --restart")?;
-    cluster.install_chart("")?;
+    cluster.install_chart("--set controller.enabled=false")?;
     cluster.apply(&asking("greedy", 0, "all"))?;
     cluster.run_pod(&asking("granted", 1, "all"))?;
     cluster.running("greedy")?;

@@ -5,5 +5,7 @@
 mod engines;
 mod harness;
 mod node_life;
+mod requests;
+mod shares;
 mod support;
 mod whole_gpus;

@@ -18,7 +18,7 @@ fn a_node_is_described_and_heals() -> Result<()> {
     cluster.apply(&json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "nvidia" }, "handler": "nvidia" }))?;
     cluster.kubectl().words("taint node node2 special=yes:NoExecute").read()?;
     // On the libraries' own file system, so that they are staged by hard link.
-    cluster.install_chart("--set stateDir=/usr/local/state")?;
+    cluster.install_chart("--set stateDir=/usr/local/state,controller.enabled=false")?;
     assert_eq!(cluster.get("runtimeclass/nvidia", "{.handler}")?, "nvidia");
     assert_eq!(
         cluster.on_node("node1", "stat -c %h /usr/local/state/driver/lib64/libcuda.so.1")?,
@@ -110,13 +110,7 @@ fn extra_devices_follow_the_policy(cluster: &Cluster) -> Result<()> {
     assert_eq!(cluster.in_pod("plain", extras)?, "");
     cluster.delete("pods --all")?;
 
-    let set = |list| {
-        cluster
-            .kubectl()
-            .words("patch gpupolicy default --type merge --patch")
-            .arg(json!({ "spec": { "extraDevices": list } }).to_string())
-            .read()
-    };
+    let set = |list| cluster.set_policy(json!({ "extraDevices": list }));
     assert!(set(json!(["ethernet"])).is_err());
     set(json!(["infiniband", "imex", "gdrcopy"]))?;
     cluster.wait_until(

@@ -10,6 +10,9 @@ use xtask::{
 
 pub(crate) const ALLOCATABLE: &str = r"{.status.allocatable.nvidia\.com/gpu}";
 
+pub(crate) const AGENTS: &str =
+    "--namespace gpuyard pod --selector app.kubernetes.io/component=agent";
+
 /// A sleeping pod with a read-only root and a writable `/tmp`.
 pub(crate) fn pod(name: &str, gpus: u32) -> Value {
     let limits = if gpus == 0 { json!({}) } else { json!({ "nvidia.com/gpu": gpus }) };
@@ -30,6 +33,44 @@ pub(crate) fn pod(name: &str, gpus: u32) -> Value {
     })
 }
 
+/// As [`pod`], with these limits. It logs its cards when it starts.
+pub(crate) fn pod_with(name: &str, limits: Value) -> Value {
+    let mut pod = pod(name, 0);
+    container(&mut pod)["resources"]["limits"] = limits;
+    container(&mut pod)["command"][2] =
+        "nvidia-smi -L; trap exit TERM; sleep 2147483647 & wait".into();
+    pod
+}
+
+pub(crate) fn list(items: impl IntoIterator<Item = Value>) -> Value {
+    json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter(items) })
+}
+
+/// A workload of that kind around the pod.
+pub(crate) fn workload(kind: &str, pod: &Value) -> Value {
+    let (name, labels) = (&pod["metadata"]["name"], &pod["metadata"]["labels"]);
+    let mut template = json!({ "metadata": { "labels": labels }, "spec": pod["spec"] });
+    if kind.ends_with("Job") {
+        template["spec"]["restartPolicy"] = "Never".into();
+    }
+    let (version, key, body) = match kind {
+        "PodTemplate" => ("v1", "template", template),
+        "ReplicationController" => ("v1", "spec", json!({ "template": template })),
+        "Job" => ("batch/v1", "spec", json!({ "backoffLimit": 0, "template": template })),
+        "CronJob" => (
+            "batch/v1",
+            "spec",
+            json!({ "schedule": "@yearly", "jobTemplate": { "spec": { "template": template } } }),
+        ),
+        _ => (
+            "apps/v1",
+            "spec",
+            json!({ "selector": { "matchLabels": labels }, "template": template }),
+        ),
+    };
+    json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name }, key: body })
+}
+
 pub(crate) fn container(pod: &mut Value) -> &mut Value {
     &mut pod["spec"]["containers"][0]
 }
@@ -45,6 +86,8 @@ pub(crate) trait Steps {
     /// The UUIDs that NVML shows in the pod.
     fn cards_of(&self, pod: &str) -> Result<Vec<String>>;
     fn json(&self, object: &str) -> Result<Value>;
+    /// Merges into the GpuPolicy's spec.
+    fn set_policy(&self, spec: Value) -> Result<()>;
     /// Waits for the driver's condition on node1 to have that reason, and returns its message.
     fn condition(&self, reason: &str) -> Result<String>;
 }
@@ -86,6 +129,14 @@ impl Steps for Cluster {
 
     fn json(&self, object: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.kubectl().words("get --output json").words(object).read()?)?)
+    }
+
+    fn set_policy(&self, spec: Value) -> Result<()> {
+        self.kubectl()
+            .words("patch gpupolicy default --type merge --patch")
+            .arg(json!({ "spec": spec }).to_string())
+            .read()
+            .map(drop)
     }
 
     fn condition(&self, reason: &str) -> Result<String> {

@@ -9,7 +9,7 @@ use xtask::{
     run::{Run, wait_for},
 };
 
-use crate::support::{ALLOCATABLE, Steps, container, eventually, pod};
+use crate::support::{AGENTS, ALLOCATABLE, Steps, container, eventually, pod};
 
 #[test]
 fn on_containerd_1_6() -> Result<()> {
@@ -29,6 +29,17 @@ fn story(name: &str, containerd: Containerd, version: &str) -> Result<()> {
             .get("node/node1", "{.status.nodeInfo.containerRuntimeVersion}")?
             .starts_with(version)
     );
+
+    // Whole GPUs need no controller, and a node that cannot share says why.
+    cluster.kubectl().words("--namespace gpuyard scale deployment --all --replicas 0").read()?;
+    let (via, cause) =
+        if containerd == Containerd::V2 { ("NRI", "") } else { ("", "sharing-unavailable") };
+    cluster.wait_until(
+        "gpunode/node1",
+        "{.status.sharing.via},{.status.findings[*].cause}",
+        &format!("{via},{cause}"),
+    )?;
+    cluster.on_node("node1", "! grep gpuyard/1 /etc/containerd/config.toml")?;
 
     two_pods_get_different_cards(&cluster)?;
     libraries_are_found_and_linked(&cluster, "debian", "/usr/lib/x86_64-linux-gnu")?;
@@ -121,7 +132,7 @@ fn restarts_leave_pods_alone(cluster: &Cluster) -> Result<()> {
     eventually("2 registrations", || {
         Ok(format!("{} registrations", log()?.matches("serving nvidia.com/gpu").count()))
     })?;
-    cluster.delete("--namespace gpuyard pod --all")?;
+    cluster.delete(AGENTS)?;
     eventually("serving nvidia.com/gpu", log)?;
 
     cluster.wait_until("node/node1", ALLOCATABLE, "2")?;

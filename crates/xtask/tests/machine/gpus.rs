@@ -33,8 +33,8 @@ fn lists_cards_in_every_layout() {
 #[test]
 fn prints_a_table() {
     let table = String::from_utf8(Sim::new("p4", Layout::Ubuntu).gpuyard("gpus").stdout).unwrap();
-    let expected = "INDEX   NAME       MEMORY     MINOR   PCI            UUID\n\
-                    0       Tesla P4   7680 MiB   0       0000:1a:00.0   GPU-";
+    let expected = "INDEX   NAME       MEMORY     RESERVED   GRANTED   FREE       MINOR   PCI            UUID\n\
+                    0       Tesla P4   7680 MiB   73 MiB     0 MiB     7607 MiB   0       0000:1a:00.0   GPU-";
     assert!(table.starts_with(expected), "{table}");
 }
 

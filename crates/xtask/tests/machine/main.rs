@@ -69,11 +69,8 @@ impl Sim {
     }
 }
 
-/// Real captures are not part of the project. `GPUYARD_DATA` names a folder of them.
 fn real_data(folder: &str) -> Option<Vec<PathBuf>> {
-    let data = std::env::var_os("GPUYARD_DATA")
-        .map_or_else(|| xtask::workspace().join("../shared/data"), PathBuf::from);
-    let entries = fs::read_dir(data.join(folder))
+    let entries = fs::read_dir(xtask::data_dir().join(folder))
         .inspect_err(|_| eprintln!("skipped: there is no real data in {folder}"));
     Some(entries.ok()?.map(|entry| entry.unwrap().path()).collect())
 }

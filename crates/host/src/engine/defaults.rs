@@ -1,5 +1,4 @@
-//! NVIDIA's runtime as the default gives every GPU to any pod whose image sets
-//! `NVIDIA_VISIBLE_DEVICES=all`, as CUDA images do.
+//! Which program runs the pods that name no runtime.
 
 use std::path::{Path, PathBuf};
 
@@ -8,11 +7,11 @@ use gpuyard_core::engine::{NVIDIA_SHIM, containerd, crio, docker, toml::TomlFile
 use super::{files, install};
 use crate::{Root, programs};
 
-/// The evidence, if that is so here.
-pub fn leftover_default_runtime(root: &Root) -> Option<String> {
+/// Each engine's, with the file that names it.
+fn default_programs(root: &Root) -> impl Iterator<Item = (PathBuf, String)> {
     let owned = |(file, program): (&TomlFile, &str)| (file.path.clone(), program.to_owned());
     let containerd =
-        files::CONTAINERD_IN_USE.iter().filter(|path| root.exists(path)).filter_map(|path| {
+        files::CONTAINERD_IN_USE.iter().filter(|path| root.exists(path)).filter_map(move |path| {
             containerd::Config::new(&files::containerd(root, path.as_ref(), false).ok()?)
                 .default_program()
                 .map(owned)
@@ -20,7 +19,26 @@ pub fn leftover_default_runtime(root: &Root) -> Option<String> {
     let crio = files::open_all(root, &files::crio(root))
         .ok()
         .and_then(|files| crio::default_program(&files).map(owned));
-    let mut defaults = containerd.chain(crio).chain(docker_default(root));
+    containerd.chain(crio)
+}
+
+fn is_shim(root: &Root, program: &Path) -> bool {
+    let path = if program.is_absolute() {
+        Some(program.to_owned())
+    } else {
+        program.to_str().and_then(|name| programs::find(root, name))
+    };
+    path.is_some_and(|path| root.exists(&path) && install::is_ours(root, &path))
+}
+
+pub fn default_is_shim(root: &Root) -> bool {
+    default_programs(root).any(|(_, program)| is_shim(root, program.as_ref()))
+}
+
+/// NVIDIA's runtime as the default gives every GPU to any pod whose image sets
+/// `NVIDIA_VISIBLE_DEVICES=all`, as CUDA images do. Returns the evidence, if that is so here.
+pub fn leftover_default_runtime(root: &Root) -> Option<String> {
+    let mut defaults = default_programs(root).chain(docker_default(root));
     let (config, program) =
         defaults.find(|(_, program)| obeys_variables(root, program.as_ref()))?;
     Some(format!(
@@ -37,15 +55,15 @@ fn docker_default(root: &Root) -> Option<(PathBuf, String)> {
 }
 
 fn obeys_variables(root: &Root, program: &Path) -> bool {
-    let Some(name) = program
+    let is_nvidias = program
         .file_name()
         .and_then(|name| name.to_str())
-        .filter(|name| name.starts_with(NVIDIA_SHIM))
-    else {
-        return false;
-    };
-    let path =
-        if program.is_absolute() { Some(program.to_owned()) } else { programs::find(root, name) };
+        .is_some_and(|name| name.starts_with(NVIDIA_SHIM));
+    is_nvidias && !is_shim(root, program) && !is_hardened(root, program)
+}
+
+/// Whether NVIDIA's runtime has been told not to trust containers' variables.
+pub(super) fn is_hardened(root: &Root, program: &Path) -> bool {
     // The GPU Operator keeps the settings beside the program.
     let settings = [program.with_file_name(".config"), "/etc".into()]
         .map(|base| base.join("nvidia-container-runtime/config.toml"));
@@ -53,10 +71,9 @@ fn obeys_variables(root: &Root, program: &Path) -> bool {
         .iter()
         .find(|path| root.exists(path))
         .and_then(|path| files::open(root, path).ok());
-    let accepts = settings.and_then(|file| {
+    settings.and_then(|file| {
         file.get(&["accept-nvidia-visible-devices-envvar-when-unprivileged"])?.as_bool()
-    });
-    !path.is_some_and(|path| install::is_ours(root, &path)) && accepts.unwrap_or(true)
+    }) == Some(false)
 }
 
 #[cfg(test)]

@@ -1,0 +1,132 @@
+{{- if include "gpuyard.shares" . }}
+{{- $name := include "gpuyard.controller.name" . }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+data:
+  scheduler.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    leaderElection:
+      resourceNamespace: {{ .Release.Namespace | quote }}
+      resourceName: {{ $name }}
+    percentageOfNodesToScore: 100
+    podMaxBackoffSeconds: 1
+    profiles:
+      - schedulerName: gpuyard
+        # These would spread what the extender packs. What a pod itself prefers still counts.
+        plugins:
+          score:
+            disabled:
+              - name: NodeResourcesFit
+              - name: NodeResourcesBalancedAllocation
+              - name: ImageLocality
+        pluginConfig:
+          - name: PodTopologySpread
+            args:
+              defaultingType: List
+    extenders:
+      - urlPrefix: http://127.0.0.1:8080
+        filterVerb: filter
+        prioritizeVerb: prioritize
+        preemptVerb: preempt
+        bindVerb: bind
+        weight: 1
+        nodeCacheCapable: true
+        httpTimeout: 30s
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+    app.kubernetes.io/component: controller
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels: {{- include "gpuyard.selector" . | nindent 6 }}
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels: {{- include "gpuyard.labels" . | nindent 8 }}
+        app.kubernetes.io/component: controller
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: {{ .Values.controller.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.controller.nodeSelector | toJson }}
+      tolerations: {{ toJson .Values.controller.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "gpuyard.selector" . | nindent 14 }}
+              app.kubernetes.io/component: controller
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: controller
+          image: {{ include "gpuyard.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - controller
+            - --name={{ $name }}
+            {{- if .Values.controller.gpushareRoutes }}
+            - --gpushare-routes
+            {{- end }}
+          ports:
+            - name: webhook
+              containerPort: 8443
+          readinessProbe:
+            tcpSocket:
+              port: webhook
+            periodSeconds: 2
+          resources: {{ toJson .Values.controller.resources }}
+          securityContext: &unprivileged
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
+        - name: scheduler
+          {{- $tag := .Values.scheduler.image.tag | default (regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) }}
+          image: {{ printf "%s:%s" .Values.scheduler.image.repository $tag | quote }}
+          command: [kube-scheduler, --config=/etc/gpuyard/scheduler.yaml, --secure-port=0]
+          resources: {{ toJson .Values.scheduler.resources }}
+          securityContext: *unprivileged
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: config
+              mountPath: /etc/gpuyard
+      volumes:
+        - name: config
+          configMap:
+            name: {{ $name }}
+{{- if .Values.controller.gpushareRoutes }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-gpushare
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+spec:
+  type: NodePort
+  # A pod's filter and bind must reach the same replica, which holds its reservation.
+  sessionAffinity: ClientIP
+  selector: {{- include "gpuyard.selector" . | nindent 4 }}
+    app.kubernetes.io/component: controller
+  ports:
+    - port: 12345
+      nodePort: 32766
+{{- end }}
+{{- end }}

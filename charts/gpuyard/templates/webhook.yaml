@@ -1,0 +1,63 @@
+{{- if include "gpuyard.shares" . }}
+{{- $name := include "gpuyard.controller.name" . }}
+{{- $dialects := "k.matches('^(gpuyard[.]io/gpu-|aliyun[.]com/gpu-mem$|volcano[.]sh/gpu-(mem[.]|core[.])|nvidia[.]com/gpu(mem|cores))')" }}
+{{- $fraction := "!quantity(m[k]).isInteger() || (request.kind.kind == 'Pod' && quantity(m[k]).isGreaterThan(quantity('1G')))" }}
+{{- /*
+Only what cannot do without the webhook depends on it: fractions, and Pods with a share. The rest it
+sees if it is up: templates, to refuse nonsense early, and whole-GPU Pods, for the policy's switch.
+*/}}
+{{- $needed := printf "k == 'nvidia.com/gpu' ? %s : request.kind.kind == 'Pod' && %s" $fraction $dialects }}
+{{- $optional := printf "request.kind.kind == 'Pod' ? k == 'nvidia.com/gpu' : %s" $dialects }}
+# The controller fills it.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "gpuyard.selector" . | nindent 4 }}
+    app.kubernetes.io/component: controller
+  ports:
+    - port: 443
+      targetPort: webhook
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: {{ $name }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+webhooks:
+{{- range list (list "shares" "Fail" 10 $needed) (list "others" "Ignore" 2 $optional) }}
+  - name: {{ index . 0 }}.gpuyard.io
+    failurePolicy: {{ index . 1 }}
+    timeoutSeconds: {{ index . 2 }}
+    matchConditions:
+      - name: asks-for-it
+        expression: {{ include "gpuyard.anyResource" (index . 3) | toJson }}
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # Another webhook may add a sidecar with a share.
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service:
+        name: {{ $name }}
+        namespace: {{ $.Release.Namespace | quote }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+      - apiGroups: ["", apps, batch]
+        apiVersions: [v1]
+        resources: [podtemplates, replicationcontrollers, deployments, replicasets, statefulsets, daemonsets, jobs, cronjobs]
+        operations: [CREATE, UPDATE]
+{{- end }}
+{{- end }}

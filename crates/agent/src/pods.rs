@@ -1,0 +1,44 @@
+//! Follows this node's pods, whose limits are what shares are granted by.
+
+use std::{convert::Infallible, pin::pin};
+
+use futures::StreamExt;
+use gpuyard_api::pod::{LIVE, Pod};
+use kube::{
+    Api, Client,
+    runtime::{WatchStreamExt, reflector, watcher},
+};
+
+use crate::{
+    Config,
+    state::{Resident, Shared},
+};
+
+pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> Infallible {
+    let (store, writer) = reflector::store::<Pod>();
+    let selection =
+        watcher::Config::default().fields(&format!("spec.nodeName={},{LIVE}", config.node_name));
+    let events = watcher(Api::all(client), selection)
+        .default_backoff()
+        .modify(|pod: &mut Pod| pod.metadata.managed_fields = None);
+    let mut events = pin!(events.reflect(writer));
+    loop {
+        match events.next().await {
+            // Half a list would end the grants of the other half.
+            Some(Ok(watcher::Event::Init | watcher::Event::InitApply(_))) => {}
+            Some(Ok(_)) => {
+                let mut pods = store.state();
+                pods.sort_by_key(|pod| {
+                    (pod.metadata.creation_timestamp.clone(), pod.metadata.uid.clone())
+                });
+                let residents = pods.iter().map(|pod| Resident {
+                    tenant: pod.tenant(),
+                    is_pending: pod.status.phase == "Pending",
+                });
+                shared.update(|state| state.residents = Some(residents.collect()));
+            }
+            Some(Err(error)) => tracing::warn!("cannot watch this node's pods: {error}"),
+            None => return std::future::pending().await,
+        }
+    }
+}

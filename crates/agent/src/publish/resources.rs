@@ -1,0 +1,109 @@
+//! The Node's extended resources. Capacity and allocatable go in one write, or the second lags by 10 s.
+
+use gpuyard_api::GPU_RESOURCE;
+use gpuyard_core::{
+    ledger::Offer,
+    share::{self, quantity},
+};
+use k8s_openapi::api::core::v1::Node;
+use serde_json::{Value, json};
+
+use crate::state::State;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct WholeCards {
+    listed: u64,
+    healthy: u64,
+}
+
+impl WholeCards {
+    /// Nothing while the kubelet does not hear us, since it would fail the pods that came.
+    pub(super) fn of(state: &State) -> Option<Self> {
+        let healthy = state.unshared().filter(|gpu| state.offer(gpu).is_some()).count() as u64;
+        state.is_registered.then_some(Self { listed: state.unshared().count() as u64, healthy })
+    }
+}
+
+/// A merge patch of the Node's status, if one is due.
+pub(super) fn patch(
+    state: &State,
+    node: &Node,
+    whole: Option<WholeCards>,
+    before: Option<WholeCards>,
+) -> Option<Value> {
+    let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+    let current = |name: &str| Some(quantity::milli(&allocatable?.get(name)?.0)? / 1000);
+    let mut patch = Value::Null;
+    let mut set = |name: &str, capacity: Option<u64>, allocatable: Option<u64>| {
+        for (list, amount) in [("capacity", capacity), ("allocatable", allocatable)] {
+            patch[list][name] = json!(amount.map(|amount| amount.to_string()));
+        }
+    };
+
+    // The kubelet says the same up to 10 s later, so this speaks only at a change. The controller
+    // lowers the count ahead of a share, and a withdrawal must not raise it again.
+    if let Some(whole) = whole.filter(|_| whole != before) {
+        let is_withdrawal = before.is_some_and(|before| whole.healthy < before.healthy);
+        let healthy = current(GPU_RESOURCE)
+            .filter(|_| is_withdrawal)
+            .map_or(whole.healthy, |current| current.min(whole.healthy));
+        set(GPU_RESOURCE, Some(whole.listed), Some(healthy));
+    }
+
+    // A kubelet that restarts fails running pods if a total is 0 or has shrunk, but not if it is absent.
+    let has_shares = state.ledger.grants.iter().any(|grant| grant.kind == Offer::Shared);
+    for (name, total) in
+        share::node::totals(state.gpus(), state.ledger.policy.sharing.gpushare_unit)
+    {
+        let wanted = match state.sharing() {
+            Some(Ok(_)) if has_shares => Some(total.max(current(name).unwrap_or(0))),
+            Some(Ok(_)) => Some(total),
+            Some(Err(_)) if !has_shares => None,
+            _ => current(name),
+        };
+        let wanted = wanted.filter(|&total| total > 0);
+        if wanted != current(name) {
+            set(name, wanted, wanted);
+        }
+    }
+    (!patch.is_null()).then_some(patch)
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuyard_api::gpu_node::Via;
+
+    use super::*;
+
+    fn node(allocatable: Value) -> Node {
+        serde_json::from_value(json!({ "status": { "allocatable": allocatable } })).unwrap()
+    }
+
+    #[test]
+    fn a_total_never_shrinks_under_running_shares() {
+        let mut state = State::default();
+        (state.is_selected, state.via) = (Some(true), Some(Ok(Via::Nri)));
+        let node = node(json!({ share::MILLI: "2k" }));
+        assert_eq!(
+            patch(&state, &node, None, None).unwrap()["allocatable"],
+            json!({ share::MILLI: null })
+        );
+
+        let grant = json!({ "card": "lost", "kind": "Shared", "namespace": "", "pod": "", "container": "" });
+        state.ledger.grants = vec![serde_json::from_value(grant).unwrap()];
+        assert_eq!(patch(&state, &node, None, None), None);
+    }
+
+    #[test]
+    fn a_withdrawal_keeps_the_controllers_lower_count() {
+        let cards = |count| Some(WholeCards { listed: count, healthy: count });
+        let written = |now, before| {
+            patch(&State::default(), &node(json!({ GPU_RESOURCE: "1" })), cards(now), cards(before))
+                .map(|patch| patch["allocatable"][GPU_RESOURCE].clone())
+        };
+        assert_eq!(
+            [written(2, 3), written(3, 2), written(2, 2)],
+            [Some(json!("1")), Some(json!("3")), None]
+        );
+    }
+}

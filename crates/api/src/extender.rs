@@ -1,0 +1,68 @@
+//! What kube-scheduler sends an extender that is `nodeCacheCapable`, and expects back.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::pod::Pod;
+
+/// For filter and prioritize.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Candidates {
+    pub pod: Pod,
+    pub node_names: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Filtered {
+    pub node_names: Vec<String>,
+    pub failed_nodes: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Priority {
+    pub host: String,
+    pub score: u8,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Binding {
+    pub pod_name: String,
+    pub pod_namespace: String,
+    #[serde(rename = "PodUID")]
+    pub pod_uid: String,
+    pub node: String,
+}
+
+/// The reply to bind, and to anything that fails.
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Outcome {
+    pub error: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Preemption {
+    #[serde(skip_serializing)]
+    pub pod: Pod,
+    pub node_name_to_meta_victims: BTreeMap<String, Victims>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Victims {
+    #[serde(rename = "Pods")]
+    pub pods: Option<Vec<Victim>>,
+    #[serde(rename = "NumPDBViolations")]
+    pub budget_violations: i64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Victim {
+    #[serde(rename = "UID")]
+    pub uid: String,
+}

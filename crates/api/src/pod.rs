@@ -1,0 +1,62 @@
+//! A Pod, with only the fields that placement reads. There can be a hundred thousand of them.
+
+use gpuyard_core::{placement::books::Tenant, share::pod::PodSpec};
+use k8s_openapi::{api::core::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::{Resource, ResourceExt};
+use serde::Deserialize;
+
+use crate::PLAN_ANNOTATION;
+
+/// The field selector of pods that have not ended.
+pub const LIVE: &str = "status.phase!=Succeeded,status.phase!=Failed";
+
+#[derive(Debug, Clone, Default, Resource, Deserialize)]
+#[resource(inherit = v1::Pod)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: ObjectMeta,
+    pub spec: PodSpec,
+    pub status: Status,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub phase: String,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Pod {
+    pub fn tenant(&self) -> Tenant {
+        let (demand, containers) = self.spec.demand(self.annotations());
+        let plan = self
+            .annotations()
+            .get(PLAN_ANNOTATION)
+            .and_then(|text| serde_json::from_str(text).ok());
+        let (uid, namespace) =
+            (self.uid().unwrap_or_default(), self.namespace().unwrap_or_default());
+        Tenant {
+            uid,
+            namespace,
+            name: self.name_any(),
+            demand,
+            containers,
+            plan: plan.unwrap_or_default(),
+        }
+    }
+
+    pub fn condition(&self, name: &str) -> Option<bool> {
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.r#type == name)
+            .map(|condition| condition.status == "True")
+    }
+}

@@ -1,0 +1,179 @@
+//! Makes and renews the webhook's certificate.
+//!
+//! The Secret holds three self-signed ones, and the API server trusts them all: the one being served,
+//! its successor and its predecessor. So a renewal never has a moment in which either side is behind.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use k8s_openapi::{
+    ByteString,
+    api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret},
+    jiff::{SignedDuration, Timestamp, tz::TimeZone},
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
+
+use crate::watch::follow;
+
+const KEY: &str = "certificates.json";
+const FORMAT: u32 = 1;
+const DAY: SignedDuration = SignedDuration::from_hours(24);
+const RENEW_AFTER_DAYS: i32 = 90;
+const VALID_FOR_DAYS: i32 = 365;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Pair {
+    certificate: String,
+    key: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    /// When `next` was made.
+    renewed: Timestamp,
+    previous: String,
+    current: Pair,
+    next: Pair,
+}
+
+impl Pair {
+    fn new(host: &str, now: Timestamp) -> Result<Self> {
+        let date = |time: Timestamp| {
+            let date = time.to_zoned(TimeZone::UTC).date();
+            rcgen::date_time_ymd(date.year().into(), date.month() as u8, date.day() as u8)
+        };
+        let (mut params, key) =
+            (rcgen::CertificateParams::new([host.to_owned()])?, rcgen::KeyPair::generate()?);
+        // A day early, for clocks that differ.
+        (params.not_before, params.not_after) = (date(now - DAY), date(now + DAY * VALID_FOR_DAYS));
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    }
+
+    fn acceptor(&self) -> Result<TlsAcceptor> {
+        let (certificate, key) = (
+            CertificateDer::from_pem_slice(self.certificate.as_bytes())?,
+            PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
+        );
+        #[expect(deprecated, reason = "kube uses ring too, and the alternative brings a second TLS library")]
+        let config = ServerConfig::builder_with_provider(ring::default_provider().into())
+            .with_safe_default_protocol_versions()?;
+        Ok(Arc::new(config.with_no_client_auth().with_single_cert(vec![certificate], key)?).into())
+    }
+}
+
+/// What the Secret should hold now.
+fn renew(stored: Option<Stored>, host: &str, now: Timestamp) -> Result<Stored> {
+    let age = |stored: &Stored| now.duration_since(stored.renewed);
+    let (previous, current) = match stored {
+        Some(stored) if age(&stored) < DAY * RENEW_AFTER_DAYS => return Ok(stored),
+        Some(stored) if age(&stored) < DAY * (VALID_FOR_DAYS - 2 * RENEW_AFTER_DAYS) => {
+            (stored.current.certificate, stored.next)
+        }
+        // The first start, or one after a very long time.
+        _ => (String::new(), Pair::new(host, now)?),
+    };
+    Ok(Stored { version: FORMAT, renewed: now, previous, current, next: Pair::new(host, now)? })
+}
+
+/// The chart makes the Secret and the webhook's configuration, without these contents.
+pub(crate) async fn keep(
+    client: Client,
+    name: &str,
+    identity: watch::Sender<Option<TlsAcceptor>>,
+) -> Infallible {
+    let host = format!("{name}.{}.svc", client.default_namespace());
+    let (secrets, webhooks) = (Api::default_namespaced(client.clone()), Api::all(client));
+    let (named, changed) = (format!("metadata.name={name}"), Notify::new());
+    let reconcile_for_ever = async {
+        loop {
+            let outcome = reconcile(&secrets, &webhooks, name, &host)
+                .await
+                .map(|acceptor| identity.send_replace(Some(acceptor)));
+            let again_in = outcome
+                .inspect_err(|error| {
+                    tracing::warn!("cannot keep the webhook's certificate: {error:#}")
+                })
+                .map_or(1, |_| 3600);
+            _ = timeout(Duration::from_secs(again_in), changed.notified()).await;
+        }
+    };
+    tokio::select! {
+        never = reconcile_for_ever => never,
+        never = follow(secrets.clone(), &named, Secret::name_any, |_| changed.notify_one()) => never,
+        never = follow(webhooks.clone(), &named, MutatingWebhookConfiguration::name_any, |_| changed.notify_one()) => never,
+    }
+}
+
+/// Both writes are conditional, so of two replicas one wins and the other reads its result.
+async fn reconcile(
+    secrets: &Api<Secret>,
+    webhooks: &Api<MutatingWebhookConfiguration>,
+    name: &str,
+    host: &str,
+) -> Result<TlsAcceptor> {
+    let secret =
+        secrets.get(name).await.context("cannot read its Secret; `helm upgrade` makes it again")?;
+    let found: Option<Stored> =
+        secret.data.as_ref().and_then(|data| serde_json::from_slice(&data.get(KEY)?.0).ok());
+    let stored = renew(found.clone(), host, Timestamp::now())?;
+    if found.as_ref() != Some(&stored) {
+        let patch = json!({ "metadata": { "resourceVersion": secret.resource_version() }, "data": { KEY: ByteString(serde_json::to_vec(&stored)?) } });
+        secrets.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        tracing::info!("renewed the webhook's certificate");
+    }
+
+    let bundle = ByteString(
+        [&*stored.previous, &stored.current.certificate, &stored.next.certificate].concat().into(),
+    );
+    let configuration = webhooks.get(name).await?;
+    let stale = configuration
+        .webhooks
+        .iter()
+        .flatten()
+        .filter(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&bundle));
+    let stale: Vec<_> = stale
+        .map(|webhook| json!({ "name": webhook.name, "clientConfig": { "caBundle": bundle } }))
+        .collect();
+    if !stale.is_empty() {
+        let patch = json!({ "metadata": { "resourceVersion": configuration.resource_version() }, "webhooks": stale });
+        webhooks.patch(name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+    }
+    stored.current.acceptor()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_renewal_serves_only_what_was_trusted_before() {
+        let after = |stored: &Stored, days: i32| {
+            renew(Some(stored.clone()), "host", stored.renewed + DAY * days).unwrap()
+        };
+        let first = renew(None, "host", Timestamp::now()).unwrap();
+        assert_eq!(after(&first, 89), first);
+
+        let second = after(&first, 90);
+        assert_eq!((&second.previous, &second.current), (&first.current.certificate, &first.next));
+        assert_ne!(after(&first, 400).current, first.next, "it has expired");
+        second.current.acceptor().unwrap();
+    }
+}

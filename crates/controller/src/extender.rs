@@ -1,0 +1,164 @@
+//! The scheduler's extender: filter, prioritize, preempt and bind.
+
+use std::{
+    convert::Infallible,
+    future,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow};
+use futures::{StreamExt, stream};
+use gpuyard_api::{GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, pod::Pod};
+use gpuyard_core::share::quantity;
+use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams, PostParams},
+};
+use serde_json::{Value, from_slice, json};
+use tokio::{net::TcpListener, time::sleep};
+
+use crate::{
+    EXTENDER,
+    cluster::{Cluster, summary},
+    http::{self, Reply},
+};
+
+const WAKE_EVERY: Duration = Duration::from_millis(100);
+/// For another scheduler to see a lowered count, and for us to see what it bound before that.
+const SETTLE: Duration = Duration::from_millis(300);
+
+pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
+    let listener = TcpListener::bind(EXTENDER)
+        .await
+        .with_context(|| format!("cannot listen on {EXTENDER}"))?;
+    let route = move |path: String, body: hyper::body::Bytes| {
+        let cluster = cluster.clone();
+        async move { answer(&cluster, path.trim_start_matches('/'), &body).await }
+    };
+    Ok(http::serve(listener, |socket| future::ready(Ok(socket)), route).await)
+}
+
+pub(crate) async fn answer(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
+    cluster.complete().await;
+    let candidates = || {
+        from_slice::<wire::Candidates>(body)
+            .context("the extender must be configured with nodeCacheCapable: true")
+    };
+    match verb {
+        "filter" => {
+            let wire::Candidates { pod, node_names } = candidates()?;
+            let filtered = cluster.scheduler().filter(summary(&pod), node_names, Instant::now());
+            http::json(&wire::Filtered {
+                node_names: filtered.fitting,
+                failed_nodes: filtered.refused,
+            })
+        }
+        "prioritize" => {
+            let wire::Candidates { pod, node_names } = candidates()?;
+            let scores = cluster.scheduler().prioritize(&summary(&pod), &node_names);
+            http::json(&Vec::from_iter(
+                node_names
+                    .into_iter()
+                    .zip(scores)
+                    .map(|(host, score)| wire::Priority { host, score }),
+            ))
+        }
+        "preempt" => http::json(&preempt(cluster, from_slice(body)?)),
+        "bind" => {
+            let binding: wire::Binding = from_slice(body)?;
+            let failure = bind(cluster, &binding)
+                .await
+                .err()
+                .inspect(|_| cluster.scheduler().unclaim(&binding.pod_uid));
+            http::json(&wire::Outcome {
+                error: failure.map(|error| format!("{error:#}")).unwrap_or_default(),
+            })
+        }
+        _ => Ok(None),
+    }
+}
+
+fn preempt(cluster: &Cluster, mut preemption: wire::Preemption) -> wire::Preemption {
+    let (pod, scheduler) = (summary(&preemption.pod), cluster.scheduler());
+    preemption.node_name_to_meta_victims.retain(|node, victims| {
+        let proposed: Vec<_> =
+            victims.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();
+        victims.pods = scheduler
+            .victims(&pod, node, &proposed)
+            .map(|uids| uids.into_iter().map(|uid| wire::Victim { uid }).collect());
+        victims.pods.is_some()
+    });
+    preemption
+}
+
+/// One write names both the node and the cards, so no lock is needed.
+async fn bind(
+    cluster: &Cluster,
+    wire::Binding { pod_name, pod_namespace, pod_uid, node }: &wire::Binding,
+) -> Result<()> {
+    let claim = || {
+        cluster.scheduler().claim(pod_uid, node, Instant::now()).map_err(|reason| anyhow!(reason))
+    };
+    let mut claimed = claim()?;
+    if let Some(left) = claimed.whole_cards_left {
+        // The default scheduler may be giving the same idle card to a whole-GPU pod, which would then fail.
+        lower_whole_cards(cluster, node, left).await?;
+        sleep(SETTLE).await;
+        claimed = claim()?;
+    }
+
+    let mut binding = json!({ "apiVersion": "v1", "kind": "Binding", "metadata": { "name": pod_name, "uid": pod_uid }, "target": { "kind": "Node", "name": node } });
+    if !claimed.plan.is_empty() {
+        binding["metadata"]["annotations"][PLAN_ANNOTATION] =
+            serde_json::to_string(&claimed.plan)?.into();
+    }
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), pod_namespace);
+    let _: Value =
+        pods.create_subresource("binding", pod_name, &PostParams::default(), &binding).await?;
+    Ok(())
+}
+
+/// Should the share not come after all, the kubelet puts the count right within 10 s.
+async fn lower_whole_cards(cluster: &Cluster, name: &str, left: u32) -> kube::Result<()> {
+    let nodes = Api::<Node>::all(cluster.client.clone());
+    loop {
+        let node = nodes.get(name).await?;
+        let count = node
+            .status
+            .as_ref()
+            .and_then(|status| quantity::milli(&status.allocatable.as_ref()?.get(GPU_RESOURCE)?.0));
+        if count.is_none_or(|milli| milli / 1000 <= left.into()) {
+            return Ok(());
+        }
+        // On that version only, or two bindings could raise each other's count.
+        let patch = json!({ "metadata": { "resourceVersion": node.resource_version() }, "status": { "allocatable": { GPU_RESOURCE: left.to_string() } } });
+        match nodes.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await {
+            Err(kube::Error::Api(status)) if status.code == 409 => {}
+            outcome => return outcome.map(drop),
+        }
+    }
+}
+
+/// Left alone, the scheduler would look at a refused pod again only after five minutes.
+pub(crate) async fn wake_pods(cluster: &Cluster) -> Infallible {
+    cluster.complete().await;
+    let wake = async |(namespace, name): (String, String)| {
+        let patch = Patch::Merge(
+            json!({ "metadata": { "annotations": { WAKE_ANNOTATION: Timestamp::now().to_string() } } }),
+        );
+        // Through the status, which the scheduler may write anyway, and which cannot change a pod's spec.
+        if let Err(error) = Api::<Pod>::namespaced(cluster.client.clone(), &namespace)
+            .patch_status(&name, &PatchParams::default(), &patch)
+            .await
+        {
+            tracing::info!("cannot wake {namespace}/{name}: {error}");
+        }
+    };
+    loop {
+        let pods = cluster.scheduler().pods_to_wake(Instant::now());
+        stream::iter(pods).for_each_concurrent(8, wake).await;
+        sleep(WAKE_EVERY).await;
+    }
+}

@@ -1,0 +1,58 @@
+//! The routes of gpushare's extender, for admins whose own scheduler calls them.
+
+use std::{convert::Infallible, future, sync::Arc};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::{
+    GPUSHARE_PORT,
+    cluster::Cluster,
+    extender,
+    http::{self, Reply},
+    overview::{self, Overview},
+};
+
+pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
+    let route = move |path: String, body: hyper::body::Bytes| {
+        let cluster = cluster.clone();
+        async move { answer(&cluster, &path, &body).await }
+    };
+    Ok(http::serve(
+        http::listen_everywhere(GPUSHARE_PORT).await?,
+        |socket| future::ready(Ok(socket)),
+        route,
+    )
+    .await)
+}
+
+async fn answer(cluster: &Cluster, path: &str, body: &[u8]) -> Reply {
+    match Vec::from_iter(path.split('/').filter(|part| !part.is_empty()))[..] {
+        ["version"] => Ok(Some(env!("CARGO_PKG_VERSION").into())),
+        ["gpushare-scheduler", verb @ ("filter" | "bind")] => {
+            extender::answer(cluster, verb, body).await
+        }
+        ["gpushare-scheduler", "inspect", ref name @ ..] => {
+            http::json(&inspect(&overview::fetch(&cluster.client).await?, name.first().copied()))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn inspect(overview: &Overview, only: Option<&str>) -> Value {
+    let nodes = overview.nodes.iter().filter(|node| only.is_none_or(|name| name == node.name)).map(|node| {
+        let (cards, (used, total)) = (node.cards.iter(), overview.units_of(&node.cards));
+        let cards = cards.map(|card| {
+            let pods = card.pods.iter().map(|pod| json!({ "name": pod.name, "namespace": pod.namespace, "usedGPU": overview.units(pod.memory_mib) }));
+            let (used, total) = overview.units_of([card]);
+            json!({ "id": card.index, "totalGPU": total, "usedGPU": used, "pods": Vec::from_iter(pods) })
+        });
+        json!({ "name": node.name, "totalGPU": total, "usedGPU": used, "devs": Vec::from_iter(cards) })
+    });
+    match (Vec::from_iter(nodes), only) {
+        (nodes, Some(name)) if nodes.is_empty() => {
+            json!({ "nodes": nodes, "error": format!("{name} is no GPU node") })
+        }
+        (nodes, _) => json!({ "nodes": nodes }),
+    }
+}

@@ -1,0 +1,65 @@
+//! What runs once for a cluster: the admission webhook and the scheduler's extender.
+//!
+//! Each replica has a kube-scheduler beside it, and those elect the leader. So every replica keeps
+//! the whole picture, and one that never gets a call has nothing to hand over.
+
+pub mod overview;
+
+mod certificate;
+mod cluster;
+mod extender;
+mod gpushare;
+mod http;
+mod watch;
+mod webhook;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::{Context, Result};
+use kube::Client;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cluster::Cluster;
+
+/// Only the scheduler in the same pod can reach it.
+const EXTENDER: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8080);
+const WEBHOOK_PORT: u16 = 8443;
+const GPUSHARE_PORT: u16 = 12345;
+
+#[derive(Debug)]
+pub struct Config {
+    /// Of the webhook's Service, Secret and configuration alike.
+    pub name: String,
+    /// Whether to serve gpushare's extender routes, to anyone who can reach the pod.
+    pub serves_gpushare: bool,
+}
+
+/// Runs until it is told to stop.
+pub fn run(config: &Config) -> Result<()> {
+    block_on(async {
+        let client = connect().await?;
+        let cluster = Arc::new(Cluster::new(client.clone(), config.serves_gpushare));
+        let mut terminate = signal(SignalKind::terminate())?;
+        let (identity, served) = tokio::sync::watch::channel(None);
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            never = cluster.follow() => match never {},
+            never = extender::wake_pods(&cluster) => match never {},
+            never = certificate::keep(client, &config.name, identity) => match never {},
+            failed = extender::serve(cluster.clone()) => failed.map(|never| match never {}),
+            failed = webhook::serve(cluster.clone(), served) => failed.map(|never| match never {}),
+            failed = gpushare::serve(cluster.clone()), if config.serves_gpushare => failed.map(|never| match never {}),
+        }
+    })
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+async fn connect() -> Result<Client> {
+    Client::try_default()
+        .await
+        .context("cannot find a cluster; set KUBECONFIG, or check `kubectl cluster-info`")
+}

@@ -1,0 +1,151 @@
+//! Scores the ways to place a pod, by the policy's strategy.
+
+use std::hash::BuildHasher;
+
+use foldhash::{HashMap, quality::FixedState};
+
+use super::{
+    Demand,
+    mix::Mix,
+    room::{Fit, Room},
+};
+use crate::policy::Strategy;
+
+const MAX_REMEMBERED: usize = 400_000;
+
+/// Lower is better. The second figure breaks ties.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Score(i32, i32);
+
+/// A room, and a key that is the same for rooms that are alike.
+#[derive(Debug, Clone, Default)]
+pub struct Site {
+    room: Room,
+    key: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Packer {
+    strategy: Strategy,
+    mix: Mix,
+    /// Few nodes change between two pods of a kind, and many nodes are alike.
+    scores: HashMap<Demand, HashMap<u64, Option<Score>>>,
+    remembered: usize,
+}
+
+impl Site {
+    pub fn new(room: Room) -> Self {
+        let cards: Vec<_> = room
+            .cards
+            .iter()
+            .map(|card| (&card.model, card.size, card.free, card.free_compute))
+            .collect();
+        Self {
+            key: FixedState::default().hash_one((cards, room.owed, room.cpu_milli, room.ram_mib)),
+            room,
+        }
+    }
+
+    pub fn room(&self) -> &Room {
+        &self.room
+    }
+}
+
+impl Packer {
+    pub fn set_strategy(&mut self, strategy: Strategy) {
+        self.strategy = strategy;
+        self.forget();
+    }
+
+    /// Call it once for each pod.
+    pub fn learn(&mut self, demand: &Demand) {
+        if self.mix.learn(demand) {
+            self.forget();
+        }
+    }
+
+    fn forget(&mut self) {
+        self.scores.clear();
+        self.remembered = 0;
+    }
+
+    /// Each site's best score, or nothing where the pod's GPUs do not fit.
+    pub fn scores<'a>(
+        &mut self,
+        demand: &Demand,
+        sites: impl Iterator<Item = &'a Site>,
+    ) -> Vec<Option<Score>> {
+        if self.remembered > MAX_REMEMBERED {
+            self.forget();
+        }
+        // A site's key leaves out its UUIDs.
+        let tells_cards_apart =
+            !demand.selector.uuids.is_empty() || !demand.selector.not_uuids.is_empty();
+        let mut known = self.scores.remove(demand).unwrap_or_default();
+        let before = known.len();
+        let mut fresh = |site: &Site| self.best(demand, &site.room).map(|(score, _)| score);
+        let scores = sites
+            .map(|site| {
+                if tells_cards_apart {
+                    fresh(site)
+                } else {
+                    *known.entry(site.key).or_insert_with(|| fresh(site))
+                }
+            })
+            .collect();
+        self.remembered += known.len() - before + 1;
+        self.scores.insert(demand.clone(), known);
+        scores
+    }
+
+    pub fn best(&mut self, demand: &Demand, room: &Room) -> Option<(Score, Fit)> {
+        let fits = room.fits(demand);
+        let weighs_waste = self.strategy == Strategy::LeastFragmentation && !fits.is_empty();
+        let waste_before = if weighs_waste { self.mix.waste(room) } else { 0.0 };
+        let score = |fit: Fit| {
+            let mut after = room.clone();
+            after.take(demand, &fit);
+            let on_node = after.free_milli();
+            let on_cards: f64 = after
+                .cards
+                .iter()
+                .enumerate()
+                .filter(|&(at, _)| fit.uses(at))
+                .map(|(_, card)| card.free_milli())
+                .sum();
+            let (first, second) = match self.strategy {
+                Strategy::LeastFragmentation => (self.mix.waste(&after) - waste_before, on_node),
+                Strategy::Binpack => (on_cards, on_node),
+                Strategy::Spread => (-on_cards, -on_node),
+            };
+            (Score(first.round() as i32, second.round() as i32), fit)
+        };
+        fits.into_iter().map(score).min_by_key(|(score, _)| *score)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{demand, room};
+
+    fn choice(strategy: Strategy, usual: u64) -> usize {
+        let mut packer = Packer::default();
+        packer.set_strategy(strategy);
+        packer.learn(&demand(&[usual]));
+        packer
+            .best(&demand(&[200]), &room(&[(1000, 500), (1000, 700), (1000, 900)]))
+            .unwrap()
+            .1
+            .parts[0][0]
+    }
+
+    #[test]
+    fn least_fragmentation_keeps_room_for_what_usually_comes() {
+        assert_eq!([500, 700].map(|usual| choice(Strategy::LeastFragmentation, usual)), [1, 0]);
+        assert_eq!(
+            [Strategy::Binpack, Strategy::Spread].map(|strategy| choice(strategy, 500)),
+            [0, 2]
+        );
+    }
+}

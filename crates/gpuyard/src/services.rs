@@ -1,0 +1,75 @@
+//! `gpuyard agent` and `gpuyard controller`
+
+use std::{io, path::PathBuf};
+
+use anyhow::Result;
+
+use crate::options::{Machine, STATE_DIR, absolute};
+
+#[derive(clap::Args)]
+pub(crate) struct Agent {
+    /// The name of this machine's Node
+    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
+    node_name: String,
+    /// The UID of the agent's own pod; without it, the node gets no shares
+    #[arg(
+        long,
+        value_name = "UID",
+        env = "POD_UID",
+        default_value = "",
+        hide_default_value = true
+    )]
+    pod_uid: String,
+    #[command(flatten)]
+    machine: Machine,
+    /// Where the ledger and the staged driver are kept
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR, value_parser = absolute)]
+    state_dir: PathBuf,
+    /// The kubelet's --root-dir
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet", value_parser = absolute)]
+    kubelet_dir: PathBuf,
+    /// Where the runtime has no NRI, make the shim its default and restart it, so that shares work
+    #[arg(long)]
+    configure_runtime: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Controller {
+    /// The name of the webhook's Service, Secret and configuration
+    #[arg(long)]
+    name: String,
+    /// Serve gpushare's extender routes on port 12345
+    #[arg(long)]
+    gpushare_routes: bool,
+}
+
+fn start_logging() {
+    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
+    tracing::info!("gpuyard {}", env!("CARGO_PKG_VERSION"));
+}
+
+pub(crate) fn agent(args: Agent) -> Result<()> {
+    let Agent {
+        node_name,
+        pod_uid,
+        machine: Machine { root, driver_root },
+        state_dir,
+        kubelet_dir,
+        configure_runtime,
+    } = args;
+    start_logging();
+    gpuyard_agent::run(gpuyard_agent::Config {
+        node_name,
+        root,
+        driver_root,
+        state_dir,
+        kubelet_dir,
+        pod_uid,
+        configures_runtime: configure_runtime,
+    })
+}
+
+pub(crate) fn controller(Controller { name, gpushare_routes }: Controller) -> Result<()> {
+    start_logging();
+    gpuyard_controller::run(&gpuyard_controller::Config { name, serves_gpushare: gpushare_routes })
+}

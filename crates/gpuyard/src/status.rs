@@ -1,0 +1,62 @@
+//! `gpuyard status`
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use gpuyard_controller::overview::{self, Card, Node};
+use gpuyard_core::ledger::Offer;
+use serde_json::json;
+
+use crate::{options::Output, table};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How to print it
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Output,
+}
+
+pub(crate) fn run(Args { output }: Args) -> Result<()> {
+    let overview = overview::load()?;
+    let text = match output {
+        Output::Json => format!("{:#}\n", json!(overview)),
+        Output::Table if overview.nodes.is_empty() => "No node has an NVIDIA GPU.\n".into(),
+        Output::Table => {
+            let rows = overview
+                .nodes
+                .iter()
+                .flat_map(|node| node.cards.iter().map(move |card| row(node, card)));
+            let findings = overview.nodes.iter().flat_map(|node| {
+                node.findings.iter().map(move |finding| format!("\n{}: {finding}\n", node.name))
+            });
+            table::render(["NODE", "GPU", "MODEL", "USE", "MEMORY (MiB)", "COMPUTE", "PODS"], rows)
+                + &findings.collect::<String>()
+        }
+    };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn row(node: &Node, card: &Card) -> [String; 7] {
+    let state = match card.offer {
+        None => "unavailable",
+        Some(Offer::Shared) => "shared",
+        Some(Offer::Whole) if card.pods.is_empty() => "idle",
+        Some(Offer::Whole) => "whole",
+    };
+    let pods: Vec<_> = card
+        .pods
+        .iter()
+        .map(|pod| format!("{}/{} ({})", pod.namespace, pod.name, pod.memory_mib))
+        .collect();
+    let compute: u32 = card.pods.iter().map(|pod| pod.compute).sum();
+    let memory = format!("{}/{}", card.granted_mib, card.sellable_mib);
+    [
+        node.name.clone(),
+        card.index.to_string(),
+        card.name.clone(),
+        state.into(),
+        memory,
+        format!("{compute}%"),
+        pods.join(", "),
+    ]
+}
