@@ -72,7 +72,10 @@ impl Pair {
             CertificateDer::from_pem_slice(self.certificate.as_bytes())?,
             PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
         );
-        #[expect(deprecated, reason = "kube uses ring too, and the alternative brings a second TLS library")]
+        #[expect(
+            deprecated,
+            reason = "kube uses ring too, and the alternative brings a second TLS library"
+        )]
         let config = ServerConfig::builder_with_provider(ring::default_provider().into())
             .with_safe_default_protocol_versions()?;
         Ok(Arc::new(config.with_no_client_auth().with_single_cert(vec![certificate], key)?).into())

@@ -35,6 +35,8 @@ pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
         device.names().map(|name| entry(&name, &edits))
     });
     let mount = |mount: &Mount| json!({ "hostPath": mount.source.to_string_lossy(), "containerPath": mount.target.to_string_lossy(), "options": mount.options() });
+    // A spec outlives the check that a folder in /tmp is what it seems.
+    let is_lasting = |mount: &&Mount| !mount.source.starts_with("/tmp");
     let spec = json!({
         "cdiVersion": VERSION,
         "kind": KIND,
@@ -42,7 +44,7 @@ pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
         "containerEdits": {
             "env": Vec::from_iter(shared.env.iter().map(|(name, value)| format!("{name}={value}"))),
             "deviceNodes": Vec::from_iter(shared.devices.keys().map(node)),
-            "mounts": Vec::from_iter(shared.mounts.iter().map(mount)),
+            "mounts": Vec::from_iter(shared.mounts.iter().filter(is_lasting).map(mount)),
         },
     });
     format!("{spec:#}\n")

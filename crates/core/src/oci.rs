@@ -5,12 +5,25 @@ use std::{collections::BTreeMap, path::Path};
 use serde_json::{Value, json};
 
 use crate::{
+    cause::Finding,
     edits::{Edits, TRITON_PATH},
     share,
+    variables::Wish,
 };
 
 /// dockerd looks for a program of this name before it accepts `--gpus`, and adds it as a hook.
 pub const HOOK: &str = "nvidia-container-runtime-hook";
+
+const VISIBLE: &str = "NVIDIA_VISIBLE_DEVICES";
+/// Under its volume-mounts strategy, NVIDIA's plugin names each device by a mount in this folder.
+const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
+
+/// What an admin has told NVIDIA's runtime to believe of a container, which still holds for us.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Trust {
+    pub unprivileged_variables: bool,
+    pub mounts: bool,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Spec(pub Value);
@@ -18,9 +31,7 @@ pub struct Spec(pub Value);
 impl Spec {
     /// False for most containers, which then need not even be parsed.
     pub fn may_want_gpus(text: &str) -> bool {
-        ["NVIDIA_VISIBLE_DEVICES", "CUDA_VERSION", HOOK, share::MARKER]
-            .iter()
-            .any(|sign| text.contains(sign))
+        [VISIBLE, "CUDA_VERSION", HOOK, share::MARKER].iter().any(|sign| text.contains(sign))
     }
 
     fn list(&self, pointer: &str) -> &[Value] {
@@ -44,6 +55,25 @@ impl Spec {
     /// The last of a name wins: Docker appends to the image's.
     pub fn env(&self) -> BTreeMap<&str, &str> {
         self.list("/process/env").iter().filter_map(|pair| pair.as_str()?.split_once('=')).collect()
+    }
+
+    /// What it asks for by NVIDIA's conventions, as far as it is to be believed.
+    pub fn wish(&self, trust: Trust) -> Option<Result<Wish, Finding>> {
+        let mounts = self.list("/mounts").iter().filter(|mount| mount["source"] == "/dev/null");
+        let mounted = mounts.filter_map(|mount| {
+            mount["destination"].as_str()?.strip_prefix(DEVICE_MOUNTS)?.strip_prefix('/')
+        });
+        let (mounted, mut env) = (Vec::from_iter(mounted).join(","), self.env());
+        let is_believed = trust.unprivileged_variables
+            || self.list("/process/capabilities/bounding").contains(&"CAP_SYS_ADMIN".into());
+        if (trust.mounts && !mounted.is_empty())
+            || (is_believed && env.get(VISIBLE) == Some(&DEVICE_MOUNTS))
+        {
+            env.insert(VISIBLE, &mounted);
+        } else if !is_believed {
+            return None;
+        }
+        Wish::from_env(&env)
     }
 
     /// By signs that a pod's author cannot remove. cri-dockerd leaves no annotation, so the kubelet's
@@ -172,6 +202,22 @@ mod tests {
             },
         });
         assert_eq!(spec.0, expected);
+    }
+
+    #[test]
+    fn a_hardened_host_believes_only_the_plugins_mounts() {
+        let by_mount =
+            json!({ "source": "/dev/null", "destination": format!("{DEVICE_MOUNTS}/GPU-1") });
+        let wish = |mounts: &[&Value]| {
+            let spec = Spec(
+                json!({ "process": { "env": ["NVIDIA_VISIBLE_DEVICES=all"] }, "mounts": mounts }),
+            );
+            spec.wish(Trust { unprivileged_variables: false, mounts: true })
+        };
+        assert_eq!(
+            [wish(&[]), wish(&[&by_mount])],
+            [None, Wish::from_env(&[(VISIBLE, "GPU-1")].into())]
+        );
     }
 
     #[test]

@@ -70,9 +70,9 @@ impl Wish {
         let mut granted = Vec::new();
         for name in &self.names {
             let bare = name
-                .strip_prefix(cdi::KIND)
-                .and_then(|rest| rest.strip_prefix('='))
-                .unwrap_or(name);
+                .split_once('=')
+                .filter(|(kind, _)| kind.ends_with(cdi::KIND))
+                .map_or(&**name, |(_, bare)| bare);
             let found: Vec<_> = inventory
                 .devices()
                 .filter(|device| bare == "all" || answers_to(device, bare))
@@ -139,7 +139,7 @@ mod tests {
     fn devices_are_named_in_every_way() {
         check("SEE=all", "0 1 1:0");
         check("SEE=1, gpu-0", "1 0");
-        check("SEE=nvidia.com/gpu=1", "1");
+        check("SEE=nvidia.com/gpu=1,management.nvidia.com/gpu=0", "1 0");
         for mig in ["1:0", "MIG-a", "MIG-GPU-1/3/0"] {
             check(&format!("SEE={mig}"), "1:0");
         }

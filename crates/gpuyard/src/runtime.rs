@@ -39,7 +39,7 @@ pub(crate) struct Args {
     /// Print a diff, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Restart the engine, and roll back unless it comes up healthy
+    /// After a change, restart the engine, and roll back unless it comes up healthy
     #[arg(long)]
     restart: bool,
     /// Where the machine's file system is mounted
@@ -77,7 +77,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
     let plan = engine::plan(&args.root, engine, config.as_deref(), goal)?;
 
     let mut notes = plan.notes.clone();
-    let text = if plan.is_empty() && (args.dry_run || !args.restart) {
+    let text = if plan.is_empty() {
         "Nothing to change.\n".into()
     } else if args.dry_run {
         plan.programs
@@ -87,17 +87,12 @@ pub(crate) fn run(command: Command) -> Result<()> {
             .collect()
     } else {
         notes.extend(plan.apply(&args.root, args.restart)?);
-        let files = visible(&plan).map(|change| {
-            format!(
-                "{} {}",
-                if change.after.is_some() { "write" } else { "delete" },
-                change.path.display()
-            )
-        });
+        let files =
+            visible(&plan).map(|change| format!("{} {}", verb(change), change.path.display()));
         let last = if args.restart {
             "The engine has restarted and is healthy."
         } else {
-            "Restart the engine for this to take effect, or run this again with --restart."
+            "Restart the engine for this to take effect."
         };
         plan.programs
             .iter()
@@ -115,6 +110,14 @@ pub(crate) fn run(command: Command) -> Result<()> {
 
 fn visible(plan: &Plan) -> impl Iterator<Item = &Change> {
     plan.changes.iter().filter(|change| !change.is_backup)
+}
+
+fn verb(change: &Change) -> &'static str {
+    match (&change.before, &change.after) {
+        (None, _) => "create",
+        (_, None) => "delete",
+        _ => "edit",
+    }
 }
 
 fn describe(program: &Program) -> String {

@@ -13,8 +13,11 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub(crate) use self::install::is_ours;
 use self::service::Verdict;
+pub(crate) use self::{
+    defaults::trust,
+    install::{WRAPPED, is_ours},
+};
 pub use self::{
     defaults::{default_is_shim, leftover_default_runtime},
     install::Program,
@@ -81,7 +84,7 @@ impl Plan {
             let config = self.config.display();
             match (service::check(root, self.engine, &self.config), self.goal) {
                 (Verdict::Refused(why), Goal::Configure { .. }) => bail!("the engine refuses {config}: {why}"),
-                (Verdict::Refused(why), Goal::Remove) => notes.push(format!("the engine refuses {config} as it was before gpuyard: {why}")),
+                (Verdict::Refused(why), Goal::Remove) => notes.push(format!("without gpuyard's settings the engine refuses {config}; mend that before it restarts: {why}")),
                 (Verdict::LacksRuntime, Goal::Configure { .. }) => notes.push(format!(
                     "containerd reads {config}, but ignores its CRI settings, ours too; bring it to this containerd's config version"
                 )),

@@ -16,20 +16,21 @@ use gpuyard_core::{
     edits::{Files, Request, container_edits},
     oci::Spec,
     runc::Invocation,
-    variables::Wish,
 };
 use serde_json::json;
 
 use crate::{
     Root,
     agent_socket::{self, Question},
-    engine::is_ours,
+    engine::{WRAPPED, is_ours, trust},
     programs,
 };
 
 /// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
 /// before the agent does.
 const SERVED: &str = "/var/lib/gpuyard/served";
+/// Where the GPU Operator puts NVIDIA's runtime and its settings.
+const OPERATORS_RUNTIME: &str = "/usr/local/nvidia/toolkit/nvidia-container-runtime";
 /// CRI-O's packages keep their runtimes off the `PATH`.
 const CRIO_RUNTIMES: &str = "/usr/libexec/crio";
 
@@ -77,7 +78,12 @@ fn find_runtime(root: &Root, prefers_crun: bool) -> Result<PathBuf> {
         programs::find_all(root, name).chain(crios)
     };
     // An admin may have put us in runc's place.
-    let found = names.into_iter().flat_map(places).find(|path| !is_ours(root, path));
+    let found = fs::read_link(WRAPPED)
+        .ok()
+        .filter(|path| path.exists())
+        .into_iter()
+        .chain(names.into_iter().flat_map(places))
+        .find(|path| !is_ours(root, path));
     Ok(found.ok_or_else(|| {
         cause::NO_OCI_RUNTIME.found("neither runc nor crun is on this host's PATH")
     })?)
@@ -100,7 +106,8 @@ fn edit(root: &Root, config: &Path) -> Result<()> {
         spec.apply(&edits);
         return root.write(std::path::absolute(config)?, &spec.0.to_string());
     }
-    let wish = Wish::from_env(&spec.env())
+    let wish = spec
+        .wish(trust(root, OPERATORS_RUNTIME.as_ref()))
         .filter(|_| !(spec.is_in_a_pod() && root.exists(SERVED)))
         .transpose()?;
     if let Some(wish) = &wish {

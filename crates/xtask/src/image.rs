@@ -71,7 +71,8 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
     }
     let mut scheduler = Image::new(SCHEDULER, json!({}));
     scheduler.add_own_glibc(built)?;
-    scheduler.copy("usr/local/bin/kube-scheduler", &tools::KUBERNETES.program("kube-scheduler")?)?;
+    scheduler
+        .copy("usr/local/bin/kube-scheduler", &tools::KUBERNETES.program("kube-scheduler")?)?;
     Ok(vec![agent(built)?, scheduler, pause, debian, rhel])
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use toml_edit::Item;
 
 use super::{
-    RUNTIME, Setup, check_default_survives,
+    RUNTIME, Setup, check_default_survives, marks,
     toml::{Setting, TomlFile, is_template, quoted},
 };
 
@@ -74,6 +74,11 @@ impl<'a> Config<'a> {
         let mut file = self.get(&[]).map_or(&self.files[0], |(file, _)| file).clone();
         let version = self.version(&file);
         ensure!(
+            file.get(&["version"]).is_none_or(Item::is_integer),
+            "{} has a version that is no number; write it without quotes",
+            file.path.display()
+        );
+        ensure!(
             version <= 4,
             "{} has config version {version}, and this release knows 1 to 4",
             file.path.display()
@@ -131,10 +136,9 @@ impl<'a> Config<'a> {
 
     /// The default runtime's settings, or runc's where the default is a sandbox such as Kata.
     fn inherited(&self) -> Vec<Setting> {
-        let fits = |name: &&str| {
-            self.text(&["containerd", "runtimes", name, "runtime_type"])
-                .is_some_and(calls_a_program)
-        };
+        let kind = |name| self.text(&["containerd", "runtimes", name, "runtime_type"]);
+        // containerd 2 merges a table named runc into its built-in one, so that needs no type.
+        let fits = |&name: &&'a str| kind(name).map_or(name == "runc", calls_a_program);
         let model = [self.default_name(), "runc"].into_iter().find(fits);
         // Later files first, since what is filled in first stays.
         let files =
@@ -162,18 +166,28 @@ impl<'a> Config<'a> {
             .flatten();
         let cri_is_off =
             disabled.filter_map(|name| name.as_str()).any(|name| name.ends_with("cri"));
-        let off = cri_is_off.then(|| "this config disables containerd's CRI plugin, which alone reads these settings; for Docker use --engine docker".into());
-        let other = self
-            .default_program()
-            .filter(|(_, program)| !program.ends_with("runc") && !program.ends_with("-runtime"));
-        off.into_iter()
-            .chain(other.map(|(_, program)| {
-                format!(
-                    "the default runtime calls {program}, but the shim calls runc, or else crun"
-                )
-            }))
-            .collect()
+        Vec::from_iter(cri_is_off.then(|| "this config disables containerd's CRI plugin, which alone reads these settings; for Docker use --engine docker".into()))
     }
+}
+
+/// The text without our lines, but for those that settings added since have come to rely on.
+pub fn undo(file: &TomlFile) -> Result<Option<String>> {
+    let Some(text) = marks::undo(file.text()) else { return Ok(None) };
+    let mut undone = TomlFile::open(&file.path, Some(&text))?;
+    let runc =
+        ["plugins", "io.containerd.grpc.v1.cri", "containerd", "runtimes", "runc", "runtime_type"];
+    let relied_on =
+        [(&runc[..1], &["version"][..], "2".into()), (&runc[..5], &runc, quoted(RUNC_V2))];
+    let lost: Vec<_> = relied_on
+        .iter()
+        .filter(|(user, keys, _)| {
+            undone.get(user).is_some() && undone.get(keys).is_none() && file.get(keys).is_some()
+        })
+        .collect();
+    for (_, keys, value) in &lost {
+        undone.set(keys, value)?;
+    }
+    Ok(Some(if lost.is_empty() { text } else { marks::disown(undone.text()) }))
 }
 
 fn stated_version(file: &TomlFile) -> Option<i64> {
@@ -238,6 +252,28 @@ pod_annotations = ['a']
 SystemdCgroup = true
 BinaryName = "/shim""#;
         assert_eq!((file.path.to_str().unwrap(), &*added(&file)), ("/import", expected));
+    }
+
+    #[test]
+    fn runc_needs_no_type_to_be_inherited_from() {
+        let config = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\nSystemdCgroup = true";
+        assert!(
+            added(&configure(&[("/c", config)], SETUP).unwrap()).contains("SystemdCgroup = true")
+        );
+    }
+
+    #[test]
+    fn the_undo_keeps_what_later_settings_rely_on() {
+        let later = "[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.runc.options]\nSystemdCgroup = true\n";
+        let edited = configure(&[("/c", "")], SETUP).unwrap().text().to_owned() + later;
+        let undone = undo(&TomlFile::open("/c".as_ref(), Some(&edited)).unwrap()).unwrap().unwrap();
+        assert!(
+            undone.starts_with("version = 2\n")
+                && undone.contains(later)
+                && undone.contains(RUNC_V2),
+            "{undone}"
+        );
+        assert!(!undone.contains("gpuyard") && !undone.contains(RUNTIME), "{undone}");
     }
 
     #[test]

@@ -77,7 +77,7 @@ mod tests {
     fn a_later_file_that_would_win_is_edited_instead() {
         let file = configure_beside("", "[crio.runtime.runtimes.nvidia]\nruntime_path = '/theirs'");
         assert_eq!(
-            (file.path.to_str(), default_program(&[file.clone()]).unwrap().1),
+            (file.path.to_str(), default_program(std::slice::from_ref(&file)).unwrap().1),
             (Some("/90"), "/shim")
         );
     }

@@ -25,12 +25,19 @@ pub fn begin(file: Option<&str>) -> String {
     }
 }
 
+/// That of the first line.
 fn line_ending(text: &str) -> &'static str {
     if text.split_once('\n').is_some_and(|(first, _)| first.ends_with('\r')) {
         "\r\n"
     } else {
         "\n"
     }
+}
+
+/// Puts `lines` after the line that ends at `end`, which keeps its own kind of ending.
+fn insert_after(text: &mut String, end: usize, lines: &[&str]) {
+    let ending = line_ending(if end < text.len() { &text[end..] } else { text });
+    text.insert_str(end, &format!("{ending}{}{MARK}{ADDED}", lines.join(ending)));
 }
 
 /// The line around a position, without its ending.
@@ -42,20 +49,23 @@ fn line_at(text: &str, at: usize) -> Range<usize> {
 
 /// Adds a line after the one around `after`, or else first.
 pub(super) fn add(text: &mut String, after: Option<usize>, line: &str) {
-    let ending = line_ending(text);
     match after {
-        Some(at) => text.insert_str(line_at(text, at).end, &format!("{ending}{line}{MARK}{ADDED}")),
-        None => text.insert_str(0, &format!("{line}{MARK}{ADDED}{ending}")),
+        Some(at) => insert_after(text, line_at(text, at).end, &[line]),
+        None => text.insert_str(0, &format!("{line}{MARK}{ADDED}{}", line_ending(text))),
     }
 }
 
 /// Adds a table's header last, set off by a blank line.
 pub(super) fn add_header(text: &mut String, header: &str) {
-    let ending = line_ending(text);
     let end = text
         .strip_suffix('\n')
         .map_or(text.len(), |rest| rest.strip_suffix('\r').unwrap_or(rest).len());
-    text.insert_str(end, &format!("{ending}{ending}{header}{MARK}{ADDED}"));
+    insert_after(text, end, &["", header]);
+}
+
+/// Makes the lines that we added the user's own.
+pub(super) fn disown(text: &str) -> String {
+    text.replace(&format!("{MARK}{ADDED}"), "")
 }
 
 pub(super) fn replace(text: &mut String, span: Range<usize>, new: &str) -> Result<()> {

@@ -264,6 +264,7 @@ mod tests {
             "[a.b]\r\nx = [\r\n1]\r\nc = 2 # added this\r\n\r\n[z]\r\n",
         );
         check("[a.b]\n c = 1 # why\n", "[a.b]\n c = 2 # why # changed this from:  c = 1 # why\n");
+        check("x = 1\r\n[a.b]\n", "x = 1\r\n[a.b]\nc = 2 # added this\n");
         check("[a]\nb.x = 1\n", "[a]\nb.x = 1\nb.c = 2 # added this\n");
         check(
             "a = { x = 1 }\n",

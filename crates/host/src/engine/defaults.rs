@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuyard_core::engine::{NVIDIA_SHIM, containerd, crio, docker, toml::TomlFile};
+use gpuyard_core::{
+    engine::{NVIDIA_SHIM, containerd, crio, docker, toml::TomlFile},
+    oci::Trust,
+};
 
 use super::{files, install};
 use crate::{Root, programs};
@@ -59,11 +62,11 @@ fn obeys_variables(root: &Root, program: &Path) -> bool {
         .file_name()
         .and_then(|name| name.to_str())
         .is_some_and(|name| name.starts_with(NVIDIA_SHIM));
-    is_nvidias && !is_shim(root, program) && !is_hardened(root, program)
+    is_nvidias && !is_shim(root, program) && trust(root, program).unprivileged_variables
 }
 
-/// Whether NVIDIA's runtime has been told not to trust containers' variables.
-pub(super) fn is_hardened(root: &Root, program: &Path) -> bool {
+/// From the settings of NVIDIA's runtime at `program`, or its defaults.
+pub(crate) fn trust(root: &Root, program: &Path) -> Trust {
     // The GPU Operator keeps the settings beside the program.
     let settings = [program.with_file_name(".config"), "/etc".into()]
         .map(|base| base.join("nvidia-container-runtime/config.toml"));
@@ -71,9 +74,13 @@ pub(super) fn is_hardened(root: &Root, program: &Path) -> bool {
         .iter()
         .find(|path| root.exists(path))
         .and_then(|path| files::open(root, path).ok());
-    settings.and_then(|file| {
-        file.get(&["accept-nvidia-visible-devices-envvar-when-unprivileged"])?.as_bool()
-    }) == Some(false)
+    let accepts = |what| {
+        settings.as_ref()?.get(&[&format!("accept-nvidia-visible-devices-{what}")])?.as_bool()
+    };
+    Trust {
+        unprivileged_variables: accepts("envvar-when-unprivileged").unwrap_or(true),
+        mounts: accepts("as-volume-mounts").unwrap_or(false),
+    }
 }
 
 #[cfg(test)]

@@ -7,12 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gpuyard_core::engine::SHIM;
+use gpuyard_core::engine::{NVIDIA_SHIM, SHIM};
 
 use crate::{Root, programs};
 
 /// Both are on the `PATH` that systemd gives engines. A package would use the first.
 const FOLDERS: [&str; 2] = ["/usr/bin", "/usr/local/bin"];
+
+/// A link to the runtime that the shim should become, where an engine named one.
+pub(crate) const WRAPPED: &str = "/etc/gpuyard/runtime";
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Program {
@@ -56,6 +59,23 @@ pub(super) fn shim(root: &Root) -> Result<Option<Program>> {
     }
     let is_current = fs::read(root.local(&path)).ok() == Some(fs::read(own)?);
     Ok((!is_current).then_some(Program::Copy { path }))
+}
+
+/// Has the shim call `program`, the engine's default runtime until now. An error says why it will not.
+pub(super) fn wrapped(root: &Root, program: &str) -> Result<Option<Program>, String> {
+    let name = program.rsplit('/').next().unwrap_or(program);
+    let target =
+        if program.starts_with('/') { Some(program.into()) } else { programs::find(root, name) };
+    match (target, fs::read_link(unfollowed(root, WRAPPED.as_ref()))) {
+        _ if name == SHIM || name.starts_with(NVIDIA_SHIM) || program == "runc" => Ok(None),
+        (Some(target), Ok(current)) if target == current => Ok(None),
+        (Some(target), Err(_)) if ["runc", "crun"].iter().any(|kind| name.contains(kind)) => {
+            Ok(Some(Program::Link { path: WRAPPED.into(), target }))
+        }
+        _ => Err(format!(
+            "the default runtime calls {program}, but the shim calls what {WRAPPED} links to, or else runc or crun"
+        )),
+    }
 }
 
 /// Another name for the shim, unless NVIDIA's toolkit has it: what works through that must go on working.

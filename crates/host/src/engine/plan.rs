@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use gpuyard_core::{
     engine::{
-        NVIDIA_SHIM, RUNTIME, Setup, containerd, crio,
+        NVIDIA_SHIM, RUNTIME, SHIM, Setup, containerd, crio,
         docker::{self, Backup},
         marks,
         toml::{TomlFile, is_template},
@@ -114,12 +114,33 @@ impl Planner<'_> {
         self.plan.programs.extend(program.filter(|_| self.installs));
     }
 
+    fn wrap(&mut self, default_program: Option<&str>) {
+        match default_program
+            .filter(|_| self.installs)
+            .map(|program| install::wrapped(self.root, program))
+        {
+            Some(Ok(link)) => self.plan.programs.extend(link),
+            Some(Err(note)) => self.plan.notes.push(note),
+            None => {}
+        }
+    }
+
     /// Plans each file's undo, and returns the files as they will be.
-    fn undo(&mut self, files: &[TomlFile]) -> Result<Vec<TomlFile>> {
+    fn undo(
+        &mut self,
+        files: &[TomlFile],
+        undo: fn(&TomlFile) -> Result<Option<String>>,
+    ) -> Result<Vec<TomlFile>> {
         let undo_one = |file: &TomlFile| {
-            let after = self.root.read_if_there(&file.path)?.and_then(|text| marks::undo(&text));
+            let after = undo(file)?;
             let undone = TomlFile::open(&file.path, after.as_deref())
                 .context("the file would not parse without gpuyard's lines")?;
+            if undone.text().contains(SHIM) {
+                self.plan.notes.push(format!(
+                    "{} names {SHIM} on a line that lacks gpuyard's comment; take that out by hand",
+                    file.path.display()
+                ));
+            }
             self.change(&file.path, after, false).map(|()| undone)
         };
         files.iter().map(undo_one).collect()
@@ -133,10 +154,12 @@ impl Planner<'_> {
         };
         let files = files::containerd(self.root, path, is_from(2, 2) == Some(true))?;
         let Some(setup) = self.setup else {
-            return containerd::Config::new(&self.undo(&files)?).check_after_removal();
+            return containerd::Config::new(&self.undo(&files, containerd::undo)?)
+                .check_after_removal();
         };
         let configured =
             containerd::Config::new(&files).configure(setup, is_from(2, 0) == Some(false))?;
+        self.wrap(containerd::Config::new(&files).default_program().map(|(_, program)| program));
         self.plan.notes.extend(configured.notes);
         self.change(&configured.file.path, Some(configured.file.text().into()), false)
     }
@@ -155,11 +178,35 @@ impl Planner<'_> {
             "/etc/rancher/{}/config.yaml.d/99-gpuyard.yaml",
             product(self.plan.engine)
         ));
-        let Some(setup) = self.setup else { return self.change(&drop_in, None, false) };
+        let Some(setup) = self.setup else {
+            let main = drop_in.with_file_name("").with_file_name("config.yaml");
+            let is_default = |path: &PathBuf| {
+                self.root.read(path).is_ok_and(|text| {
+                    text.lines()
+                        .any(|line| line.starts_with("default-runtime") && line.contains(RUNTIME))
+                })
+            };
+            let mut others = self
+                .root
+                .glob(drop_in.with_file_name("*"))
+                .into_iter()
+                .chain([main])
+                .filter(|path| *path != drop_in);
+            if !self.plan.programs.is_empty() {
+                if let Some(path) = others.find(is_default) {
+                    bail!(
+                        "{} makes {RUNTIME} the default runtime, and the node would not start without it; take that out first",
+                        path.display()
+                    );
+                }
+                self.plan.notes.push(format!("pods that run on the {RUNTIME} runtime cannot be stopped without {NVIDIA_SHIM}; drain the node first"));
+            }
+            return self.change(&drop_in, None, false);
+        };
         if let Some(theirs) =
             programs::find(self.root, NVIDIA_SHIM).filter(|path| !install::is_ours(self.root, path))
         {
-            anyhow::bail!(
+            bail!(
                 "{} is NVIDIA's, and {} will go on using it; uninstall NVIDIA's container toolkit first",
                 theirs.display(),
                 product(self.plan.engine)
@@ -178,10 +225,38 @@ impl Planner<'_> {
         paths.sort();
         paths.dedup();
         let files = files::open_all(self.root, &paths)?;
-        let Some(setup) = self.setup else { return crio::check_after_removal(&self.undo(&files)?) };
+        let Some(setup) = self.setup else {
+            return crio::check_after_removal(
+                &self.undo(&files, |file| Ok(marks::undo(file.text())))?,
+            );
+        };
+        self.wrap(crio::default_program(&files).map(|(_, program)| program));
         let file =
             crio::configure(&files, paths.partition_point(|other| other.as_path() < path), setup)?;
         self.change(&file.path, Some(file.text().into()), false)
+    }
+
+    /// Docker writes the runtime's name into each container, which never starts again without it.
+    fn ensure_docker_can_let_go(&self, after: &serde_json::Value) -> Result<()> {
+        let folder =
+            Path::new(after["data-root"].as_str().unwrap_or("/var/lib/docker")).join("containers");
+        let uses_it = |id: &str| {
+            self.root
+                .read(folder.join(id).join("hostconfig.json"))
+                .is_ok_and(|text| text.contains(&format!(r#""Runtime":"{RUNTIME}""#)))
+        };
+        let ids: Vec<_> = self
+            .root
+            .list_where(&folder, uses_it)
+            .iter()
+            .map(|id| id.chars().take(12).collect::<String>())
+            .collect();
+        ensure!(
+            ids.is_empty() || after["runtimes"][RUNTIME].is_object() || !self.installs,
+            "these containers were made on the {RUNTIME} runtime and could never start again: {}; remove them first",
+            ids.join(" ")
+        );
+        Ok(())
     }
 
     fn docker(&mut self, path: &Path) -> Result<()> {
@@ -196,14 +271,17 @@ impl Planner<'_> {
                 .map(Backup::parse)
                 .transpose()
                 .with_context(|| named(&backup_path))?;
-            self.change(
-                path,
-                docker::remove(text.as_deref(), backup.as_ref()).with_context(|| named(path))?,
-                false,
-            )?;
+            let after =
+                docker::remove(text.as_deref(), backup.as_ref()).with_context(|| named(path))?;
+            if after != text {
+                self.ensure_docker_can_let_go(&docker::parse(after.as_deref())?)?;
+                self.plan.notes.extend(backup.is_none().then(|| format!("{} is gone, so an {RUNTIME} runtime from before gpuyard cannot be put back", named(&backup_path))));
+            }
+            self.change(path, after, false)?;
             return self.change(&backup_path, None, true);
         };
         let configured = docker::configure(text.as_deref(), setup).with_context(|| named(path))?;
+        self.wrap(docker::default_program(&docker::parse(text.as_deref())?));
         // A backup from before someone took our settings out by hand is of no use any more.
         if !docker::is_configured(text.as_deref()) {
             self.change(&backup_path, Some(Backup::of(text.as_deref())), true)?;

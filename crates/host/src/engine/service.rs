@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{
     engine::{RUNTIME, toml::is_template},
     version::Version,
@@ -62,7 +62,15 @@ pub(super) fn check(root: &Root, engine: Engine, config: &Path) -> Verdict {
         Ok(dump)
             if engine == Engine::Containerd && !dump.contains(&format!(".runtimes.{RUNTIME}")) =>
         {
-            Verdict::LacksRuntime
+            let is_default = dump
+                .lines()
+                .any(|line| line.contains("default_runtime_name") && line.contains(RUNTIME));
+            match is_default {
+                true => Verdict::Refused(anyhow!(
+                    "it takes the default runtime but not its table; bring the file to this containerd's config version"
+                )),
+                false => Verdict::LacksRuntime,
+            }
         }
         Ok(_) => Verdict::Accepted,
         Err(error) => Verdict::Refused(error),

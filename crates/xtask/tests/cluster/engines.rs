@@ -88,9 +88,14 @@ fn docker_runs_gpu_containers() -> Result<()> {
     node(&cluster, "modprobe -r nvidia")?;
     assert_eq!(run("", "echo untouched")?, "untouched");
 
+    node(&cluster, &format!("docker create --name kept {}", image::WORKLOAD))?;
+    assert!(
+        refusal(node(&cluster, "gpuyard runtime remove --engine docker"))
+            .contains("could never start again")
+    );
     node(
         &cluster,
-        "gpuyard runtime remove --engine docker --restart; ! ls /etc/docker/daemon.json* /usr/local/bin/nvidia-container-runtime-hook",
+        "docker rm kept; gpuyard runtime remove --engine docker --restart; ! ls /etc/docker/daemon.json* /usr/local/bin/nvidia-container-runtime-hook",
     )?;
     assert_eq!(node(&cluster, "docker info --format {{.DefaultRuntime}}")?, "runc");
     cluster.end();
@@ -135,7 +140,7 @@ fn containerd_2_runs_them_through_the_shim_and_cdi() -> Result<()> {
         node(
             &cluster,
             &format!(
-                "ctr --namespace k8s.io run --rm --device nvidia.com/gpu={device} {} cdi sh -ec '{script}'",
+                "ctr --namespace k8s.io run --rm --device nvidia.com/gpu={device} --runc-binary /opt/runc {} cdi sh -ec '{script}'",
                 image::WORKLOAD
             ),
         )
@@ -160,6 +165,13 @@ fn containerd_2_runs_them_through_the_shim_and_cdi() -> Result<()> {
 
 fn through_the_shim(name: &str, containerd: Containerd) -> Result<Lease> {
     let cluster = Cluster::named(name)?.start(&Options::new(containerd, &["t4*2"]))?;
+    // A runc that only the config knows of.
+    let hide = r#"mv /usr/local/bin/runc /opt/runc
+        printf '%s\n' 'containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"' \
+            'containerd.runtimes.runc.options.BinaryName = "/opt/runc"' >>/etc/containerd/config.toml"#;
+    if containerd == Containerd::V2 {
+        node(&cluster, hide)?;
+    }
     let config = || node(&cluster, "cat /etc/containerd/config.toml");
     let original = config()?;
     node(&cluster, "gpuyard runtime configure --engine containerd --restart")?;
