@@ -64,14 +64,14 @@ impl Selector {
 
 impl Steps {
     /// The most that is held at any one time.
-    pub fn peak(holds: &[(Self, u64)]) -> u64 {
+    pub fn peak(holds: impl Iterator<Item = (Self, u64)> + Clone) -> u64 {
         let at = |step| {
             holds
-                .iter()
+                .clone()
                 .filter(|(steps, _)| (steps.first..=steps.last).contains(&step))
                 .fold(0, |sum: u64, hold| sum.saturating_add(hold.1))
         };
-        holds.iter().map(|(steps, _)| at(steps.first)).max().unwrap_or(0)
+        holds.clone().map(|(steps, _)| at(steps.first)).max().unwrap_or(0)
     }
 }
 
@@ -89,7 +89,7 @@ pub fn holders<'a>(grants: &'a [Grant], card: &str) -> Vec<(&'a Grant, u64, u32)
     }
     let hold = |pod: Vec<(&'a Grant, &Slice)>| {
         let peak = |amount: fn(&Slice) -> u64| {
-            Steps::peak(&Vec::from_iter(pod.iter().map(|(_, slice)| (slice.steps, amount(slice)))))
+            Steps::peak(pod.iter().map(|(_, slice)| (slice.steps, amount(slice))))
         };
         (pod[0].0, peak(|slice| slice.memory_mib), peak(|slice| slice.compute.into()) as u32)
     };

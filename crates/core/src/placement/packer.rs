@@ -30,16 +30,18 @@ pub struct Packer {
     mix: Mix,
     /// Few nodes change between two pods of a kind, and many nodes are alike.
     scores: HashMap<Demand, HashMap<u64, Option<Score>>>,
+    wastes: HashMap<u64, f64>,
     remembered: usize,
 }
 
 impl Site {
     pub fn new(room: Room) -> Self {
-        let cards: Vec<_> = room
+        let mut cards: Vec<_> = room
             .cards
             .iter()
-            .map(|card| (&card.model, card.size, card.free, card.free_compute))
+            .map(|card| (card.free, card.free_compute, card.size, &card.model))
             .collect();
+        cards.sort_unstable();
         Self {
             key: FixedState::default().hash_one((cards, room.owed, room.cpu_milli, room.ram_mib)),
             room,
@@ -66,6 +68,7 @@ impl Packer {
 
     fn forget(&mut self) {
         self.scores.clear();
+        self.wastes.clear();
         self.remembered = 0;
     }
 
@@ -83,7 +86,7 @@ impl Packer {
             !demand.selector.uuids.is_empty() || !demand.selector.not_uuids.is_empty();
         let mut known = self.scores.remove(demand).unwrap_or_default();
         let before = known.len();
-        let mut fresh = |site: &Site| self.best(demand, &site.room).map(|(score, _)| score);
+        let mut fresh = |site: &Site| self.best(demand, site).map(|(score, _)| score);
         let scores = sites
             .map(|site| {
                 if tells_cards_apart {
@@ -98,10 +101,14 @@ impl Packer {
         scores
     }
 
-    pub fn best(&mut self, demand: &Demand, room: &Room) -> Option<(Score, Fit)> {
+    pub fn best(&mut self, demand: &Demand, Site { room, key }: &Site) -> Option<(Score, Fit)> {
         let fits = room.fits(demand);
         let weighs_waste = self.strategy == Strategy::LeastFragmentation && !fits.is_empty();
-        let waste_before = if weighs_waste { self.mix.waste(room) } else { 0.0 };
+        let waste_before = if weighs_waste {
+            *self.wastes.entry(*key).or_insert_with(|| self.mix.waste(room))
+        } else {
+            0.0
+        };
         let score = |fit: Fit| {
             let mut after = room.clone();
             after.take(demand, &fit);
@@ -134,7 +141,7 @@ mod tests {
         packer.set_strategy(strategy);
         packer.learn(&demand(&[usual]));
         packer
-            .best(&demand(&[200]), &room(&[(1000, 500), (1000, 700), (1000, 900)]))
+            .best(&demand(&[200]), &Site::new(room(&[(1000, 500), (1000, 700), (1000, 900)])))
             .unwrap()
             .1
             .parts[0][0]

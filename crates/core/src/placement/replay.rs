@@ -41,7 +41,7 @@ pub fn replay(
         };
 
         let mut room = sites[node].room().clone();
-        let (_, fit) = packer.best(demand, &room)?;
+        let (_, fit) = packer.best(demand, &sites[node])?;
         room.take(demand, &fit);
         let cards = (0..room.cards.len()).filter(|&at| fit.uses(at)).collect();
         sites[node] = Site::new(room);

@@ -67,7 +67,7 @@ impl Card {
     /// The memory and compute that these parts of one pod hold here at their peak.
     fn held_by<'a>(&self, parts: impl Iterator<Item = &'a Part> + Clone) -> (u64, u32) {
         let peak = |amount: &dyn Fn(&Part) -> u64| {
-            Steps::peak(&Vec::from_iter(parts.clone().map(|part| (part.steps, amount(part)))))
+            Steps::peak(parts.clone().map(|part| (part.steps, amount(part))))
         };
         (
             peak(&|part| part.share.memory.on_card_of(self.size)),
@@ -126,12 +126,15 @@ impl Room {
         if demand.parts.is_empty() {
             return Vec::from_iter(self.fit(demand, |_, _| false));
         }
+        let takes_a_part = |card: &Card| {
+            demand.parts.iter().any(|part| part.share.memory.on_card_of(card.size) <= card.free)
+        };
         let mut fits = Vec::new();
         for (first, card) in self
             .cards
             .iter()
             .enumerate()
-            .filter(|(_, card)| card.free > 0 && card.suits(&demand.selector))
+            .filter(|(_, card)| takes_a_part(card) && card.suits(&demand.selector))
         {
             let is_alike = |other: &Card| {
                 (other.size, other.free, other.free_compute)

@@ -142,9 +142,9 @@ impl Scheduler {
     }
 
     fn reserve(&mut self, mut pod: Pod, name: &str, now: Instant) -> Option<()> {
-        let room =
-            self.nodes.get(name).filter(|node| node.can_serve(&pod.tenant.demand))?.site().room();
-        pod.tenant.plan = pod.tenant.plan_of(room, &self.packer.best(&pod.tenant.demand, room)?.1);
+        let site = self.nodes.get(name).filter(|node| node.can_serve(&pod.tenant.demand))?.site();
+        pod.tenant.plan =
+            pod.tenant.plan_of(site.room(), &self.packer.best(&pod.tenant.demand, site)?.1);
         self.reserved_until.insert(pod.tenant.uid.clone(), now + RESERVED_FOR);
         self.house(pod, name);
         Some(())

@@ -42,7 +42,7 @@ pub(super) struct Resources {
 
 impl PodSpec {
     /// An init container runs in its own step, a sidecar from its step on, and the rest in the last.
-    fn lifetimes(&self) -> impl Iterator<Item = (&Container, Steps)> {
+    fn lifetimes(&self) -> impl Iterator<Item = (&Container, Steps)> + Clone {
         let last = self.init_containers.len() as u32;
         let early = (0..).zip(&self.init_containers).map(move |(first, container)| {
             (
@@ -78,14 +78,14 @@ impl PodSpec {
         let requested = |name| {
             let amount =
                 |container: &Container| quantity::milli(container.resources.requests.get(name)?);
-            Steps::peak(&Vec::from_iter(
+            Steps::peak(
                 self.lifetimes().map(|(container, steps)| (steps, amount(container).unwrap_or(0))),
-            ))
+            )
         };
         let demand = Demand {
             cpu_milli: requested("cpu"),
             ram_mib: (requested("memory") / 1000).div_ceil(1 << 20),
-            whole: Steps::peak(&wholes).try_into().unwrap_or(u32::MAX),
+            whole: Steps::peak(wholes.iter().copied()).try_into().unwrap_or(u32::MAX),
             parts,
             selector: selector(annotations),
         };
