@@ -21,4 +21,6 @@ fn main() {
         _ => return,
     };
     println!("cargo::rustc-link-arg=-Wl,-soname,{soname}");
+    // As in the real ones, a call from within never reaches a preloaded library.
+    println!("cargo::rustc-link-arg=-Wl,-Bsymbolic");
 }

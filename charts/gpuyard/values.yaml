@@ -75,6 +75,8 @@ policy:
     nodeSelector: {}
     # The unit of aliyun.com/gpu-mem: GiB or MiB.
     gpushareUnit: GiB
+    # Evicts a pod that gets past its share of memory, and does not only report it.
+    evictOverruns: false
   scheduling:
     # least-fragmentation, binpack or spread.
     strategy: least-fragmentation

@@ -70,7 +70,12 @@ spec:
                 default:
                   nodeSelector: {}
                   gpushareUnit: GiB
+                  evictOverruns: false
                 properties:
+                  evictOverruns:
+                    default: false
+                    description: Evicts a pod that holds more memory than its share, and does not only report it.
+                    type: boolean
                   gpushareUnit:
                     default: GiB
                     description: The unit of aliyun.com/gpu-mem.

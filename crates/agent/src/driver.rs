@@ -16,7 +16,7 @@ use gpuyard_core::{
 use gpuyard_host::{
     cdi, device_nodes, engine, kernel,
     stage::stage,
-    worker::{self, Worker},
+    worker::{self, Switchboard, Worker},
 };
 use tokio::{sync::watch, time::timeout};
 
@@ -52,7 +52,12 @@ pub(crate) async fn watchdog(shared: &Shared, mut rounds: watch::Receiver<()>) {
     }
 }
 
-pub(crate) fn supervise(config: &Config, shared: &Shared, rounds: &watch::Sender<()>) -> ! {
+pub(crate) fn supervise(
+    config: &Config,
+    shared: &Shared,
+    switchboard: &Switchboard,
+    rounds: &watch::Sender<()>,
+) -> ! {
     let boot_id = kernel::boot_id(&config.root);
     let mut answer = None;
     loop {
@@ -74,7 +79,8 @@ pub(crate) fn supervise(config: &Config, shared: &Shared, rounds: &watch::Sender
         // A broken driver ends the worker, whose open handles would block the cure.
         let last = answer.take();
         let proven = prepared.and_then(|supply| {
-            let Answer { supply, inventory, .. } = answer.insert(ask(config, supply, last));
+            let Answer { supply, inventory, .. } =
+                answer.insert(ask(config, switchboard, supply, last));
             let (mut supply, inventory) = (supply.clone(), inventory.clone()?);
             device_nodes::complete(&config.root, &mut supply, &inventory)?;
             Ok((supply, inventory))
@@ -115,7 +121,7 @@ fn prepare(config: &Config, shared: &Shared, cards: &[PciCard]) -> Result<Supply
     Ok(supply)
 }
 
-fn ask(config: &Config, supply: Supply, last: Option<Answer>) -> Answer {
+fn ask(config: &Config, switchboard: &Switchboard, supply: Supply, last: Option<Answer>) -> Answer {
     let (mut kept, mut retry_in) = (None, LOOK_EVERY);
     if let Some(mut last) = last.filter(|last| last.supply == supply) {
         let died = last.worker.take_if(|worker| !worker.is_alive()).is_some();
@@ -131,8 +137,9 @@ fn ask(config: &Config, supply: Supply, last: Option<Answer>) -> Answer {
 
     let libraries = config.root.unresolved(&config.staged_dir().join(STAGED_LIBRARIES));
     let is_new = kept.is_none();
-    let asked = kept.map_or_else(|| Worker::start(&libraries, worker::DEADLINE), Ok);
-    let asked = asked.and_then(|mut worker| Ok((worker.inventory()?, worker)));
+    let asked = kept.map_or_else(|| Worker::start(&libraries, switchboard), Ok);
+    let asked =
+        asked.and_then(|worker| Ok((switchboard.line(worker::DEADLINE).inventory()?, worker)));
     let at = Instant::now();
     match asked {
         Ok((inventory, worker)) => {

@@ -4,12 +4,16 @@
 //! ever, and meets the others only in the shared [`State`]. So a part that is down stops nothing else.
 
 mod driver;
+mod enforce;
 mod grants;
 mod grpc;
+mod notices;
 mod nri;
+mod owners;
 mod plugin;
 mod pods;
 mod publish;
+mod runtime;
 mod shares;
 mod state;
 mod watch;
@@ -18,7 +22,7 @@ use std::{convert::Infallible, path::PathBuf, sync::Arc, thread, time::Duration}
 
 use anyhow::{Result, anyhow};
 use gpuyard_core::cause;
-use gpuyard_host::{Root, kernel, ledger::LedgerFile};
+use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::Switchboard};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Notify,
@@ -26,7 +30,10 @@ use tokio::{
     time::sleep,
 };
 
-use crate::state::Shared;
+use crate::{
+    notices::{Inbox, Outbox},
+    state::Shared,
+};
 
 const RESCAN: Duration = Duration::from_secs(5);
 
@@ -48,6 +55,22 @@ pub struct Config {
 impl Config {
     fn staged_dir(&self) -> PathBuf {
         self.root.resolve(self.state_dir.join("driver"))
+    }
+}
+
+/// What the threads that talk to the driver work with.
+#[derive(Clone)]
+struct Node {
+    config: Arc<Config>,
+    shared: Shared,
+    switchboard: Switchboard,
+    outbox: Outbox,
+}
+
+impl Node {
+    fn spawn(&self, work: impl FnOnce(&Self) + Send + 'static) {
+        let node = self.clone();
+        thread::spawn(move || work(&node));
     }
 }
 
@@ -89,24 +112,31 @@ async fn serve(
 
     // Driver calls block, for as long as the worker's deadline.
     let (round_done, rounds) = tokio::sync::watch::channel(());
-    thread::spawn({
-        let (config, shared) = (config.clone(), shared.clone());
-        move || driver::supervise(&config, &shared, &round_done)
+    let (outbox, inbox) = notices::channel();
+    let node = Node {
+        config: config.clone(),
+        shared: shared.clone(),
+        switchboard: Switchboard::default(),
+        outbox,
+    };
+    node.spawn(move |node| {
+        driver::supervise(&node.config, &node.shared, &node.switchboard, &round_done)
     });
+    node.spawn(|node| enforce::run(node));
 
     let allocated = Arc::new(Notify::new());
     tokio::select! {
         () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
         () = async { stop.await; shares::drain(&shared).await } => Ok(()),
-        never = shares::serve(&config, &shared) => match never {},
+        never = runtime::serve(shares::Desk { config: config.clone(), shared: shared.clone() }) => match never {},
         never = keep_ledger => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
         never = grants::follow(&config, &shared, &allocated) => match never {},
-        never = talk_to_the_api_server(&config, &shared) => match never {},
+        never = talk_to_the_api_server(&config, &shared, inbox) => match never {},
     }
 }
 
-async fn talk_to_the_api_server(config: &Config, shared: &Shared) -> Infallible {
+async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) -> Infallible {
     state::until(&mut shared.subscribe(), |state| state.supply.is_some()).await;
     let client = loop {
         match kube::Client::try_default().await {
@@ -116,9 +146,10 @@ async fn talk_to_the_api_server(config: &Config, shared: &Shared) -> Infallible 
         sleep(RESCAN * 6).await;
     };
     tokio::select! {
-        never = publish::run(client.clone(), config, shared) => never,
-        never = pods::follow(client, config, shared) => never,
-    }
+            never = publish::run(client.clone(), config, shared) => never,
+            never = notices::deliver(client.clone(), config, inbox) => never,
+    never = pods::follow(client, config, shared) => never,
+        }
 }
 
 /// A node that never had a GPU costs the API server nothing: no client exists before this returns.

@@ -34,6 +34,7 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                 let residents = pods.iter().map(|pod| Resident {
                     tenant: pod.tenant(),
                     is_pending: pod.status.phase == "Pending",
+                    names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
                 });
                 shared.update(|state| state.residents = Some(residents.collect()));
             }

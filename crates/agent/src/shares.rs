@@ -1,14 +1,7 @@
-//! Applies shares to containers: through NRI where the runtime has it, else through the shim.
+//! Answers the runtime's question of what a container with a share gets.
 
-use std::{
-    convert::Infallible,
-    fs::{self, DirBuilder},
-    os::unix::fs::DirBuilderExt,
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
 use gpuyard_api::gpu_node::Via;
 use gpuyard_core::{
     cause,
@@ -17,40 +10,29 @@ use gpuyard_core::{
     share,
 };
 use gpuyard_host::{
-    Root,
-    agent_socket::{self, Answer, Question},
-    engine::{self, Engine, Goal},
+    agent_socket::{Answer, Question},
+    limits,
 };
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{UnixListener, UnixStream},
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 
 use crate::{
-    Config, nri,
+    Config,
     state::{self, Shared, State},
 };
 
-/// Short, since until NRI is back, containers slip through.
-const REDIAL: Duration = Duration::from_millis(100);
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// Each share's limiter and its files. In memory, since they change all the time.
+pub(crate) const FOLDER: &str = "/run/gpuyard/shares";
 /// Within the pod's grace period.
 const DRAIN: Duration = Duration::from_secs(25);
 
 #[derive(Clone)]
 pub(crate) struct Desk {
     pub(crate) config: Arc<Config>,
-    shared: Shared,
+    pub(crate) shared: Shared,
 }
 
-pub(crate) async fn serve(config: &Arc<Config>, shared: &Shared) -> Infallible {
-    let desk = Desk { config: config.clone(), shared: shared.clone() };
-    tokio::select! {
-        never = keep_a_way_in(&desk) => never,
-        never = answer_the_shim(&desk) => never,
-    }
+pub(crate) fn folder(pod_uid: &str, container: &str) -> PathBuf {
+    [FOLDER, pod_uid, container].iter().collect()
 }
 
 /// Before the agent leaves: the controller has stopped placing shares here, and those that it has
@@ -128,6 +110,13 @@ impl Desk {
                 files: Files::Staged(&staged),
             },
         );
+        let caps = Vec::from_iter(
+            own.iter().filter_map(|grant| Some((&*grant.card, grant.share.as_ref()?.memory_mib))),
+        );
+        match limits::prepare(&self.config.root, &folder(pod_uid, container), &caps) {
+            Ok(mounts) => edits.mounts.extend(mounts),
+            Err(error) => return refusal(&format!("{error:#}")),
+        }
         edits.env.extend(share::node::variables(
             devices[0].gpu,
             slice.memory_mib,
@@ -135,88 +124,5 @@ impl Desk {
             policy.sharing.gpushare_unit,
         ));
         Ok(Some(edits))
-    }
-}
-
-async fn keep_a_way_in(desk: &Desk) -> Infallible {
-    let Desk { config, shared } = desk;
-    let (mut may_configure, mut trouble) = (config.configures_runtime, None);
-    let mut redials = 0_u32;
-    loop {
-        if let Ok(socket) = UnixStream::connect(config.root.local(nri::SOCKET)).await {
-            (may_configure, redials) = (false, 300);
-            let Err(error) = nri::session(socket, desk, || {
-                shared.update(|state| state.via = Some(Ok(Via::Nri)))
-            })
-            .await;
-            tracing::info!("NRI hung up: {error:#}");
-            shared.update(|state| {
-                state.via = Some(Err(format!("the container runtime's NRI is away: {error:#}")))
-            });
-        }
-        // A runtime that had NRI is most likely restarting.
-        if let Some(left) = redials.checked_sub(1) {
-            redials = left;
-            sleep(REDIAL).await;
-            continue;
-        }
-
-        if may_configure && shared.read(|state| state.is_selected == Some(true)) {
-            // Once: a runtime must not be restarted over and over.
-            may_configure = false;
-            let root = config.root.clone();
-            trouble = spawn_blocking(move || set_up_the_shim(&root))
-                .await
-                .unwrap_or_else(|error| Err(error.into()))
-                .err();
-        }
-        let via = match &trouble {
-            _ if engine::default_is_shim(&config.root) => Ok(Via::Shim),
-            Some(error) => Err(format!("the shim could not be set up, so this node offers whole GPUs only: {error:#}")),
-            None => Err("the container runtime has neither NRI nor the shim as its default, so this node offers whole GPUs only".into()),
-        };
-        shared.update(|state| state.via = Some(via));
-        let is_due = |state: &State| may_configure && state.is_selected == Some(true);
-        _ = timeout(LOOK_EVERY, state::until(&mut shared.subscribe(), is_due)).await;
-    }
-}
-
-fn set_up_the_shim(root: &Root) -> Result<()> {
-    let engine = if root.exists("/run/crio/crio.sock") { Engine::Crio } else { Engine::Containerd };
-    let plan = engine::plan(root, engine, None, Goal::Configure { as_default: true })?;
-    if !plan.is_empty() {
-        tracing::info!("setting up the shim in {}", plan.config.display());
-        // A newer shim alone needs no restart.
-        plan.apply(root, !plan.changes.is_empty())?
-            .iter()
-            .for_each(|note| tracing::warn!("{note}"));
-    }
-    Ok(())
-}
-
-async fn answer_the_shim(desk: &Desk) -> Infallible {
-    let root = &desk.config.root;
-    let listen = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(root.local(agent_socket::FOLDER))?;
-        _ = fs::remove_file(root.local(agent_socket::PATH));
-        UnixListener::bind(root.local(agent_socket::PATH))
-    };
-    let Ok(listener) =
-        listen().inspect_err(|error| tracing::warn!("the shim cannot reach this agent: {error}"))
-    else {
-        return std::future::pending().await;
-    };
-    loop {
-        let Ok((mut socket, _)) = listener.accept().await else {
-            sleep(REDIAL).await;
-            continue;
-        };
-        let desk = desk.clone();
-        tokio::spawn(timeout(Duration::from_secs(10), async move {
-            let mut line = String::new();
-            BufReader::new(&mut socket).take(4096).read_line(&mut line).await?;
-            let answer = desk.answer(&serde_json::from_str(&line)?, Duration::from_secs(5)).await;
-            socket.write_all((serde_json::to_string(&answer)? + "\n").as_bytes()).await
-        }));
     }
 }

@@ -46,6 +46,8 @@ pub(crate) struct Resident {
     pub(crate) tenant: Tenant,
     /// Some of its containers are yet to be made.
     pub(crate) is_pending: bool,
+    /// Of its containers, by the runtime's ids.
+    pub(crate) names: BTreeMap<String, String>,
 }
 
 impl State {

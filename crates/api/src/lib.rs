@@ -18,6 +18,11 @@ pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 /// The node condition that says whether the driver works, and if not, why.
 pub const DRIVER_CONDITION: &str = "GpuDriverReady";
 
+/// Of that very pod, and not of a later one with its name.
+pub fn eviction(name: &str, uid: &str) -> serde_json::Value {
+    serde_json::json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name }, "deleteOptions": { "preconditions": { "uid": uid } } })
+}
+
 #[cfg(test)]
 mod tests {
     use std::{env, fs, path::Path};

@@ -20,10 +20,20 @@ pub struct Pod {
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Status {
     pub phase: String,
     conditions: Vec<Condition>,
+    init_container_statuses: Vec<Container>,
+    container_statuses: Vec<Container>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    name: String,
+    #[serde(rename = "containerID")]
+    id: String,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -50,6 +60,12 @@ impl Pod {
             containers,
             plan: plan.unwrap_or_default(),
         }
+    }
+
+    /// The runtime's id and the name of each container that has started.
+    pub fn containers(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
+        all.filter_map(|container| Some((container.id.split_once("://")?.1, &*container.name)))
     }
 
     pub fn condition(&self, name: &str) -> Option<bool> {

@@ -17,7 +17,7 @@ impl Capabilities {
     pub const ALL: Self = Self(31);
     pub const DEFAULT: Self = Self::COMPUTE.and(Self::UTILITY);
 
-    const fn and(self, other: Self) -> Self {
+    pub(crate) const fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
 

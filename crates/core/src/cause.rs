@@ -118,7 +118,11 @@ catalogue! {
         "give the node those labels if it should share its cards";
     SHARE_NOT_GRANTED = "share-not-granted", Error,
         "it starts once that changes; see `kubectl gpuyard status`, or delete the pod to have it placed anew";
-    CDI_SPEC_STALE = "cdi-spec-stale", Warning,
+    SHARE_OVERRUN = "share-overrun", Warning,
+        "ask for a larger share; graphics, video and programs that bypass the loader are not held by the limiter";
+    SELFTEST_FAILED = "selftest-failed", Error,
+        "run `gpuyard selftest` on the idle card again, and look for Xid lines in `dmesg`";
+    CDI_SPEC_STALE =  "cdi-spec-stale", Warning,
         "make the CDI folder writable, or run `gpuyard cdi generate --output FILE`";
     KUBELET_UNREACHABLE = "kubelet-unreachable", Warning,
         "set the chart's kubeletDir to the kubelet's --root-dir";

@@ -3,6 +3,7 @@
 pub mod capability;
 pub mod cause;
 pub mod cdi;
+pub mod cgroup;
 pub mod closeness;
 pub mod devices;
 pub mod diagnose;
@@ -13,12 +14,14 @@ pub mod gpu;
 pub mod labels;
 pub mod ledger;
 pub mod oci;
+pub mod pace;
 pub mod pci;
 pub mod placement;
 pub mod policy;
 pub mod require;
 pub mod runc;
 pub mod share;
+pub mod usage;
 pub mod variables;
 pub mod version;
 

@@ -27,8 +27,22 @@ pub struct Trust {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Spec(pub Value);
-
 impl Spec {
+    /// An engine makes the process of an `exec` from its own copy of the spec, which lacks our variables.
+    pub fn lend_variables(&self, process: &mut Value) {
+        let is_ours = |name: &str| {
+            [VISIBLE, TRITON_PATH, share::MARKER].contains(&name)
+                || name.starts_with(share::node::GPUSHARE_PREFIX)
+        };
+        let ours = self.env().into_iter().filter(|(name, _)| is_ours(name));
+        let mut spec = Self(json!({ "process": process.take() }));
+        spec.apply(&Edits {
+            env: ours.map(|(name, value)| (name.into(), value.into())).collect(),
+            ..Edits::default()
+        });
+        *process = spec.0["process"].take();
+    }
+
     /// False for most containers, which then need not even be parsed.
     pub fn may_want_gpus(text: &str) -> bool {
         [VISIBLE, "CUDA_VERSION", HOOK, share::MARKER].iter().any(|sign| text.contains(sign))

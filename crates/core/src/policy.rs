@@ -21,6 +21,8 @@ pub struct Sharing {
     pub node_selector: BTreeMap<String, String>,
     /// The unit of aliyun.com/gpu-mem.
     pub gpushare_unit: Unit,
+    /// Evicts a pod that holds more memory than its share, and does not only report it.
+    pub evict_overruns: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

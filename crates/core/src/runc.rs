@@ -10,10 +10,35 @@ use std::{
 pub struct Invocation {
     /// Set when the command makes a container.
     pub bundle: Option<PathBuf>,
+    /// Set when the command runs one more process in a container.
+    pub exec: Option<Exec>,
     /// Engines read a failure from this file.
     pub log: Option<PathBuf>,
     /// The engine keeps this runtime's state in a folder named for crun, as CRI-O does.
     pub prefers_crun: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Exec {
+    /// How many arguments come before the command.
+    pub globals: usize,
+    /// The file that describes the process.
+    pub process: PathBuf,
+    pub container: OsString,
+}
+
+impl Exec {
+    /// Engines give the process in a file, and the container last.
+    fn parse(arguments: &[OsString], globals: usize) -> Option<Self> {
+        let (container, options) = arguments.get(globals + 1..)?.split_last()?;
+        let at = options.iter().position(|word| word == "--process" || word == "-p")?;
+        let is_engines = options.first()?.as_bytes().starts_with(b"-");
+        is_engines.then_some(Self {
+            globals,
+            process: options.get(at + 1)?.into(),
+            container: container.clone(),
+        })
+    }
 }
 
 const GLOBALS_WITH_A_VALUE: [&str; 7] =
@@ -28,6 +53,9 @@ impl Invocation {
                 if !*makes_a_container
                     .get_or_insert(matches!(word, b"create" | b"run" | b"restore"))
                 {
+                    if word == b"exec" {
+                        invocation.exec = Exec::parse(arguments, arguments.len() - words.len() - 1);
+                    }
                     break;
                 }
                 continue;
@@ -75,8 +103,18 @@ mod tests {
             assert_eq!(parse(line).bundle, Some("/b".into()), "{line}");
         }
         assert_eq!(parse("run id").bundle, Some(".".into()));
-        let expected = Invocation { bundle: None, log: Some("create".into()), prefers_crun: true };
+        let expected =
+            Invocation { log: Some("create".into()), prefers_crun: true, ..Invocation::default() };
         assert_eq!(parse("--root /run/crun --log create delete create"), expected);
+    }
+
+    #[test]
+    fn finds_the_process_that_an_engine_adds() {
+        let expected = Exec { globals: 2, process: "/p".into(), container: "id".into() };
+        assert_eq!(
+            parse("--root /r exec --detach --process /p --pid-file /f id").exec,
+            Some(expected)
+        );
     }
 
     proptest! {

@@ -8,8 +8,12 @@ use crate::{
     cdi,
     gpu::{Device, Inventory},
     require,
+    share::{Memory, quantity},
     version::Version,
 };
+
+const MEMORY: &str = "GPUYARD_GPU_MEMORY";
+const MILLI: &str = "GPUYARD_GPU_MILLI";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Wish {
@@ -18,6 +22,8 @@ pub struct Wish {
     pub capabilities: Capabilities,
     /// Variable and expression.
     requirements: Vec<(String, String)>,
+    /// Of each card.
+    memory: Option<Memory>,
 }
 
 impl Wish {
@@ -62,7 +68,30 @@ impl Wish {
         {
             requirements.clear();
         }
-        Some(capabilities.map(|capabilities| Self { names, capabilities, requirements }))
+        Some(capabilities.and_then(|capabilities| {
+            let memory = memory(env)?;
+            // The limiter asks NVML what a context takes.
+            let capabilities = if memory.is_some() {
+                capabilities.and(Capabilities::UTILITY)
+            } else {
+                capabilities
+            };
+            Ok(Self { names, capabilities, requirements, memory })
+        }))
+    }
+
+    /// The UUID and the MiB of each granted card, if it asks for a cap.
+    pub fn caps<'a>(&self, granted: &[Device<'a>]) -> Result<Vec<(&'a str, u64)>, Finding> {
+        let Some(memory) = self.memory else { return Ok(Vec::new()) };
+        if granted.iter().any(|device| device.mig.is_some()) {
+            return Err(cause::BAD_VARIABLE.found(format!(
+                "{MEMORY} and {MILLI} cannot cap a MIG instance, which has its own size"
+            )));
+        }
+        Ok(granted
+            .iter()
+            .map(|device| (&*device.gpu.uuid, memory.on_card_of(device.gpu.sellable_mib())))
+            .collect())
     }
 
     /// The devices that it names, if they exist and meet its requirements.
@@ -94,6 +123,38 @@ impl Wish {
         }
         Ok(granted)
     }
+}
+
+fn memory(env: &BTreeMap<&str, &str>) -> Result<Option<Memory>, Finding> {
+    let value = |name| env.get(name).map(|text| text.trim()).filter(|text| !text.is_empty());
+    let bad = |name: &str, text: &str, wanted: &str| {
+        cause::BAD_VARIABLE.found(format!("{name} is {text:?}, and not {wanted}"))
+    };
+    match (value(MEMORY), value(MILLI)) {
+        (None, None) => Ok(None),
+        (Some(text), None) => mib(text)
+            .map(|mib| Some(Memory::Mib(mib)))
+            .ok_or_else(|| bad(MEMORY, text, "a size such as 3072 (MiB) or 3g")),
+        (None, Some(text)) => match text.parse() {
+            Ok(milli @ 1..=1000) => Ok(Some(Memory::Milli(milli))),
+            _ => Err(bad(MILLI, text, "1 to 1000 thousandths of a card")),
+        },
+        _ => Err(cause::BAD_VARIABLE.found(format!("{MEMORY} and {MILLI} are both set"))),
+    }
+}
+
+/// As in Docker's `--memory`, every unit is binary.
+fn mib(text: &str) -> Option<u64> {
+    let text = text.to_lowercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let scale = match unit {
+        "" | "m" | "mi" | "mb" | "mib" => 1,
+        "g" | "gi" | "gb" | "gib" => 1024,
+        _ => return None,
+    };
+    Some(quantity::milli(number)?.checked_mul(scale)? / 1000)
+        .filter(|mib| (1..1 << 24).contains(mib))
 }
 
 /// `name` is in lower case. The start of a UUID is enough.
@@ -146,6 +207,23 @@ mod tests {
         check("SEE=none", "");
         for absent in ["2", "GPU-", "0:0"] {
             check(&format!("SEE={absent}"), "stale-gpu-uuid");
+        }
+    }
+
+    #[test]
+    fn a_cap_is_read_as_people_write_sizes() {
+        for text in ["1536", "1536m", "1.5Gi", "1.5 GB", "1536MiB"] {
+            assert_eq!(mib(text), Some(1536), "{text}");
+        }
+        for bad in [
+            "MEMORY=0",
+            "MEMORY=3221225472",
+            "MEMORY=1,5g",
+            "MEMORY=half",
+            "MILLI=0.5",
+            "MILLI=5;GPUYARD_GPU_MEMORY=5",
+        ] {
+            check(&format!("SEE=0;GPUYARD_GPU_{bad}"), "bad-nvidia-variable");
         }
     }
 

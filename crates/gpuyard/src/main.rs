@@ -6,6 +6,7 @@ mod inspect;
 mod options;
 mod replay;
 mod runtime;
+mod selftest;
 mod services;
 mod status;
 mod table;
@@ -26,6 +27,8 @@ use gpuyard_host::{shim, worker};
 enum Command {
     /// List this machine's GPUs
     Gpus(gpus::Args),
+    /// Prove this machine's GPUs, and the limits on a share, with a CUDA program
+    Selftest(selftest::Args),
     /// Show each card in the cluster, and who holds it
     Status(status::Args),
     /// Show how a list of pods would pack on a list of nodes
@@ -42,6 +45,8 @@ enum Command {
     Controller(services::Controller),
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker { libraries: PathBuf },
+    #[command(name = gpuyard_host::selftest::SUBCOMMAND, hide = true)]
+    Probe { request: String },
 }
 
 fn main() -> ExitCode {
@@ -67,6 +72,8 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Gpus(args) => return gpus::run(args),
+        Command::Selftest(args) => return selftest::run(args),
+        Command::Probe { request } => gpuyard_host::selftest::serve(&request)?,
         Command::Status(args) => status::run(args)?,
         Command::Replay(args) => replay::run(args)?,
         Command::Runtime(command) => runtime::run(command)?,

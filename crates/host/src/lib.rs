@@ -5,9 +5,12 @@ pub mod cdi;
 pub mod device_nodes;
 pub mod driver_files;
 pub mod engine;
+pub mod governor;
 pub mod kernel;
 pub mod ledger;
+pub mod limits;
 pub mod root;
+pub mod selftest;
 pub mod shim;
 pub mod stage;
 pub mod worker;
@@ -29,7 +32,7 @@ use gpuyard_core::{
     pci::PciCard,
 };
 
-use crate::worker::Worker;
+use crate::worker::{Switchboard, Worker};
 
 pub use crate::{pci::cards, root::Root};
 
@@ -58,7 +61,9 @@ pub fn observe(
 pub fn inventory(root: &Root, driver: &Driver) -> Result<Inventory, Finding> {
     let libraries = stage::borrow_libraries(root, driver)
         .map_err(|error| cause::NVML_FAILED.found(format!("{error:#}")))?;
-    Worker::start(libraries.path(), worker::DEADLINE)?.cards()
+    let switchboard = Switchboard::default();
+    let _worker = Worker::start(libraries.path(), &switchboard)?;
+    switchboard.line(worker::DEADLINE).cards()
 }
 
 /// Readies a machine that has no agent for a container with those capabilities.

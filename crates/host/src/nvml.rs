@@ -12,7 +12,8 @@ use nvml_wrapper::{
     struct_wrappers::device::PciInfo,
 };
 
-mod raw;
+pub(crate) mod raw;
+pub(crate) mod usage;
 
 const MAX_NVLINKS: u32 = 18;
 
@@ -25,7 +26,7 @@ pub(crate) fn open(library: &Path) -> Result<Nvml, Finding> {
     })
 }
 
-fn failed(action: &str, error: &NvmlError) -> Finding {
+pub(crate) fn failed(action: &str, error: &NvmlError) -> Finding {
     cause::NVML_FAILED.found(format!("NVML cannot {action}: {error}"))
 }
 

@@ -15,15 +15,16 @@ use gpuyard_core::{
     cause,
     edits::{Files, Request, container_edits},
     oci::Spec,
-    runc::Invocation,
+    runc::{Exec, Invocation},
+    share,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     Root,
     agent_socket::{self, Question},
     engine::{WRAPPED, is_ours, trust},
-    programs,
+    limits, programs,
 };
 
 /// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
@@ -65,6 +66,10 @@ fn become_runtime(
     let runtime = find_runtime(root, invocation.prefers_crun)?;
     if let Some(bundle) = &invocation.bundle {
         edit(root, &bundle.join("config.json"))?;
+    }
+    if let Some(exec) = &invocation.exec {
+        // The process is better off without the variables than not run.
+        _ = lend_variables(root, &runtime, &arguments[..exec.globals], exec);
     }
     Err(Command::new(&runtime).args(arguments).exec())
         .with_context(|| format!("cannot run {}", runtime.display()))
@@ -117,10 +122,33 @@ fn edit(root: &Root, config: &Path) -> Result<()> {
             extras: &[],
             files: Files::Installed(wish.capabilities),
         };
-        spec.apply(&container_edits(&supply, request));
+        let mut edits = container_edits(&supply, request);
+        let caps = wish.caps(request.devices)?;
+        if !caps.is_empty() {
+            // In the bundle, which the engine removes with the container.
+            edits.mounts.extend(limits::prepare(
+                root,
+                &std::path::absolute(config)?.with_file_name("gpuyard"),
+                &caps,
+            )?);
+        }
+        spec.apply(&edits);
     }
     if had_hook || wish.is_some() {
         root.write(std::path::absolute(config)?, &spec.0.to_string())?;
     }
     Ok(())
+}
+
+fn lend_variables(root: &Root, runtime: &Path, globals: &[OsString], exec: &Exec) -> Result<()> {
+    let text = fs::read_to_string(&exec.process)?;
+    if !text.contains(share::MARKER) {
+        return Ok(());
+    }
+    let state = Command::new(runtime).args(globals).arg("state").arg(&exec.container).output()?;
+    let state: Value = serde_json::from_slice(&state.stdout)?;
+    let config = Path::new(state["bundle"].as_str().context("no bundle")?).join("config.json");
+    let mut process = serde_json::from_str(&text)?;
+    Spec(serde_json::from_str(&root.read(config)?)?).lend_variables(&mut process);
+    root.write(std::path::absolute(&exec.process)?, &process.to_string())
 }

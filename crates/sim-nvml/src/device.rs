@@ -2,18 +2,13 @@
 
 use std::ffi::c_char;
 
-use gpuyard_sim::{
-    library::Session,
-    machine::{self, Gpu, uuid_bytes},
-};
+use gpuyard_sim::machine::{self, Gpu, uuid_bytes};
 
 use crate::{
     gpu, mig, put, put_text,
-    types::{Fabric, Handle, Memory, MemoryV2, Pci, Process, Status},
+    types::{Fabric, Handle, Pci, Status},
     with_gpu,
 };
-
-const CONTEXT_BYTES: u64 = 526 << 20;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetName(
@@ -60,35 +55,6 @@ pub extern "C" fn nvmlDeviceGetCudaComputeCapability(
 ) -> Status {
     with_gpu(handle, |_, gpu| {
         put(major, gpu.compute_capability.0).and(put(minor, gpu.compute_capability.1))
-    })
-}
-
-fn memory(session: &Session, gpu: &Gpu) -> Result<MemoryV2, Status> {
-    let total = gpu.memory_mib.ok_or(Status::NotSupported)? << 20;
-    let reserved = gpu.reserved_mib.unwrap_or(0) << 20;
-    let used = session.processes(gpu).len() as u64 * CONTEXT_BYTES;
-    let version = size_of::<MemoryV2>() as u32 | 2 << 24;
-    Ok(MemoryV2 { version, total, reserved, free: total.saturating_sub(reserved + used), used })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn nvmlDeviceGetMemoryInfo(handle: Handle, out: Option<&mut Memory>) -> Status {
-    with_gpu(handle, |session, gpu| {
-        let MemoryV2 { total, free, .. } = memory(session, gpu)?;
-        put(out, Memory { total, free, used: total - free })
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, out: Option<&mut MemoryV2>) -> Status {
-    with_gpu(handle, |session, gpu| {
-        // A driver that reports no reserve is older than this call.
-        gpu.reserved_mib.ok_or(Status::FunctionNotFound)?;
-        let memory = memory(session, gpu)?;
-        if out.as_ref().is_some_and(|out| out.version != memory.version) {
-            return Err(Status::ArgumentVersionMismatch);
-        }
-        put(out, memory)
     })
 }
 
@@ -153,30 +119,4 @@ pub extern "C" fn nvmlDeviceGetNvLinkRemotePciInfo_v2(
 ) -> Status {
     let switch = machine::Pci { bus: 0xfe, product: 0x22a3, ..Default::default() };
     with_gpu(handle, |_, gpu| check_link(gpu, link).and_then(|()| put(out, switch.into())))
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
-    handle: Handle,
-    count: Option<&mut u32>,
-    out: *mut Process,
-) -> Status {
-    with_gpu(handle, |session, gpu| {
-        let (pids, count) = (session.processes(gpu), count.ok_or(Status::InvalidArgument)?);
-        let room = std::mem::replace(count, pids.len() as u32) as usize;
-        if pids.len() > if out.is_null() { 0 } else { room } {
-            return Err(Status::InsufficientSize);
-        }
-        for (at, pid) in pids.into_iter().enumerate() {
-            let process = Process {
-                pid,
-                used_bytes: CONTEXT_BYTES,
-                gpu_instance: u32::MAX,
-                compute_instance: u32::MAX,
-            };
-            // SAFETY: the caller gives room for `room` entries, and `at` is below that.
-            unsafe { out.add(at).write(process) };
-        }
-        Ok(())
-    })
 }

@@ -8,6 +8,7 @@ mod device;
 mod mig;
 mod system;
 mod types;
+mod usage;
 
 use std::{
     ffi::c_char,

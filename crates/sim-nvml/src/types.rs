@@ -104,3 +104,20 @@ pub struct Process {
     pub gpu_instance: u32,
     pub compute_instance: u32,
 }
+
+#[repr(C)]
+pub struct Utilization {
+    pub pid: u32,
+    pub micros: u64,
+    /// Percent of the time, for kernels, memory, the encoder and the decoder.
+    pub percents: [u32; 4],
+}
+
+/// Only reading them fills `used`.
+#[repr(C)]
+pub struct Limits<Used> {
+    pub cgroup: *const std::ffi::c_char,
+    pub soft: u64,
+    pub hard: u64,
+    pub used: Used,
+}

@@ -1,12 +1,15 @@
-//! One program under several names: the simulated machine's `nvidia-smi` and `modprobe`, and the
+//! One program under several names: the simulated machine's own programs, and the
 //! workload image's clients, which reach the driver by bare name as any CUDA program does.
 
 mod cuda;
+mod load;
+mod steps;
+mod whence;
 
 use std::{env, path::Path, process::ExitCode, time::Instant};
 
 use anyhow::{Context, Result, bail};
-use gpuyard_sim::kernel;
+use gpuyard_sim::{kernel, live};
 use nvml_wrapper::Nvml;
 
 fn main() -> ExitCode {
@@ -17,16 +20,19 @@ fn main() -> ExitCode {
         ("nvidia-smi" | "nvml-client", []) => nvml(true),
         ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
         ("nvidia-smi" | "nvml-client", ["time"]) => time_nvml(),
-        ("cuda-client", []) => cuda::run(),
-        ("cuda-client", ["hold"]) => cuda::run().map(|()| {
-            loop {
-                std::thread::park()
-            }
-        }),
+        ("cuda-client", []) => cuda::list_devices(),
+        ("cuda-client", ["hold"]) => cuda::list_devices().map(|()| steps::run(&["hold"])),
+        ("cuda-client", steps) => {
+            steps::run(steps);
+            Ok(())
+        }
+        ("whence", ["runtime", path]) => whence::runtime(path),
+        ("whence", [route, names @ ..]) => whence::functions(route, names),
+        ("nvidia-persistenced", []) => live::serve("/".as_ref()).map_err(Into::into),
         ("load-library", names) => names.iter().try_for_each(|name| cuda::load(name).map(drop)),
         ("modprobe", arguments) => modprobe(arguments),
         _ => Err(anyhow::anyhow!(
-            "usage: nvidia-smi [-L], nvml-client [-L|time], cuda-client [hold], load-library NAME..."
+            "usage: nvidia-smi [-L], nvml-client [-L|time], cuda-client [STEP...], load-library NAME..."
         )),
     };
     outcome
@@ -49,6 +55,9 @@ fn nvml(in_full: bool) -> Result<()> {
         }
         if in_full {
             println!("  Minor: {}", device.minor_number()?);
+            if let Ok(memory) = device.memory_info() {
+                println!("  Memory: {} MiB / {} MiB", memory.used >> 20, memory.total >> 20);
+            }
             for process in device.running_compute_processes()? {
                 println!("  Process: {}", process.pid);
             }

@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use roxmltree::{Document, Node};
 
-use crate::machine::{DEFAULT_DRIVER, Gpu, Machine, MigInstance, Pci, brand, made_up_uuid};
+use crate::machine::{
+    DEFAULT_DRIVER, Gpu, MAX_GPUS, Machine, MigInstance, Pci, brand, made_up_uuid,
+};
 
 pub fn parse(bytes: &[u8]) -> Result<Machine> {
     let text = decode(bytes);
@@ -21,6 +23,7 @@ pub fn parse(bytes: &[u8]) -> Result<Machine> {
 
     let nodes: Vec<_> = log.children().filter(|node| node.has_tag_name("gpu")).collect();
     ensure!(!nodes.is_empty(), "it lists no GPU");
+    ensure!(nodes.len() <= MAX_GPUS as usize, "it lists more than {MAX_GPUS} GPUs");
     let mut gpus: Vec<Gpu> = Vec::new();
     for (index, &node) in (0..).zip(&nodes) {
         let mut gpu = gpu(index, node).with_context(|| format!("GPU {index}"))?;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use crate::{install, link, machine::Machine, put, state::State};
+use crate::{install, link, live, machine::Machine, put, state::State};
 
 pub(crate) const CAPS_MAJOR: u32 = 2999;
 
@@ -35,7 +35,8 @@ pub fn power_on(root: &Path, machine: &Machine) -> Result<()> {
     if machine.gpus.is_empty() {
         return Ok(());
     }
-    show(root, &State { machine: machine.clone(), module: None, uvm_major: None })
+    show(root, &State { machine: machine.clone(), module: None, uvm_major: None })?;
+    Ok(live::create(root)?)
 }
 
 /// Loads the installed `nvidia` module, and `nvidia-uvm` if asked. Neither makes device nodes.

@@ -1,10 +1,13 @@
 //! A simulated NVIDIA machine. It knows nothing of gpuyard, and is meant to be as awkward as a real one.
 
 pub mod capture;
+pub mod card;
 pub mod install;
 pub mod kernel;
 pub mod library;
+pub mod live;
 pub mod machine;
+pub mod ptx;
 pub mod state;
 
 mod stub;

@@ -4,9 +4,7 @@
 use std::{
     ffi::{CStr, OsStr, c_char},
     fs::{self, File},
-    hash::{BuildHasher, RandomState},
     io, mem,
-    ops::Range,
     os::{
         fd::AsRawFd,
         unix::{
@@ -18,7 +16,9 @@ use std::{
 };
 
 use crate::{
+    card::{Card, MAX_SEATS, Seat},
     kernel::CAPS_MAJOR,
+    live::Live,
     machine::Gpu,
     state::{self, State},
 };
@@ -39,6 +39,7 @@ pub struct Session {
     root: PathBuf,
     /// Never closed: closing it would drop this process's contexts.
     file: &'static File,
+    live: Live,
 }
 
 impl Session {
@@ -52,7 +53,8 @@ impl Session {
         let file =
             Box::leak(Box::new(File::open(root.join(state::PATH)).or(Err(Refusal::NoDriver))?));
         let state = State::read(file).or(Err(Refusal::NoDriver))?;
-        let mut session = Self { gpus: state.machine.gpus.clone(), state, root, file };
+        let live = Live::open(&root).or(Err(Refusal::NoDriver))?;
+        let mut session = Self { gpus: state.machine.gpus.clone(), state, root, file, live };
 
         let module = session.state.module.as_ref().filter(|_| session.may_open("nvidiactl", 195));
         if module.ok_or(Refusal::NoDriver)? != trailer(&library).unwrap_or_default().trim_end() {
@@ -83,48 +85,60 @@ impl Session {
             && opened.err().is_none_or(|error| error.raw_os_error() == Some(libc::ENXIO))
     }
 
-    /// A context is a lock on a byte in the card's range of the state file. So the kernel ends it
-    /// with its process, and reports that process by its number in the asker's own PID namespace.
-    pub fn create_context(&self, gpu: &Gpu) -> io::Result<()> {
-        let at = range_of(gpu).start + i64::from(RandomState::new().hash_one(0) as u32);
-        self.lock_call(libc::F_SETLK, libc::F_RDLCK, at..at + 1).map(drop)
+    /// The card as it is now, locked against all other processes.
+    pub fn with_card<T>(&self, gpu: &Gpu, work: impl FnOnce(&mut Card) -> T) -> T {
+        let index = self.state.machine.gpus.iter().position(|other| other.minor == gpu.minor);
+        self.live.with(index.unwrap_or(0), work)
     }
 
-    /// The processes with a context on the card that this one can see.
-    pub fn processes(&self, gpu: &Gpu) -> Vec<u32> {
-        let (mut pids, mut ranges) = (Vec::new(), vec![range_of(gpu)]);
-        while let Some(range) = ranges.pop() {
-            if !range.is_empty()
-                && let Ok(lock) = self.lock_call(libc::F_OFD_GETLK, libc::F_WRLCK, range.clone())
-                && i32::from(lock.l_type) != libc::F_UNLCK
-            {
-                pids.extend(u32::try_from(lock.l_pid).ok().filter(|&pid| pid != 0));
-                ranges.extend([range.start..lock.l_start, lock.l_start + lock.l_len..range.end]);
+    /// A seat is held by a lock on a byte of the state file. So the kernel frees it with its process,
+    /// and reports that process by its number in the asker's own PID namespace.
+    pub fn take_seat(&self, gpu: &Gpu, card: &mut Card) -> Option<usize> {
+        let seat = (0..MAX_SEATS).find(|&seat| self.holder(gpu, seat).is_none())?;
+        self.lock_call(libc::F_SETLK, libc::F_RDLCK, gpu, seat).ok()?;
+        (card.seats[seat], card.seats_used) = (Seat::default(), card.seats_used.max(seat + 1));
+        Some(seat)
+    }
+
+    pub fn leave_seat(&self, gpu: &Gpu, seat: usize) {
+        _ = self.lock_call(libc::F_SETLK, libc::F_UNLCK, gpu, seat);
+    }
+
+    /// Clears the seats of the dead. Returns the seats and PIDs of those that this process can see.
+    pub fn processes(&self, gpu: &Gpu, card: &mut Card) -> Vec<(usize, u32)> {
+        let taken =
+            card.seats[..card.seats_used].iter_mut().enumerate().filter(|(_, seat)| seat.bytes > 0);
+        let living = taken.filter_map(|(number, seat)| {
+            let holder = self.holder(gpu, number);
+            if holder.is_none() {
+                *seat = Seat::default();
             }
-        }
-        pids.sort_unstable();
-        pids.dedup();
-        pids
+            Some((number, holder.filter(|&pid| pid != 0)?))
+        });
+        living.collect()
     }
 
-    fn lock_call(&self, command: i32, kind: i32, range: Range<i64>) -> io::Result<libc::flock> {
-        let mut lock = libc::flock {
-            l_type: kind as i16,
-            l_whence: 0,
-            l_start: range.start,
-            l_len: range.end - range.start,
-            l_pid: 0,
-        };
+    fn holder(&self, gpu: &Gpu, seat: usize) -> Option<u32> {
+        let lock = self.lock_call(libc::F_OFD_GETLK, libc::F_WRLCK, gpu, seat).ok()?;
+        (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid.unsigned_abs())
+    }
+
+    fn lock_call(
+        &self,
+        command: i32,
+        kind: i32,
+        gpu: &Gpu,
+        seat: usize,
+    ) -> io::Result<libc::flock> {
+        let l_start = i64::from(gpu.minor) << 32 | seat as i64;
+        let mut lock =
+            libc::flock { l_type: kind as i16, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
         // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`.
         match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } {
             0 => Ok(lock),
             _ => Err(io::Error::last_os_error()),
         }
     }
-}
-
-fn range_of(gpu: &Gpu) -> Range<i64> {
-    i64::from(gpu.minor) << 32..i64::from(gpu.minor + 1) << 32
 }
 
 fn own_path() -> Option<PathBuf> {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::capture;
 
 pub const DEFAULT_DRIVER: &str = "580.178.04";
-const MAX_GPUS: u32 = 32;
+pub const MAX_GPUS: u32 = 32;
 const MAX_CAPTURE_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: the figures in `docs/figures.md`.
 
 pub mod agent;
+mod limiter;
 mod packing;
 pub mod shim;
 
@@ -15,6 +16,7 @@ pub enum Bench {
     Agent,
     Shim,
     Packing,
+    Limiter,
 }
 
 /// Runs one, or all.
@@ -24,6 +26,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Agent => agent::run(),
         Bench::Shim => shim::run(),
         Bench::Packing => packing::run(),
+        Bench::Limiter => limiter::run(),
     })
 }
 

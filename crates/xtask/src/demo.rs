@@ -40,6 +40,11 @@ pub fn run(keep: bool) -> Result<()> {
         show(&format!("apply -f examples/shared-gpu.yaml --selector app={app}"))?;
         cluster.kubectl().words("rollout status --timeout 3m deployment").arg(app).read()?;
     }
+    // A notebook sees a card of 3 GiB. What it is refused is still there for the next.
+    let notebooks = cluster.get("pods --selector app=notebook", "{.items[*].metadata.name}")?;
+    for (pod, steps) in notebooks.split(' ').zip(["info linear=2048 linear=2048", "linear=2048"]) {
+        show(&format!("exec {pod} -- cuda-client {steps}"))?;
+    }
     show("apply -f examples/too-large.yaml")?;
     let reason = wait_for("the large pod to be refused", || {
         let message = cluster.get("pod/too-large", "{.status.conditions[0].message}")?;

@@ -142,6 +142,13 @@ pub const SYSROOT: Tool =
 pub const PYTHON: Tool =
     Tool { name: "python-1", sources: &[Pip("nvidia-ml-py==13.620.70 ruff==0.17.8 mypy==2.5.0")] };
 
+/// NVIDIA's own headers, CUDA runtime and `ptxas`.
+pub const CUDA: Tool = Tool {
+    name: "cuda-12.9",
+    sources: &[Pip(
+        "nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86 nvidia-nvml-dev-cu12==12.9.79",
+    )],
+};
 /// NVIDIA's own libraries, as Debian lays them out.
 pub const DEBIAN_DRIVER: Tool = Tool {
     name: "debian-driver-535",

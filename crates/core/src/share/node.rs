@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use super::{CARDS, COMPUTE, GPUSHARE_COUNT, GPUSHARE_MEMORY, GRANTED, MARKER, MEMORY, MILLI};
 use crate::{gpu::Gpu, ledger::Grant, placement::granted_mib, policy::Unit};
 
+pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
+
 /// Over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
 pub fn totals(gpus: &[Gpu], unit: Unit) -> [(&'static str, u64); 6] {
     let count = gpus.len() as u64;
@@ -26,9 +28,10 @@ pub fn variables(gpu: &Gpu, own_mib: u64, pod: &[Grant], unit: Unit) -> BTreeMap
         ("IDX", gpu.index.into()),
         ("CONTAINER", units(own_mib)),
         ("POD", units(granted_mib(pod, &gpu.uuid))),
-        ("DEV", units(gpu.memory_mib.unwrap_or(0))),
+        // The card looks as large as the share, so `CONTAINER / DEV` of it must be all of it.
+        ("DEV", units(own_mib)),
     ];
     let variables = figures
-        .map(|(name, value): (_, u64)| (format!("ALIYUN_COM_GPU_MEM_{name}"), value.to_string()));
+        .map(|(name, value): (_, u64)| (format!("{GPUSHARE_PREFIX}{name}"), value.to_string()));
     variables.into_iter().chain([(MARKER.into(), GRANTED.into())]).collect()
 }

@@ -1,9 +1,17 @@
 //! The NVML calls that `nvml-wrapper` lacks.
 #![allow(unsafe_code)]
 
-use std::mem;
+use std::{
+    ffi::{CString, c_char},
+    mem,
+};
 
-use nvml_wrapper::Device;
+use gpuyard_core::driver;
+use libloading::Library;
+use nvml_wrapper::{
+    Device,
+    error::{NvmlError, nvml_try},
+};
 use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlDevice_t, nvmlReturn_t};
 
 type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
@@ -39,4 +47,28 @@ pub(super) fn clique(device: &Device) -> Option<String> {
         let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-");
         format!("{uuid}.{}", fabric.cliqueId)
     })
+}
+
+/// False where the driver has no such call, or the card or the kernel cannot do it.
+pub(crate) fn cap_cgroup(device: &Device, path: &str, bytes: u64) -> Result<bool, NvmlError> {
+    #[repr(C)]
+    struct Limits {
+        cgroup: *const c_char,
+        soft: u64,
+        hard: u64,
+    }
+    type Set = unsafe extern "C" fn(nvmlDevice_t, &Limits) -> nvmlReturn_t;
+    let path = CString::new(path)?;
+    // Below the soft limit, memory is the cgroup's by right. Above it, the driver may evict.
+    let limits = Limits { cgroup: path.as_ptr(), soft: bytes, hard: bytes };
+    // SAFETY: NVML is loaded already, the signature is the one in nvml.h, and the handle is live.
+    let status = unsafe {
+        let library = Library::new(driver::NVML).or(Err(NvmlError::LibraryNotFound))?;
+        let Ok(set) = library.get::<Set>(b"nvmlDeviceSetMemoryLimits_v1") else { return Ok(false) };
+        set(device.handle(), &limits)
+    };
+    match nvml_try(status) {
+        Err(NvmlError::NotSupported | NvmlError::FunctionNotFound) => Ok(false),
+        outcome => outcome.map(|()| true),
+    }
 }

@@ -68,6 +68,7 @@ fn adopt_files(dir: &Path, mut plan: Plan) -> Result<()> {
     plan.images = adopt(&plan.images, "images.tar")?;
     plan.sim.nvml = adopt(&plan.sim.nvml, "nvml.so")?;
     plan.sim.cuda = adopt(&plan.sim.cuda, "cuda.so")?;
+    adopt(&plan.sim.tools, "bin/nvidia-persistenced")?;
     plan.sim.tools = adopt(&plan.sim.tools, "bin/modprobe")?;
     plan.save(&dir.join("plan.json"))
 }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use gpuyard_sim::{install, kernel};
-use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount_bind, mount_change, mount_remount};
 
 use super::{
     Cluster, cgroups, control_plane,
@@ -70,6 +70,9 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     }
 
     let mut services = Services::new("/var/log".as_ref(), "/run".as_ref());
+    if !node.machine.gpus.is_empty() {
+        services.start(top.join("bin/nvidia-persistenced"), "")?;
+    }
     services.start("containerd", "")?;
     wait_for("containerd", || Command::new("ctr").arg("version").read())?;
     if is_first_boot {
@@ -146,7 +149,9 @@ fn mount_disk(own: &Path, packages: &[PathBuf]) -> Result<()> {
     for path in ["/var/lib", "/var/log", "/opt"] {
         mount_bind(folder(&path[1..])?, path)?;
     }
-    mount("tmpfs", "/run", "mode=755")
+    mount("tmpfs", "/run", "mode=755")?;
+    // As on Debian and Ubuntu.
+    Ok(mount_remount("/run", MountFlags::NOEXEC, "")?)
 }
 
 fn mount_kernel() -> Result<()> {

@@ -61,6 +61,12 @@ fn docker_runs_gpu_containers() -> Result<()> {
     let opened = run("--gpus device=1", "mknod /dev/other c 195 1; cat /dev/other 2>&1 || true")?;
     assert!(opened.contains("Operation not permitted"), "{opened}");
 
+    let capped = run(
+        "--gpus device=1 --read-only --user 1000 -e GPUYARD_GPU_MEMORY=1g",
+        "env -i cuda-client info linear=600",
+    )?;
+    assert_eq!(capped, "info: 498 of 1024 MiB free\nlinear=600: cuMemAlloc_v2 gave 2");
+
     let graphics = "load-library libGLX_nvidia.so.0";
     assert!(run("--gpus all", graphics).is_err());
     run("--gpus all -e NVIDIA_DRIVER_CAPABILITIES=graphics", graphics)?;

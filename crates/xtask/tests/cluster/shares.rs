@@ -9,6 +9,7 @@ use xtask::{
     run::{Run, wait_for},
 };
 
+use crate::enforcement;
 use crate::support::{AGENTS, ALLOCATABLE, Steps, container, eventually, list, pod_with, workload};
 
 const T4_MIB: u64 = 15360 - 448;
@@ -21,6 +22,8 @@ fn gib(name: &str, gib: u32) -> Value {
 fn through_nri() -> Result<()> {
     let cluster = story("test-nri", Containerd::V2, "NRI")?;
     a_container_that_slips_through_is_stopped(&cluster)?;
+    enforcement::an_overrun_is_reported_and_evicted(&cluster)?;
+    enforcement::launches_are_paced(&cluster)?;
     cluster.end();
     Ok(())
 }
@@ -37,6 +40,7 @@ fn story(name: &str, containerd: Containerd, via: &str) -> Result<Lease> {
     assert_eq!(cluster.get("node/node1", r"{.status.allocatable.aliyun\.com/gpu-mem}")?, "42");
 
     whole_and_shared_pods_mix(&cluster)?;
+    enforcement::memory_is_capped(&cluster)?;
     a_pod_that_fits_no_card_waits_and_is_woken(&cluster)?;
     forgeries_gain_nothing(&cluster)?;
     grants_survive_restarts(&cluster)?;
@@ -74,7 +78,7 @@ fn whole_and_shared_pods_mix(cluster: &Cluster) -> Result<()> {
     let index = cluster
         .get("gpunode/node1", &format!(r#"{{.status.cards[?(@.uuid=="{}")].index}}"#, cards[2]))?;
     let script = "cuda-client >/dev/null; echo $ALIYUN_COM_GPU_MEM_IDX $ALIYUN_COM_GPU_MEM_CONTAINER $ALIYUN_COM_GPU_MEM_POD $ALIYUN_COM_GPU_MEM_DEV";
-    assert_eq!(cluster.in_pod("three-a", script)?, format!("{index} 3 3 15"));
+    assert_eq!(cluster.in_pod("three-a", script)?, format!("{index} 3 3 3"));
 
     let words = |command: &str| {
         anyhow::Ok(
@@ -170,7 +174,7 @@ fn grants_survive_restarts(cluster: &Cluster) -> Result<()> {
     )
 }
 
-fn hold_the_agent(cluster: &Cluster, is_held: bool) -> Result<()> {
+pub(crate) fn hold_the_agent(cluster: &Cluster, is_held: bool) -> Result<()> {
     let patch = json!({ "spec": { "template": { "spec": { "nodeSelector": { "held": is_held.then_some("yes") } } } } });
     cluster
         .kubectl()

@@ -6,7 +6,7 @@ use gpuyard_core::driver::{Driver, Role};
 use gpuyard_host::{Root, driver_files::Search};
 use gpuyard_sim::install::Layout;
 
-use crate::Sim;
+use crate::{Sim, real_driver};
 
 fn staged_names(driver: &Driver) -> Vec<String> {
     driver.staging_plan().keys().map(|path| path.display().to_string()).collect()
@@ -40,10 +40,8 @@ fn every_layout_gives_the_same_files() {
 
 #[test]
 fn debians_real_packages_are_understood() {
-    if !std::fs::read_to_string("/etc/os-release").unwrap().contains("\nID=debian\n") {
-        return eprintln!("skipped: Debian's packages come only from a Debian machine's mirror");
-    }
-    let root = Root::open(&xtask::tools::DEBIAN_DRIVER.fetch().unwrap()).unwrap();
+    let Some(driver) = real_driver() else { return };
+    let root = Root::open(&driver).unwrap();
     let search = Search::new(&root, None);
     let version = &search.installed_versions()[0];
     let driver = search.driver(version).unwrap();

@@ -5,6 +5,10 @@ mod cdi;
 mod configs;
 mod discovery;
 mod gpus;
+mod interception;
+mod limiter;
+mod pacing;
+mod selftest;
 mod simulator;
 mod staging;
 
@@ -67,6 +71,15 @@ impl Sim {
             .output()
             .unwrap()
     }
+}
+
+/// Debian's packages of NVIDIA's driver, unpacked.
+fn real_driver() -> Option<PathBuf> {
+    let is_debian = fs::read_to_string("/etc/os-release").unwrap().contains("\nID=debian\n");
+    if !is_debian {
+        eprintln!("skipped: Debian's packages come only from a Debian machine's mirror");
+    }
+    is_debian.then(|| xtask::tools::DEBIAN_DRIVER.fetch().unwrap())
 }
 
 fn real_data(folder: &str) -> Option<Vec<PathBuf>> {

@@ -1,0 +1,233 @@
+//! Looks after running shares: paces their launches, and checks their memory against the driver's figures.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use gpuyard_core::{cause, ledger::Grant, pace::Pacer, usage::is_overrun};
+use gpuyard_host::{
+    governor::{Governed, Governor, TICK},
+    limits::Limits,
+    worker::Line,
+};
+
+use crate::{
+    Node,
+    notices::{Notice, PodName},
+    owners::{Owner, Owners},
+    shares,
+};
+
+const TICKS_A_CHECK: u64 = 5;
+const DEADLINE: Duration = Duration::from_secs(5);
+/// In checks: a context that turns out too large is over the limit until it has been undone.
+const OVERRUN_AFTER: u32 = 3;
+/// A disruption budget may refuse the eviction.
+const EVICT_EVERY: u32 = 15;
+const REPORT_EVERY: u32 = 900;
+
+/// One container on one card.
+struct Share {
+    owner: Owner,
+    granted_mib: u64,
+    percent: u32,
+    /// Absent until the container has been made.
+    limits: Option<Limits>,
+    pacer: Pacer,
+    checks_over: u32,
+    /// The cgroup that the driver has been asked to cap.
+    capped: Option<String>,
+}
+
+struct Card {
+    governor: Governor,
+    shares: Vec<Share>,
+}
+
+struct Enforcer<'a> {
+    node: &'a Node,
+    line: Line,
+    owners: Owners,
+    grants: Option<Vec<Grant>>,
+    cards: BTreeMap<String, Card>,
+}
+
+pub(crate) fn run(node: &Node) -> ! {
+    let line = node.switchboard.line(DEADLINE);
+    let mut enforcer =
+        Enforcer { node, line, owners: Owners::default(), grants: None, cards: BTreeMap::new() };
+    let mut tick = 0;
+    loop {
+        let start = Instant::now();
+        enforcer.follow_grants();
+        enforcer.pace();
+        tick = (tick + 1) % TICKS_A_CHECK;
+        if tick == 0 {
+            enforcer.check_memory();
+            enforcer.owners.age();
+        }
+        sleep(TICK.saturating_sub(start.elapsed()));
+    }
+}
+
+impl Enforcer<'_> {
+    fn follow_grants(&mut self) {
+        let root = &self.node.config.root;
+        let changed = self.node.shared.read(|state| {
+            (self.grants.as_ref() != Some(&state.ledger.grants))
+                .then(|| state.ledger.grants.clone())
+        });
+        if let Some(grants) = changed {
+            let mut before = std::mem::take(&mut self.cards);
+            for (card, share) in
+                grants.iter().filter_map(|grant| Some((&grant.card, Share::new(grant)?)))
+            {
+                let known = before.get_mut(card).and_then(|card| {
+                    card.shares.extract_if(.., |known| known.owner == share.owner).next()
+                });
+                let new = || Card { governor: Governor::new(card), shares: Vec::new() };
+                self.cards
+                    .entry(card.clone())
+                    .or_insert_with(new)
+                    .shares
+                    .push(known.unwrap_or(share));
+            }
+            for (uuid, card) in before {
+                self.cards.entry(uuid).and_modify(|new| new.governor = card.governor);
+            }
+            self.grants = Some(grants);
+            self.remove_folders();
+        }
+        for (uuid, card) in &mut self.cards {
+            for share in card.shares.iter_mut().filter(|share| share.limits.is_none()) {
+                let Owner { pod, container } = &share.owner;
+                share.limits = Limits::open(
+                    root,
+                    &shares::folder(&pod.uid, container.as_deref().unwrap_or_default()),
+                )
+                .ok();
+                if let Some(limits) = &share.limits {
+                    share.pacer = Pacer::new(
+                        share.percent,
+                        limits.counters(uuid).unwrap_or_default().launches,
+                    );
+                    // An earlier agent may have left a ceiling.
+                    limits.set_pace(uuid, u64::MAX, 0);
+                }
+            }
+        }
+    }
+
+    /// Of pods that have ended. Until the API server has said which those are, none has.
+    fn remove_folders(&self) {
+        let root = &self.node.config.root;
+        // Listed first: a folder is made only for a pod that is known already.
+        let listed = root.list(shares::FOLDER);
+        let living = self.node.shared.read(|state| {
+            state
+                .residents
+                .as_ref()
+                .map(|_| BTreeSet::from_iter(state.tenants().map(|tenant| tenant.uid.clone())))
+        });
+        for uid in
+            listed.iter().filter(|&uid| living.as_ref().is_some_and(|living| !living.contains(uid)))
+        {
+            _ = fs::remove_dir_all(root.local(shares::FOLDER).join(uid));
+        }
+    }
+
+    fn pace(&mut self) {
+        let Self { node, line, owners, cards, .. } = self;
+        for Card { governor, shares } in cards.values_mut() {
+            // Also once more after the last share of time has gone, to let the others go.
+            if shares.iter().all(|share| share.percent == 0 && share.pacer.ceiling() == u64::MAX) {
+                continue;
+            }
+            let (names, mut governed): (Vec<_>, Vec<_>) = (shares.iter_mut())
+                .filter_map(|Share { owner, limits, pacer, .. }| {
+                    Some((&*owner, Governed { limits: limits.as_ref()?, pacer }))
+                })
+                .unzip();
+            governor.step(line, &mut governed, |pid| {
+                let membership = owners.membership(&node.config.root, pid);
+                let owner = node.shared.read(|state| state.owner(membership))?;
+                names.iter().position(|&name| *name == owner)
+            });
+        }
+    }
+
+    fn check_memory(&mut self) {
+        let Self { node, line, owners, cards, .. } = self;
+        for (uuid, Card { shares, .. }) in cards {
+            let Ok(processes) = line.processes(uuid) else { continue };
+            let mut held = BTreeMap::<Owner, (u64, Option<String>)>::new();
+            for process in processes {
+                let membership = owners.membership(&node.config.root, process.pid);
+                if let Some(owner) = node.shared.read(|state| state.owner(membership)) {
+                    held.entry(owner).or_insert((0, membership.unified_path.clone())).0 +=
+                        process.bytes;
+                }
+            }
+            for share in shares {
+                let (bytes, cgroup) = held.remove(&share.owner).unwrap_or_default();
+                if let Some(path) = cgroup.filter(|path| share.capped.as_ref() != Some(path)) {
+                    let capped = line.cap_cgroup(
+                        uuid,
+                        &format!("/sys/fs/cgroup{path}"),
+                        share.granted_mib << 20,
+                    );
+                    _ = capped.inspect_err(|error| {
+                        tracing::info!("the driver does not cap {path}: {}", error.evidence)
+                    });
+                    share.capped = Some(path);
+                }
+                share.limits.as_ref().map(Limits::keep_size);
+                share.judge(node, uuid, bytes);
+            }
+        }
+    }
+}
+
+impl Share {
+    fn new(grant: &Grant) -> Option<Self> {
+        let slice = grant.share.as_ref()?;
+        let pod = PodName {
+            namespace: grant.namespace.clone(),
+            name: grant.pod.clone(),
+            uid: slice.pod_uid.clone(),
+        };
+        Some(Self {
+            owner: Owner { pod, container: Some(grant.container.clone()) },
+            granted_mib: slice.memory_mib,
+            percent: slice.compute,
+            limits: None,
+            pacer: Pacer::new(slice.compute, 0),
+            checks_over: 0,
+            capped: None,
+        })
+    }
+
+    fn judge(&mut self, node: &Node, card: &str, bytes: u64) {
+        self.checks_over =
+            if is_overrun(bytes, self.granted_mib) { self.checks_over + 1 } else { 0 };
+        let Some(checks) = self.checks_over.checked_sub(OVERRUN_AFTER) else { return };
+        let Owner { pod, container } = &self.owner;
+        if checks % REPORT_EVERY == 0 {
+            let (container, used, granted) =
+                (container.as_deref().unwrap_or_default(), bytes >> 20, self.granted_mib);
+            let finding = cause::SHARE_OVERRUN.found(format!(
+                "container {container} holds {used} MiB of {card}, and its share is {granted} MiB"
+            ));
+            tracing::warn!("{}/{}: {finding}", pod.namespace, pod.name);
+            node.outbox.warn(Some(pod), "GpuShareOverrun", finding);
+        }
+        if checks % EVICT_EVERY == 0
+            && node.shared.read(|state| state.ledger.policy.sharing.evict_overruns)
+        {
+            node.outbox.send(Notice::Evict(pod.clone()));
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! From a process on a card to its pod and container.
+
+use std::collections::HashMap;
+
+use gpuyard_core::cgroup::Membership;
+use gpuyard_host::Root;
+
+use crate::{notices::PodName, state::State};
+
+/// Remembers each process's cgroup for as long as it is asked about.
+#[derive(Default)]
+pub(crate) struct Owners {
+    fresh: HashMap<u32, Membership>,
+    stale: HashMap<u32, Membership>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Owner {
+    pub(crate) pod: PodName,
+    /// Absent for the moment until the pod's status names it.
+    pub(crate) container: Option<String>,
+}
+
+impl Owners {
+    pub(crate) fn membership(&mut self, root: &Root, pid: u32) -> &Membership {
+        self.fresh.entry(pid).or_insert_with(|| {
+            let read =
+                || Membership::parse(&root.read(format!("/proc/{pid}/cgroup")).unwrap_or_default());
+            self.stale.remove(&pid).unwrap_or_else(read)
+        })
+    }
+
+    /// Forgets those that nobody has asked about since the last time, before their PIDs are reused.
+    pub(crate) fn age(&mut self) {
+        self.stale = std::mem::take(&mut self.fresh);
+    }
+}
+
+impl State {
+    pub(crate) fn owner(&self, membership: &Membership) -> Option<Owner> {
+        let uid = membership.pod_uid.as_ref()?;
+        let resident =
+            self.residents.iter().flatten().find(|resident| resident.tenant.uid == *uid)?;
+        let tenant = &resident.tenant;
+        let named = membership.container_id.as_ref().and_then(|id| resident.names.get(id));
+        let only_share = tenant.containers.first().filter(|_| tenant.containers.len() == 1);
+        let pod = PodName {
+            namespace: tenant.namespace.clone(),
+            name: tenant.name.clone(),
+            uid: uid.clone(),
+        };
+        Some(Owner { pod, container: named.or(only_share).cloned() })
+    }
+}

@@ -1,0 +1,60 @@
+//! Who uses a card, as the driver reports it.
+
+use serde::{Deserialize, Serialize};
+
+/// The driver makes a sample this often, in microseconds.
+pub const SAMPLE_PERIOD: u64 = 200_000;
+
+/// Code that loads after a share has been filled passes no allocator, and cannot be refused.
+const TOLERANCE_MIB: u64 = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub pid: u32,
+    /// Since 1970.
+    pub micros: u64,
+    /// Percent of the time that kernels, the memory, the encoder and the decoder were busy.
+    pub percents: [u32; 4],
+}
+
+/// The seconds of kernels that each sample stands for. `seen` is the newest earlier sample's time.
+/// An idle card gives no samples, so none stands for more than the `waited` since the last look.
+pub fn busy_seconds(
+    samples: &[Sample],
+    seen: u64,
+    waited: u64,
+) -> impl Iterator<Item = (u32, f64)> {
+    samples.iter().map(move |sample| {
+        let earlier = samples
+            .iter()
+            .map(|other| other.micros)
+            .filter(|&at| at + SAMPLE_PERIOD / 2 < sample.micros)
+            .max();
+        let longest = if earlier.is_some() { SAMPLE_PERIOD } else { waited.max(SAMPLE_PERIOD) };
+        let span = sample.micros.saturating_sub(earlier.unwrap_or(seen)).min(longest);
+        (sample.pid, f64::from(sample.percents[0].min(100)) / 100.0 * span as f64 / 1e6)
+    })
+}
+
+pub fn is_overrun(used_bytes: u64, granted_mib: u64) -> bool {
+    used_bytes >> 20 > granted_mib + TOLERANCE_MIB
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_stands_for_its_own_period_and_not_for_the_idle_time_before() {
+        let sample =
+            |pid, millis: u64| Sample { pid, micros: millis * 1000, percents: [50, 0, 0, 0] };
+        let samples = [sample(1, 9000), sample(1, 9160), sample(2, 9160)];
+        assert!(busy_seconds(&samples, 0, 200_000).eq([(1, 0.1), (1, 0.08), (2, 0.08)]));
+    }
+}

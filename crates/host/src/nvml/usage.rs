@@ -1,0 +1,34 @@
+//! Asks NVML who uses a card.
+
+use gpuyard_core::usage::{Process, Sample};
+use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError};
+
+/// One that both computes and draws is listed twice, with the same figure.
+pub(crate) fn processes(device: &Device) -> Result<Vec<Process>, NvmlError> {
+    let listed = device
+        .running_compute_processes()?
+        .into_iter()
+        .chain(device.running_graphics_processes().unwrap_or_default());
+    let mut processes = Vec::from_iter(listed.map(|process| Process {
+        pid: process.pid,
+        bytes: if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 },
+    }));
+    processes.sort_by_key(|process| process.pid);
+    processes.dedup_by_key(|process| process.pid);
+    Ok(processes)
+}
+
+pub(crate) fn samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>, NvmlError> {
+    let samples = match device.process_utilization_stats(after_micros) {
+        // There is no new one.
+        Err(NvmlError::NotFound) => Vec::new(),
+        samples => samples?,
+    };
+    let samples =
+        samples.into_iter().filter(|sample| sample.pid != 0 && sample.timestamp > after_micros);
+    Ok(Vec::from_iter(samples.map(|sample| Sample {
+        pid: sample.pid,
+        micros: sample.timestamp,
+        percents: [sample.sm_util, sample.mem_util, sample.enc_util, sample.dec_util],
+    })))
+}
