@@ -30,7 +30,7 @@ runtime:
   # the default runtime of a GPU node that has no NRI, and restart that node's container runtime once.
   configure: false
 
-# The webhook and the scheduler for shares. Whole GPUs need neither.
+# The webhook and the scheduler for shares, and remediation. Whole GPUs need none of them.
 controller:
   enabled: true
   replicas: 2
@@ -84,3 +84,8 @@ policy:
     wholeGpus: false
     # Shares that name one of these schedulers come to gpuyard's.
     replaces: [volcano, hami-scheduler]
+  health:
+    # The furthest that gpuyard may go to cure a faulty card: Isolate, Evict, Reset or Reboot.
+    remediation: Isolate
+  # How many GPU nodes it may disturb at once: a number or a percentage. One is always allowed.
+  maxUnavailable: 10%

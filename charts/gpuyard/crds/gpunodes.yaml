@@ -33,9 +33,44 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: The GPUs of the Node of the same name. Its agent writes it.
+        description: The GPUs of the Node of the same name. Its agent writes the status.
         properties:
           spec:
+            properties:
+              isolated:
+                additionalProperties:
+                  type: string
+                description: "Cards that an admin keeps from new pods: the UUID, and the reason."
+                type: object
+              orders:
+                additionalProperties:
+                  description: |-
+                    What the controller or an admin wants done about one fault. It counts for one try, so it can be
+                    read any number of times.
+                  properties:
+                    action:
+                      enum:
+                      - Release
+                      - Reset
+                      - Reboot
+                      type: string
+                    failedTries:
+                      description: As the fault had them when the order was given.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    fault:
+                      description: The fault's id.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - action
+                  - failedTries
+                  - fault
+                  type: object
+                description: What the agent is to do about a card's fault, by the card's UUID.
+                type: object
             type: object
           status:
             nullable: true
@@ -44,6 +79,57 @@ spec:
                 default: []
                 items:
                   properties:
+                    fault:
+                      description: Why one card is not offered.
+                      nullable: true
+                      properties:
+                        byDriver:
+                          description: Whether the driver itself has named the cure.
+                          type: boolean
+                        cause:
+                          type: string
+                        cure:
+                          description: From mild to grave.
+                          enum:
+                          - Wait
+                          - Reset
+                          - Reboot
+                          - Replace
+                          type: string
+                        evidence:
+                          type: string
+                        failedTries:
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        id:
+                          description: When it was found, in milliseconds since 1970.
+                          format: uint64
+                          minimum: 0.0
+                          type: integer
+                        stage:
+                          enum:
+                          - Isolated
+                          - Resetting
+                          - Rebooting
+                          - Treated
+                          - Testing
+                          type: string
+                      required:
+                      - byDriver
+                      - cause
+                      - cure
+                      - evidence
+                      - failedTries
+                      - id
+                      - stage
+                      type: object
+                    foreignMiB:
+                      description: What processes outside all grants hold, rounded up.
+                      format: uint64
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     index:
                       format: uint32
                       minimum: 0.0

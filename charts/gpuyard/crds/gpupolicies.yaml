@@ -15,6 +15,9 @@ spec:
     - jsonPath: .spec.scheduling.strategy
       name: Strategy
       type: string
+    - jsonPath: .spec.health.remediation
+      name: Remediation
+      type: string
     - jsonPath: .spec.extraDevices
       name: Extra devices
       type: string
@@ -38,6 +41,63 @@ spec:
                   - imex
                   type: string
                 type: array
+              health:
+                default:
+                  remediation: Isolate
+                  ignoredXids: []
+                  fatalXids: []
+                  maxRetiredPages: 60
+                  maxEccErrors: 10000
+                properties:
+                  fatalXids:
+                    default: []
+                    description: Further Xids that isolate a card until it is reset.
+                    items:
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    type: array
+                  ignoredXids:
+                    default: []
+                    description: Xids and SXids that never isolate a card.
+                    items:
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    type: array
+                  maxEccErrors:
+                    default: 10000
+                    description: Likewise for the single-bit and double-bit errors of its whole life.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  maxRetiredPages:
+                    default: 60
+                    description: >-
+                      A card with more is marked for replacement, unless all were for correctable
+                      errors.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  remediation:
+                    default: Isolate
+                    description: The furthest that gpuyard may go by itself to cure a faulty card.
+                    enum:
+                    - Isolate
+                    - Evict
+                    - Reset
+                    - Reboot
+                    type: string
+                type: object
+              maxUnavailable:
+                description: |-
+                  How many GPU nodes gpuyard may disturb at once: a number, or a percentage. It is 10% by
+                  default, and never less than one node.
+                maximum: 1000000.0
+                minimum: 1.0
+                nullable: true
+                pattern: ^(100|[1-9][0-9]?)%$
+                x-kubernetes-int-or-string: true
               scheduling:
                 default:
                   strategy: least-fragmentation
@@ -91,6 +151,28 @@ spec:
                     type: object
                 type: object
             type: object
+          status:
+            nullable: true
+            properties:
+              turns:
+                default: []
+                description: The nodes that are being disturbed, within maxUnavailable.
+                items:
+                  description: One node's part of the budget.
+                  properties:
+                    node:
+                      type: string
+                    since:
+                      description: In seconds since 1970.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - node
+                  - since
+                  type: object
+                type: array
+            type: object
         required:
         - spec
         title: GpuPolicy
@@ -100,3 +182,5 @@ spec:
           rule: self.metadata.name == 'default'
     served: true
     storage: true
+    subresources:
+      status: {}

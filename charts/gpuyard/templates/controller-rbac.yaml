@@ -15,7 +15,13 @@ metadata:
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
 rules:
   - apiGroups: [""]
-    resources: [nodes/status]
+    resources: [nodes, nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [gpuyard.io]
+    resources: [gpunodes, gpupolicies/status]
     verbs: [patch]
   - apiGroups: [gpuyard.io]
     resources: [gpunodes, gpupolicies]

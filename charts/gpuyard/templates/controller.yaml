@@ -59,7 +59,8 @@ spec:
       priorityClassName: {{ .Values.controller.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.controller.nodeSelector | toJson }}
-      tolerations: {{ toJson .Values.controller.tolerations }}
+      # On a cluster of one node, it must outlast the drain that it has begun.
+      tolerations: {{ append (.Values.controller.tolerations | default list) (dict "key" "gpuyard.io/repair" "operator" "Exists") | toJson }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

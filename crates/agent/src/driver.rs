@@ -1,7 +1,8 @@
 //! Watches the driver: readies the machine, stages the files and keeps a worker.
 
 use std::{
-    thread,
+    sync::{Arc, Mutex, PoisonError},
+    thread::{self, Thread},
     time::{Duration, Instant},
 };
 
@@ -16,11 +17,14 @@ use gpuyard_core::{
 use gpuyard_host::{
     cdi, device_nodes, engine, kernel,
     stage::stage,
-    worker::{self, Switchboard, Worker},
+    worker::{self, Worker},
 };
 use tokio::{sync::watch, time::timeout};
 
-use crate::{Config, state::Shared};
+use crate::{
+    Config, Node,
+    state::{Shared, State},
+};
 
 /// Files are polled, since inotify sees nothing of `/proc` and its limits are often used up.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -33,6 +37,21 @@ struct Answer {
     inventory: Result<Inventory, Finding>,
     at: Instant,
     good_for: Duration,
+}
+
+/// Whoever holds this has the say over the worker.
+#[derive(Clone, Default)]
+pub(crate) struct Hold(Arc<Mutex<Option<Answer>>>);
+
+impl Hold {
+    /// Closes every handle that the agent has on the driver, and opens none until `work` is done.
+    pub(crate) fn without_nvml<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut answer = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(worker) = answer.take().and_then(|answer| answer.worker) {
+            worker.stop();
+        }
+        work()
+    }
 }
 
 /// Reports a [`supervise`] that is stuck, as even a read of `/proc` can be with a hung driver.
@@ -52,61 +71,63 @@ pub(crate) async fn watchdog(shared: &Shared, mut rounds: watch::Receiver<()>) {
     }
 }
 
-pub(crate) fn supervise(
-    config: &Config,
-    shared: &Shared,
-    switchboard: &Switchboard,
-    rounds: &watch::Sender<()>,
-) -> ! {
-    let boot_id = kernel::boot_id(&config.root);
-    let mut answer = None;
+/// `examiner` is woken whenever there is a new worker or a new card to examine.
+pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<()>) -> ! {
+    let boot_id = kernel::boot_id(&node.config.root);
     loop {
-        let cards = gpuyard_host::cards(&config.root);
-        let prepared = prepare(config, shared, &cards);
-        shared.update(|state| {
-            state.cards = cards;
-            // After a mere restart of the agent, NVML will say what it said before: do not wait for it.
-            let known = state.ledger.inventory.as_ref().map(|inventory| &inventory.driver_version);
-            if let (None, Ok(supply)) = (&state.supply, &prepared)
-                && boot_id.is_some()
-                && state.ledger.proven_in_boot == boot_id
-                && known == Some(&supply.driver.version)
-            {
-                state.supply = Some(Ok(supply.clone()));
+        if let Ok(mut answer) = node.hold.0.try_lock() {
+            let view =
+                |state: &State| (state.supply.clone(), state.cards.clone(), state.gpus().to_vec());
+            let before = (answer.is_some(), node.shared.read(view));
+            look(node, boot_id.as_ref(), &mut answer);
+            if before != (answer.is_some(), node.shared.read(view)) {
+                examiner.unpark();
             }
-        });
-
-        // A broken driver ends the worker, whose open handles would block the cure.
-        let last = answer.take();
-        let proven = prepared.and_then(|supply| {
-            let Answer { supply, inventory, .. } =
-                answer.insert(ask(config, switchboard, supply, last));
-            let (mut supply, inventory) = (supply.clone(), inventory.clone()?);
-            device_nodes::complete(&config.root, &mut supply, &inventory)?;
-            Ok((supply, inventory))
-        });
-        if let Ok((supply, inventory)) = &proven {
-            let refreshed = cdi::refresh(&config.root, supply, inventory);
-            shared
-                .report(&cause::CDI_SPEC_STALE, refreshed.err().map(|error| format!("{error:#}")));
         }
-        shared.update(|state| {
-            state.ledger.proven_in_boot = boot_id.clone().filter(|_| proven.is_ok());
-            match &proven {
-                Ok((_, inventory)) => state.ledger.inventory = Some(inventory.clone()),
-                Err(finding) if finding.cause == cause::NO_GPU.id => state.ledger.inventory = None,
-                Err(_) => {}
-            }
-            state.supply = Some(proven.map(|(supply, _)| supply));
-        });
-
-        shared.report(
-            &cause::LEFTOVER_DEFAULT_RUNTIME,
-            engine::leftover_default_runtime(&config.root),
-        );
         rounds.send_replace(());
         thread::sleep(LOOK_EVERY);
     }
+}
+
+fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
+    let Node { config, shared, .. } = node;
+    let cards = gpuyard_host::cards(&config.root);
+    let prepared = prepare(config, shared, &cards);
+    shared.update(|state| {
+        state.cards = cards;
+        // After a mere restart of the agent, NVML will say what it said before: do not wait for it.
+        let known = state.ledger.inventory.as_ref().map(|inventory| &inventory.driver_version);
+        if let (None, Ok(supply)) = (&state.supply, &prepared)
+            && boot_id.is_some()
+            && state.ledger.proven_in_boot.as_ref() == boot_id
+            && known == Some(&supply.driver.version)
+        {
+            state.supply = Some(Ok(supply.clone()));
+        }
+    });
+
+    // A broken driver ends the worker, whose open handles would block the cure.
+    let last = answer.take();
+    let proven = prepared.and_then(|supply| {
+        let Answer { supply, inventory, .. } = answer.insert(ask(node, supply, last));
+        let (mut supply, inventory) = (supply.clone(), inventory.clone()?);
+        device_nodes::complete(&config.root, &mut supply, &inventory)?;
+        Ok((supply, inventory))
+    });
+    if let Ok((supply, inventory)) = &proven {
+        let refreshed = cdi::refresh(&config.root, supply, inventory);
+        shared.report(&cause::CDI_SPEC_STALE, refreshed.err().map(|error| format!("{error:#}")));
+    }
+    shared.update(|state| {
+        state.ledger.proven_in_boot = boot_id.filter(|_| proven.is_ok()).cloned();
+        match &proven {
+            Ok((_, inventory)) => state.ledger.record_inventory(inventory.clone(), &state.cards),
+            Err(finding) if finding.cause == cause::NO_GPU.id => state.ledger.inventory = None,
+            Err(_) => {}
+        }
+        state.supply = Some(proven.map(|(supply, _)| supply));
+    });
+    shared.report(&cause::LEFTOVER_DEFAULT_RUNTIME, engine::leftover_default_runtime(&config.root));
 }
 
 /// All that can be done without calling the driver. On a failure the staged files stay as they are,
@@ -121,7 +142,27 @@ fn prepare(config: &Config, shared: &Shared, cards: &[PciCard]) -> Result<Supply
     Ok(supply)
 }
 
-fn ask(config: &Config, switchboard: &Switchboard, supply: Supply, last: Option<Answer>) -> Answer {
+/// One card's hang must not take the others out, so it is asked again without those that are found hung.
+fn inventory(node: &Node) -> Result<Inventory, Finding> {
+    let hung = |state: &State| {
+        let hung = state.gpus().iter().filter(|gpu| state.ledger.health.is_hung(&gpu.uuid));
+        Vec::from_iter(hung.map(|gpu| gpu.index))
+    };
+    let (mut line, start) = (node.switchboard.line(LOOK_EVERY), Instant::now());
+    loop {
+        match line.inventory(&node.shared.read(hung)) {
+            Err(finding) if finding.cause != cause::DRIVER_HUNG.id => return Err(finding),
+            Err(_) if start.elapsed() < worker::DEADLINE => {}
+            answer => {
+                return answer.or(Err(cause::DRIVER_HUNG
+                    .found(format!("NVML gave no answer in {:?}", worker::DEADLINE))));
+            }
+        }
+    }
+}
+
+fn ask(node: &Node, supply: Supply, last: Option<Answer>) -> Answer {
+    let Node { config, switchboard, .. } = node;
     let (mut kept, mut retry_in) = (None, LOOK_EVERY);
     if let Some(mut last) = last.filter(|last| last.supply == supply) {
         let died = last.worker.take_if(|worker| !worker.is_alive()).is_some();
@@ -138,8 +179,7 @@ fn ask(config: &Config, switchboard: &Switchboard, supply: Supply, last: Option<
     let libraries = config.root.unresolved(&config.staged_dir().join(STAGED_LIBRARIES));
     let is_new = kept.is_none();
     let asked = kept.map_or_else(|| Worker::start(&libraries, switchboard), Ok);
-    let asked =
-        asked.and_then(|worker| Ok((switchboard.line(worker::DEADLINE).inventory()?, worker)));
+    let asked = asked.and_then(|worker| Ok((inventory(node)?, worker)));
     let at = Instant::now();
     match asked {
         Ok((inventory, worker)) => {

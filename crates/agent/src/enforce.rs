@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use gpuyard_api::notice::{Notice, PodName};
 use gpuyard_core::{cause, ledger::Grant, pace::Pacer, usage::is_overrun};
 use gpuyard_host::{
     governor::{Governed, Governor, TICK},
@@ -16,7 +17,6 @@ use gpuyard_host::{
 
 use crate::{
     Node,
-    notices::{Notice, PodName},
     owners::{Owner, Owners},
     shares,
 };
@@ -141,7 +141,9 @@ impl Enforcer<'_> {
 
     fn pace(&mut self) {
         let Self { node, line, owners, cards, .. } = self;
-        for Card { governor, shares } in cards.values_mut() {
+        for (_, Card { governor, shares }) in
+            cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
+        {
             // Also once more after the last share of time has gone, to let the others go.
             if shares.iter().all(|share| share.percent == 0 && share.pacer.ceiling() == u64::MAX) {
                 continue;
@@ -161,7 +163,8 @@ impl Enforcer<'_> {
 
     fn check_memory(&mut self) {
         let Self { node, line, owners, cards, .. } = self;
-        for (uuid, Card { shares, .. }) in cards {
+        for (uuid, Card { shares, .. }) in cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
+        {
             let Ok(processes) = line.processes(uuid) else { continue };
             let mut held = BTreeMap::<Owner, (u64, Option<String>)>::new();
             for process in processes {
@@ -189,6 +192,11 @@ impl Enforcer<'_> {
             }
         }
     }
+}
+
+/// Waiting on a hung card would stall the others' budgets.
+fn answers(node: &Node, card: &str) -> bool {
+    node.shared.read(|state| !state.ledger.health.is_hung(card))
 }
 
 impl Share {
@@ -222,7 +230,7 @@ impl Share {
                 "container {container} holds {used} MiB of {card}, and its share is {granted} MiB"
             ));
             tracing::warn!("{}/{}: {finding}", pod.namespace, pod.name);
-            node.outbox.warn(Some(pod), "GpuShareOverrun", finding);
+            node.outbox.send(Notice::warning(Some(pod), "GpuShareOverrun", finding));
         }
         if checks % EVICT_EVERY == 0
             && node.shared.read(|state| state.ledger.policy.sharing.evict_overruns)

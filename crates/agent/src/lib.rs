@@ -7,6 +7,7 @@ mod driver;
 mod enforce;
 mod grants;
 mod grpc;
+mod health;
 mod notices;
 mod nri;
 mod owners;
@@ -18,10 +19,16 @@ mod shares;
 mod state;
 mod watch;
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    thread::{self, Thread},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::cause;
+use gpuyard_core::{cause, ledger::Ledger};
 use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::Switchboard};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -64,13 +71,14 @@ struct Node {
     config: Arc<Config>,
     shared: Shared,
     switchboard: Switchboard,
+    hold: driver::Hold,
     outbox: Outbox,
 }
 
 impl Node {
-    fn spawn(&self, work: impl FnOnce(&Self) + Send + 'static) {
+    fn spawn(&self, work: impl FnOnce(&Self) + Send + 'static) -> Thread {
         let node = self.clone();
-        thread::spawn(move || work(&node));
+        thread::spawn(move || work(&node)).thread().clone()
     }
 }
 
@@ -105,7 +113,10 @@ async fn serve(
     let loaded = file.load();
     let shared = Shared::new(loaded.as_ref().cloned().unwrap_or_default());
     let keep_ledger = async {
-        let Err(error) = loaded else { return save_ledger(file, &shared).await };
+        let error = match loaded {
+            Ok(saved) => return save_ledger(file, saved, &shared).await,
+            Err(error) => error,
+        };
         shared.report(&cause::LEDGER_NOT_SAVED, Some(format!("{error:#}")));
         std::future::pending().await
     };
@@ -117,11 +128,13 @@ async fn serve(
         config: config.clone(),
         shared: shared.clone(),
         switchboard: Switchboard::default(),
+        hold: driver::Hold::default(),
         outbox,
     };
-    node.spawn(move |node| {
-        driver::supervise(&node.config, &node.shared, &node.switchboard, &round_done)
-    });
+    shared.update(|state| state.ledger.health.start(kernel::boot_id(&config.root)));
+    let announcements = health::announce(&node);
+    let examiner = health::start(&node);
+    node.spawn(move |node| driver::supervise(node, &examiner, &round_done));
     node.spawn(|node| enforce::run(node));
 
     let allocated = Arc::new(Notify::new());
@@ -130,6 +143,8 @@ async fn serve(
         () = async { stop.await; shares::drain(&shared).await } => Ok(()),
         never = runtime::serve(shares::Desk { config: config.clone(), shared: shared.clone() }) => match never {},
         never = keep_ledger => match never {},
+        never = announcements => match never {},
+        never = health::cure(&node) => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
         never = grants::follow(&config, &shared, &allocated) => match never {},
         never = talk_to_the_api_server(&config, &shared, inbox) => match never {},
@@ -146,10 +161,10 @@ async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) 
         sleep(RESCAN * 6).await;
     };
     tokio::select! {
-            never = publish::run(client.clone(), config, shared) => never,
-            never = notices::deliver(client.clone(), config, inbox) => never,
-    never = pods::follow(client, config, shared) => never,
-        }
+        never = publish::run(client.clone(), config, shared) => never,
+        never = notices::deliver(client.clone(), config, inbox) => never,
+        never = pods::follow(client, config, shared) => never,
+    }
 }
 
 /// A node that never had a GPU costs the API server nothing: no client exists before this returns.
@@ -167,9 +182,8 @@ async fn wait_for_a_gpu(root: &Root, ledger: &LedgerFile) {
     }
 }
 
-async fn save_ledger(file: LedgerFile, shared: &Shared) -> Infallible {
+async fn save_ledger(file: LedgerFile, mut saved: Ledger, shared: &Shared) -> Infallible {
     let mut changes = shared.subscribe();
-    let mut saved = changes.borrow().ledger.clone();
     loop {
         let ledger = state::until(&mut changes, |state| state.ledger != saved).await.ledger.clone();
         let file = file.clone();
@@ -181,7 +195,10 @@ async fn save_ledger(file: LedgerFile, shared: &Shared) -> Infallible {
         );
         match written {
             Ok(ledger) => {
-                shared.update(|state| state.saved_grants.clone_from(&ledger.grants));
+                shared.update(|state| {
+                    state.saved_grants.clone_from(&ledger.grants);
+                    state.saved_faults.clone_from(&ledger.health.faults);
+                });
                 saved = ledger;
             }
             Err(_) => sleep(RESCAN).await,

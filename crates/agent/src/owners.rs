@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use gpuyard_core::cgroup::Membership;
+use gpuyard_api::notice::PodName;
+use gpuyard_core::{cgroup::Membership, placement::books::Tenant};
 use gpuyard_host::Root;
 
-use crate::{notices::PodName, state::State};
+use crate::state::State;
 
 /// Remembers each process's cgroup for as long as it is asked about.
 #[derive(Default)]
@@ -44,11 +45,19 @@ impl State {
         let tenant = &resident.tenant;
         let named = membership.container_id.as_ref().and_then(|id| resident.names.get(id));
         let only_share = tenant.containers.first().filter(|_| tenant.containers.len() == 1);
-        let pod = PodName {
-            namespace: tenant.namespace.clone(),
-            name: tenant.name.clone(),
-            uid: uid.clone(),
-        };
-        Some(Owner { pod, container: named.or(only_share).cloned() })
+        Some(Owner { pod: pod_name(tenant), container: named.or(only_share).cloned() })
     }
+
+    /// The pods that are granted the card, or a share of it.
+    pub(crate) fn holders(&self, card: &str) -> Vec<PodName> {
+        let grants = self.ledger.grants.iter().filter(|grant| grant.card == card);
+        self.tenants()
+            .filter(|tenant| grants.clone().any(|grant| tenant.holds(grant)))
+            .map(pod_name)
+            .collect()
+    }
+}
+
+fn pod_name(Tenant { namespace, name, uid, .. }: &Tenant) -> PodName {
+    PodName { namespace: namespace.clone(), name: name.clone(), uid: uid.clone() }
 }

@@ -35,10 +35,8 @@ const RETRY: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) async fn run(config: &Config, shared: &Shared, allocated: &Arc<Notify>) -> Infallible {
-    state::until(&mut shared.subscribe(), |state| {
-        state.supply.is_some() && !state.gpus().is_empty()
-    })
-    .await;
+    state::until(&mut shared.subscribe(), |state| state.is_examined() && !state.gpus().is_empty())
+        .await;
     if let Err(error) = shim::mark_served(&config.root) {
         tracing::warn!("the shim will go on obeying pods' variables: {error:#}");
     }

@@ -1,4 +1,4 @@
-//! The agent's conversation with the API server: the policy in; labels, the condition and the
+//! The agent's conversation with the API server: the policy in; labels, conditions and the
 //! `GpuNode` out. It writes only when what stands there is wrong.
 
 mod resources;
@@ -8,7 +8,6 @@ use std::{convert::Infallible, pin::pin, time::Duration};
 
 use futures::StreamExt;
 use gpuyard_api::{
-    DRIVER_CONDITION,
     gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy},
 };
@@ -68,11 +67,16 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
         tokio::select! {
             Some(policy) = policies.next() => shared.update(|state| {
                 let spec = policy.map(|policy| policy.spec).unwrap_or_default();
-                state.ledger.policy = NodePolicy { extra_devices: spec.extra_devices, sharing: spec.sharing };
+                state.ledger.policy = NodePolicy { extra_devices: spec.extra_devices, sharing: spec.sharing, health: spec.health };
                 has_policy = true;
             }),
             Some(node) = nodes.next() => publisher.node = node,
-            Some(gpu_node) = gpu_nodes.next() => publisher.gpu_node = gpu_node,
+            Some(gpu_node) = gpu_nodes.next() => {
+                if let Some(GpuNode { spec, .. }) = gpu_node.clone() {
+                    shared.update(|state| (state.ledger.health.isolated, state.orders) = (spec.isolated, spec.orders));
+                }
+                publisher.gpu_node = gpu_node;
+            }
             _ = changes.changed() => {}
             () = sleep(RETRY), if failed => {}
         }
@@ -124,11 +128,10 @@ impl Publisher {
             (self.labels, wrote) = (Some(labels), true);
         }
 
-        let mut conditions =
-            node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let current = conditions.find(|condition| condition.type_ == DRIVER_CONDITION);
-        if let Some(condition) = views::changed_condition(state, current, now) {
-            let patch = apply::<Node>(json!({ "status": { "conditions": [condition] } }));
+        let current = node.status.as_ref().and_then(|status| status.conditions.as_deref());
+        if let Some(conditions) = views::changed_conditions(state, current.unwrap_or_default(), now)
+        {
+            let patch = apply::<Node>(json!({ "status": { "conditions": conditions } }));
             (self.node, wrote) = (Some(nodes.patch_status(&name, &params, &patch).await?), true);
         }
 

@@ -8,6 +8,7 @@ use gpuyard_core::{
     diagnose,
     edits::Supply,
     gpu::Gpu,
+    health::{Fault, Order},
     ledger::{Grant, Ledger, Offer},
     pci::PciCard,
     placement::{
@@ -29,14 +30,21 @@ pub(crate) struct State {
     pub(crate) knows_whole_grants: bool,
     /// Cards that the kubelet has been given, and may not list yet.
     pub(crate) just_allocated: BTreeMap<String, Instant>,
-    /// The grants that are on disk.
+    /// The grants and the faults that are on disk.
     pub(crate) saved_grants: Vec<Grant>,
+    pub(crate) saved_faults: BTreeMap<String, Fault>,
     /// How shares reach containers. Absent until the runtime has been examined.
     pub(crate) via: Option<Result<Via, String>>,
     /// Whether the policy lets this node share. Absent until both have been seen.
     pub(crate) is_selected: Option<bool>,
     /// Whether the kubelet is listening to the device list.
     pub(crate) is_registered: bool,
+    /// By card, of those that have any.
+    pub(crate) warnings: BTreeMap<String, Vec<Finding>>,
+    /// By card, the MiB that processes outside all grants hold.
+    pub(crate) foreign: BTreeMap<String, u64>,
+    /// By card, from the `GpuNode`.
+    pub(crate) orders: BTreeMap<String, Order>,
     /// Troubles beside the driver's, by cause.
     reports: BTreeMap<&'static str, Finding>,
 }
@@ -57,7 +65,17 @@ impl State {
 
     pub(crate) fn offer(&self, gpu: &Gpu) -> Option<Offer> {
         let offer = diagnose::offer(self.supply.as_ref()?.as_ref().ok()?, gpu).ok()?;
+        (self.ledger.health.is_examined && self.objection(gpu).is_none()).then_some(())?;
         Some(if self.ledger.is_shared(&gpu.uuid) { Offer::Shared } else { offer })
+    }
+
+    pub(crate) fn objection(&self, gpu: &Gpu) -> Option<Finding> {
+        self.ledger.health.objection(&gpu.uuid, &gpu.label())
+    }
+
+    /// Whether it is known which cards can be offered.
+    pub(crate) fn is_examined(&self) -> bool {
+        self.supply.as_ref().is_some_and(|supply| supply.is_err() || self.ledger.health.is_examined)
     }
 
     /// The cards that the kubelet is told of. One with shares is left out until it is empty.
@@ -85,11 +103,9 @@ impl State {
         }
         let takes_shares = self.knows_whole_grants && self.is_selected == Some(true);
         let card = |gpu: &Gpu| {
-            let card = Card::new(&gpu.uuid, &gpu.name, gpu.sellable_mib());
-            Card {
-                free: if takes_shares && self.offer(gpu).is_some() { card.size } else { 0 },
-                ..card
-            }
+            let foreign = self.foreign.get(&gpu.uuid).copied().unwrap_or(0);
+            Card::new(&gpu.uuid, &gpu.name, gpu.sellable_mib())
+                .offered(takes_shares && self.offer(gpu).is_some(), foreign)
         };
         let just_allocated: Vec<_> = self.just_allocated.keys().map(String::as_str).collect();
         let books = settle(
@@ -105,7 +121,21 @@ impl State {
         self.cards.iter().find(|card| card.address == gpu.pci)?.numa_node
     }
 
+    /// A broken driver first, then the isolated cards.
     pub(crate) fn findings(&self) -> Vec<Finding> {
+        let mut findings = self.node_findings();
+        let at = usize::from(matches!(self.supply, Some(Err(_))));
+        findings.splice(at..at, self.card_findings());
+        findings
+    }
+
+    pub(crate) fn card_findings(&self) -> impl Iterator<Item = Finding> {
+        let objections = self.gpus().iter().filter_map(|gpu| self.objection(gpu));
+        let warnings = self.gpus().iter().filter_map(|gpu| self.warnings.get(&gpu.uuid));
+        objections.chain(warnings.flatten().cloned())
+    }
+
+    pub(crate) fn node_findings(&self) -> Vec<Finding> {
         let mut findings = match (&self.supply, &self.ledger.inventory) {
             (Some(Err(finding)), _) => vec![finding.clone()],
             (Some(Ok(supply)), Some(inventory)) => {

@@ -1,7 +1,10 @@
 //! `GpuNode`: a node's cards, troubles and grants, as its agent sees them.
 
+use std::collections::BTreeMap;
+
 use gpuyard_core::{
     cause::Finding,
+    health::{Fault, Order},
     ledger::{Grant, Offer},
     version::Version,
 };
@@ -15,7 +18,7 @@ use serde::{Deserialize, Serialize};
     version = "v1alpha1",
     kind = "GpuNode",
     status = "GpuNodeStatus",
-    doc = "The GPUs of the Node of the same name. Its agent writes it.",
+    doc = "The GPUs of the Node of the same name. Its agent writes the status.",
     printcolumn = r#"{"name":"Model","type":"string","jsonPath":".status.cards[0].name"}"#,
     printcolumn = r#"{"name":"Offered","type":"integer","jsonPath":".status.offered"}"#,
     printcolumn = r#"{"name":"Sharing","type":"string","jsonPath":".status.sharing.via"}"#,
@@ -23,7 +26,14 @@ use serde::{Deserialize, Serialize};
     printcolumn = r#"{"name":"Problem","type":"string","jsonPath":".status.findings[?(@.severity!=\"info\")].cause"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
-pub struct GpuNodeSpec {}
+pub struct GpuNodeSpec {
+    /// Cards that an admin keeps from new pods: the UUID, and the reason.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub isolated: BTreeMap<String, String>,
+    /// What the agent is to do about a card's fault, by the card's UUID.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub orders: BTreeMap<String, Order>,
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -64,6 +74,11 @@ pub struct Card {
     /// How pods can have the card. Absent while they cannot; the findings say why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offer: Option<Offer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<Fault>,
+    /// What processes outside all grants hold, rounded up.
+    #[serde(rename = "foreignMiB", skip_serializing_if = "Option::is_none")]
+    pub foreign_mib: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,9 +1,10 @@
-//! What gpuyard says to Kubernetes: custom resources, names and wire types. No behaviour.
+//! What gpuyard says to Kubernetes: custom resources, names and wire types. It decides nothing.
 
 pub mod extender;
 pub mod gpu_node;
 pub mod gpu_policy;
 pub mod kubelet;
+pub mod notice;
 pub mod nri;
 pub mod pod;
 
@@ -17,11 +18,10 @@ pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 
 /// The node condition that says whether the driver works, and if not, why.
 pub const DRIVER_CONDITION: &str = "GpuDriverReady";
-
-/// Of that very pod, and not of a later one with its name.
-pub fn eviction(name: &str, uid: &str) -> serde_json::Value {
-    serde_json::json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name }, "deleteOptions": { "preconditions": { "uid": uid } } })
-}
+/// The node condition that says whether every card is free of faults, and if not, why.
+pub const HEALTH_CONDITION: &str = "GpusHealthy";
+/// The key of the taint on a node that is being drained for a reboot.
+pub const REPAIR_TAINT: &str = "gpuyard.io/repair";
 
 #[cfg(test)]
 mod tests {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use gpuyard_api::{
+    REPAIR_TAINT,
     gpu_node::{self, GpuNode},
     gpu_policy::{self, GpuPolicy, GpuPolicySpec},
     pod::{LIVE, Pod},
@@ -21,7 +22,10 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
-use crate::watch::{Change, follow};
+use crate::{
+    repair::Ward,
+    watch::{Change, follow},
+};
 
 pub(crate) struct Cluster {
     pub(crate) client: Client,
@@ -29,6 +33,7 @@ pub(crate) struct Cluster {
     /// Absent until it has been looked for.
     pub(crate) policy: watch::Sender<Option<GpuPolicySpec>>,
     scheduler: Mutex<Scheduler>,
+    ward: Mutex<Ward>,
     /// Nodes, GpuNodes and pods.
     listed: watch::Sender<[bool; 3]>,
 }
@@ -40,12 +45,31 @@ impl Cluster {
             serves_gpushare,
             policy: watch::Sender::new(None),
             scheduler: Mutex::default(),
+            ward: Mutex::default(),
             listed: watch::Sender::default(),
         }
     }
 
     pub(crate) fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         self.scheduler.lock().expect("a panic ends the process")
+    }
+
+    pub(crate) fn ward(&self) -> MutexGuard<'_, Ward> {
+        self.ward.lock().expect("a panic ends the process")
+    }
+
+    fn set_node(&self, name: &str, node: Option<&Node>) {
+        self.scheduler().set_capacity(name, node.map(capacity));
+        let taints = node.and_then(|node| node.spec.as_ref()?.taints.as_ref());
+        match taints.into_iter().flatten().any(|taint| taint.key == REPAIR_TAINT) {
+            true => self.ward().tainted.insert(name.into()),
+            false => self.ward().tainted.remove(name),
+        };
+    }
+
+    fn set_gpu_node(&self, name: &str, node: Option<GpuNode>) {
+        self.ward().set(name, node.as_ref());
+        self.scheduler().set_gpus(name, node.map(gpus));
     }
 
     /// An answer from half a picture would sell a card twice.
@@ -57,16 +81,14 @@ impl Cluster {
         let listed = |kind: usize| self.listed.send_modify(|listed| listed[kind] = true);
         let nodes =
             follow(Api::all(self.client.clone()), "", Node::name_any, |change| match change {
-                Change::Set(node) => {
-                    self.scheduler().set_capacity(&node.name_any(), Some(capacity(&node)))
-                }
-                Change::Gone(name) => self.scheduler().set_capacity(&name, None),
+                Change::Set(node) => self.set_node(&node.name_any(), Some(&node)),
+                Change::Gone(name) => self.set_node(&name, None),
                 Change::Listed => listed(0),
             });
         let gpu_nodes =
             follow(Api::all(self.client.clone()), "", GpuNode::name_any, |change| match change {
-                Change::Set(node) => self.scheduler().set_gpus(&node.name_any(), Some(gpus(node))),
-                Change::Gone(name) => self.scheduler().set_gpus(&name, None),
+                Change::Set(node) => self.set_gpu_node(&node.name_any(), Some(node)),
+                Change::Gone(name) => self.set_gpu_node(&name, None),
                 Change::Listed => listed(1),
             });
         let pods = follow(
@@ -84,7 +106,11 @@ impl Cluster {
         let named = format!("metadata.name={}", gpu_policy::NAME);
         let policy = follow(Api::all(self.client.clone()), &named, GpuPolicy::name_any, |change| {
             let spec = match change {
-                Change::Set(policy) => policy.spec,
+                Change::Set(policy) => {
+                    self.ward().has_turns =
+                        policy.status.is_some_and(|status| !status.turns.is_empty());
+                    policy.spec
+                }
                 Change::Gone(_) => GpuPolicySpec::default(),
                 Change::Listed => self.policy.borrow().clone().unwrap_or_default(),
             };
@@ -113,8 +139,8 @@ fn capacity(node: &Node) -> (u64, u64) {
 fn gpus(node: GpuNode) -> Gpus {
     let status = node.status.unwrap_or_default();
     let card = |published: &gpu_node::Card| {
-        let card = Card::new(&published.uuid, &published.name, published.sellable_mib());
-        Card { free: if published.offer.is_some() { card.size } else { 0 }, ..card }
+        Card::new(&published.uuid, &published.name, published.sellable_mib())
+            .offered(published.offer.is_some(), published.foreign_mib.unwrap_or(0))
     };
     Gpus {
         cards: status.cards.iter().map(card).collect(),

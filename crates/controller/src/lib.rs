@@ -1,8 +1,9 @@
-//! What runs once for a cluster: the admission webhook and the scheduler's extender.
+//! What runs once for a cluster: the admission webhook, the scheduler's extender, and repairs.
 //!
 //! Each replica has a kube-scheduler beside it, and those elect the leader. So every replica keeps
 //! the whole picture, and one that never gets a call has nothing to hand over.
 
+pub mod card;
 pub mod overview;
 
 mod certificate;
@@ -10,6 +11,7 @@ mod cluster;
 mod extender;
 mod gpushare;
 mod http;
+mod repair;
 mod watch;
 mod webhook;
 
@@ -46,6 +48,7 @@ pub fn run(config: &Config) -> Result<()> {
             _ = terminate.recv() => Ok(()),
             never = cluster.follow() => match never {},
             never = extender::wake_pods(&cluster) => match never {},
+            never = repair::run(&cluster) => match never {},
             never = certificate::keep(client, &config.name, identity) => match never {},
             failed = extender::serve(cluster.clone()) => failed.map(|never| match never {}),
             failed = webhook::serve(cluster.clone(), served) => failed.map(|never| match never {}),

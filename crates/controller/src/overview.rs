@@ -7,6 +7,7 @@ use gpuyard_api::{
 };
 use gpuyard_core::{
     cause::Finding,
+    health::Fault,
     ledger::{Grant, Offer},
     placement::holders,
     policy::Unit,
@@ -38,6 +39,7 @@ pub struct Card {
     pub uuid: String,
     pub name: String,
     pub offer: Option<Offer>,
+    pub fault: Option<Fault>,
     /// Without the driver's reserve.
     #[serde(rename = "sellableMiB")]
     pub sellable_mib: u64,
@@ -118,12 +120,13 @@ fn card(published: &gpu_node::Card, grants: &[Grant]) -> Card {
             compute,
         })
         .collect();
-    let gpu_node::Card { index, uuid, name, offer, .. } = published.clone();
+    let gpu_node::Card { index, uuid, name, offer, fault, .. } = published.clone();
     Card {
         index,
         uuid,
         name,
         offer,
+        fault,
         sellable_mib,
         granted_mib: pods.iter().map(|pod| pod.memory_mib).sum(),
         pods,

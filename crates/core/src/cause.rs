@@ -46,6 +46,10 @@ impl Cause {
     }
 }
 
+pub fn by_id(id: &str) -> Option<&'static Cause> {
+    ALL.iter().find(|cause| cause.id == id)
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}; {} [{}]", self.evidence, self.fix, self.cause)
@@ -122,7 +126,35 @@ catalogue! {
         "ask for a larger share; graphics, video and programs that bypass the loader are not held by the limiter";
     SELFTEST_FAILED = "selftest-failed", Error,
         "run `gpuyard selftest` on the idle card again, and look for Xid lines in `dmesg`";
-    CDI_SPEC_STALE =  "cdi-spec-stale", Warning,
+    FELL_OFF_BUS = "gpu-fallen-off-bus", Error,
+        "drain and reboot the node; have the card and its slot checked if it recurs";
+    UNCORRECTABLE_ECC = "uncorrectable-ecc", Error,
+        "move the work to another card and reset this one; replace it if errors recur";
+    MEMORY_WORN = "gpu-memory-worn", Error,
+        "have the card checked with NVIDIA's field diagnostic, and plan to replace it";
+    REPAIR_PENDING = "gpu-memory-repair-pending", Error,
+        "reset the card or reboot the node when that is convenient";
+    GSP_FAILED = "gsp-firmware-failure", Error,
+        "reset the card or reboot the node; try another driver release if it recurs";
+    NVLINK_FAILED = "nvlink-failure", Error,
+        "see `nvidia-smi nvlink -s` and Fabric Manager's log, then drain and reboot the node";
+    GPU_FAULT = "gpu-fault", Error,
+        "reset the card or reboot the node; have the card checked if it recurs";
+    FABRIC_NOT_READY = "fabric-manager-not-running", Error,
+        "start nvidia-fabricmanager, of exactly the driver's version, and read its log";
+    ISOLATED_BY_ADMIN = "gpu-isolated-by-admin", Warning,
+        "run `kubectl gpuyard card release NODE GPU` to offer it again";
+    SLOWED_DOWN = "gpu-slowed-down", Warning,
+        "check the machine's cooling and its power supplies";
+    FOREIGN_MEMORY = "gpu-memory-held-outside-grants", Warning,
+        "stop that process, or run it in a pod that asks for the card; shares do not get this memory";
+    APPLICATION_XID = "application-xid", Info,
+        "the card is fine; run the program under compute-sanitizer to find its error";
+    PASSING_XID = "passing-xid", Info,
+        "the card stays in use; restart any program that it hit, and have the card checked if it recurs";
+    LOG_UNREADABLE = "kernel-log-unreadable", Info,
+        "make /dev/kmsg readable; until then Xids come from NVML alone, with no process and no NVSwitch errors";
+    CDI_SPEC_STALE = "cdi-spec-stale", Warning,
         "make the CDI folder writable, or run `gpuyard cdi generate --output FILE`";
     KUBELET_UNREACHABLE = "kubelet-unreachable", Warning,
         "set the chart's kubeletDir to the kubelet's --root-dir";

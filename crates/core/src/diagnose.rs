@@ -71,8 +71,7 @@ fn missing(soname: &str, version: &Version) -> String {
 pub fn offer(supply: &Supply, gpu: &Gpu) -> Result<Offer, Finding> {
     let node = devices::card_node(gpu.minor);
     if gpu.mig_enabled == Some(true) {
-        Err(cause::MIG_NOT_OFFERED
-            .found(format!("GPU {} ({}) is in MIG mode", gpu.index, gpu.uuid)))
+        Err(cause::MIG_NOT_OFFERED.found(format!("{} is in MIG mode", gpu.label())))
     } else if !supply.nodes.contains_key(&node) {
         Err(cause::DEVICE_NODES_MISSING.found(format!("{node} is missing on this host")))
     } else {
@@ -89,7 +88,17 @@ pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy)
         .map(|extra| {
             cause::EXTRA_DEVICE_MISSING.found(format!("this host has no {extra:?} device"))
         });
-    unreadable.chain(withheld).chain(absent).collect()
+    // An unreadable card has no address to match.
+    let unlisted = (supply.cards.iter().filter(|_| inventory.unreadable.is_empty()))
+        .filter(|card| card.driver.as_ref().is_none_or(|driver| driver == "nvidia"))
+        .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci != card.address))
+        .map(|card| {
+            cause::GPU_UNREADABLE.found(format!(
+                "the card at {} is on the PCI bus, but NVML does not list it",
+                card.address
+            ))
+        });
+    unreadable.chain(unlisted).chain(withheld).chain(absent).collect()
 }
 
 #[cfg(test)]

@@ -83,6 +83,11 @@ pub enum PciePath {
 }
 
 impl Gpu {
+    /// How findings call it.
+    pub fn label(&self) -> String {
+        format!("GPU {} ({})", self.index, self.uuid)
+    }
+
     /// What shares can have of it.
     pub fn sellable_mib(&self) -> u64 {
         self.memory_mib.unwrap_or(0).saturating_sub(self.reserved_mib.unwrap_or(0))

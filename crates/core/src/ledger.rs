@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{gpu::Inventory, policy::NodePolicy};
+use crate::{gpu::Inventory, health::Health, pci::PciCard, policy::NodePolicy};
 
 /// The format's version. New fields take a default; any other change needs a migration.
 pub const FORMAT: u32 = 1;
@@ -18,6 +18,7 @@ pub struct Ledger {
     /// The last one seen, for a start with the API server away.
     pub policy: NodePolicy,
     pub grants: Vec<Grant>,
+    pub health: Health,
 }
 
 // A card is offered one way at a time.
@@ -65,6 +66,25 @@ pub struct Steps {
 }
 
 impl Ledger {
+    /// A card that NVML has lost stays listed while it is on the bus or has a fault, unless another has
+    /// taken its slot. So it shows as faulty, and the node's capacity holds still.
+    pub fn record_inventory(&mut self, mut inventory: Inventory, bus: &[PciCard]) {
+        for known in self.inventory.take().into_iter().flat_map(|known| known.gpus) {
+            let is_expected = self.health.faults.contains_key(&known.uuid)
+                || bus.iter().any(|card| card.address == known.pci);
+            if is_expected
+                && inventory.gpus.iter().all(|gpu| gpu.uuid != known.uuid && gpu.pci != known.pci)
+            {
+                inventory
+                    .gpus
+                    .insert(inventory.gpus.partition_point(|gpu| gpu.index < known.index), known);
+                inventory.unreadable.pop();
+            }
+        }
+        self.health.forget_all_but(|card| inventory.gpu(card).is_some());
+        self.inventory = Some(inventory);
+    }
+
     /// Replaces the whole-card grants, of which the kubelet is the source.
     pub fn record_whole_grants(&mut self, grants: impl IntoIterator<Item = Grant>) {
         self.record(Offer::Whole, grants);

@@ -11,6 +11,7 @@ pub mod driver;
 pub mod edits;
 pub mod engine;
 pub mod gpu;
+pub mod health;
 pub mod labels;
 pub mod ledger;
 pub mod oci;

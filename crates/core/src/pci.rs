@@ -10,6 +10,8 @@ pub struct PciCard {
     /// Its names in `/dev/dri`.
     pub drm_nodes: Vec<String>,
     pub vgpu: Option<Vgpu>,
+    /// Its configuration reads as all ones, as that of a card that has fallen off the bus does.
+    pub is_silent: bool,
 }
 
 /// What a hypervisor tells its guest about a virtual card.
@@ -23,6 +25,8 @@ impl PciCard {
     pub const VENDOR: u32 = 0x10de;
     pub const CLASS_VGA: u32 = 0x03_0000;
     pub const CLASS_3D: u32 = 0x03_0200;
+    /// With that vendor, an NVSwitch.
+    pub const CLASS_BRIDGE: u32 = 0x06_8000;
 
     /// False for a card that the admin has given to virtual machines.
     pub fn is_for_this_host(&self) -> bool {

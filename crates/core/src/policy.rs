@@ -12,6 +12,7 @@ use crate::devices::IMEX_CHANNEL;
 pub struct NodePolicy {
     pub extra_devices: Vec<ExtraDevice>,
     pub sharing: Sharing,
+    pub health: HealthRules,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -65,6 +66,42 @@ pub enum Strategy {
     LeastFragmentation,
     Binpack,
     Spread,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HealthRules {
+    /// The furthest that gpuyard may go by itself to cure a faulty card.
+    pub remediation: Remediation,
+    /// Xids and SXids that never isolate a card.
+    pub ignored_xids: Vec<u32>,
+    /// Further Xids that isolate a card until it is reset.
+    pub fatal_xids: Vec<u32>,
+    /// A card with more is marked for replacement, unless all were for correctable errors.
+    pub max_retired_pages: u64,
+    /// Likewise for the single-bit and double-bit errors of its whole life.
+    pub max_ecc_errors: u64,
+}
+
+impl Default for HealthRules {
+    fn default() -> Self {
+        Self {
+            remediation: Remediation::Isolate,
+            ignored_xids: Vec::new(),
+            fatal_xids: Vec::new(),
+            max_retired_pages: 60,
+            max_ecc_errors: 10_000,
+        }
+    }
+}
+
+// Each includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
+pub enum Remediation {
+    Isolate,
+    Evict,
+    Reset,
+    Reboot,
 }
 
 // Opt-in, because their mere presence changes which transport NCCL picks.

@@ -1,5 +1,6 @@
 //! The one binary: arguments in, text out.
 
+mod card;
 mod cdi;
 mod gpus;
 mod inspect;
@@ -31,6 +32,9 @@ enum Command {
     Selftest(selftest::Args),
     /// Show each card in the cluster, and who holds it
     Status(status::Args),
+    /// Isolate, release or reset one card of the cluster
+    #[command(subcommand)]
+    Card(card::Command),
     /// Show how a list of pods would pack on a list of nodes
     Replay(replay::Args),
     /// Set up a container engine to run GPU containers
@@ -75,6 +79,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Selftest(args) => return selftest::run(args),
         Command::Probe { request } => gpuyard_host::selftest::serve(&request)?,
         Command::Status(args) => status::run(args)?,
+        Command::Card(command) => card::run(command)?,
         Command::Replay(args) => replay::run(args)?,
         Command::Runtime(command) => runtime::run(command)?,
         Command::Cdi(command) => cdi::run(command)?,

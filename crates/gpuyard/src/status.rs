@@ -38,6 +38,7 @@ pub(crate) fn run(Args { output }: Args) -> Result<()> {
 
 fn row(node: &Node, card: &Card) -> [String; 7] {
     let state = match card.offer {
+        None if card.fault.is_some() => "faulty",
         None => "unavailable",
         Some(Offer::Shared) => "shared",
         Some(Offer::Whole) if card.pods.is_empty() => "idle",

@@ -7,8 +7,11 @@ pub mod driver_files;
 pub mod engine;
 pub mod governor;
 pub mod kernel;
+pub mod kernel_log;
 pub mod ledger;
 pub mod limits;
+pub mod process;
+pub mod remedy;
 pub mod root;
 pub mod selftest;
 pub mod shim;
@@ -34,7 +37,10 @@ use gpuyard_core::{
 
 use crate::worker::{Switchboard, Worker};
 
-pub use crate::{pci::cards, root::Root};
+pub use crate::{
+    pci::{cards, has_nvswitch},
+    root::Root,
+};
 
 /// Looks at the driver without calling it. Changes nothing.
 pub fn observe(

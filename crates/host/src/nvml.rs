@@ -8,10 +8,11 @@ use gpuyard_core::{
     version::Version,
 };
 use nvml_wrapper::{
-    Device, Nvml, enum_wrappers::device::TopologyLevel, error::NvmlError,
+    Device, NvLink, Nvml, enum_wrappers::device::TopologyLevel, error::NvmlError,
     struct_wrappers::device::PciInfo,
 };
 
+pub(crate) mod health;
 pub(crate) mod raw;
 pub(crate) mod usage;
 
@@ -30,7 +31,8 @@ pub(crate) fn failed(action: &str, error: &NvmlError) -> Finding {
     cause::NVML_FAILED.found(format!("NVML cannot {action}: {error}"))
 }
 
-pub(crate) fn inventory(nvml: &Nvml, with_links: bool) -> Result<Inventory, Finding> {
+/// `hung` has the indexes of cards that must not be touched.
+pub(crate) fn inventory(nvml: &Nvml, with_links: bool, hung: &[u32]) -> Result<Inventory, Finding> {
     let version =
         nvml.sys_driver_version().map_err(|error| failed("tell the driver's version", &error))?;
     let driver_version = Version::parse(&version).ok_or_else(|| {
@@ -39,14 +41,15 @@ pub(crate) fn inventory(nvml: &Nvml, with_links: bool) -> Result<Inventory, Find
     let cuda = nvml.sys_cuda_driver_version().ok().map(i32::unsigned_abs);
 
     let (mut cards, mut unreadable) = (Vec::new(), Vec::new());
-    for index in 0..nvml.device_count().map_err(|error| failed("count the GPUs", &error))? {
+    let count = nvml.device_count().map_err(|error| failed("count the GPUs", &error))?;
+    for index in (0..count).filter(|index| !hung.contains(index)) {
         // One bad card must not hide its neighbours.
         match nvml.device_by_index(index).and_then(|device| Ok((gpu(index, &device)?, device))) {
             Ok(card) => cards.push(card),
             Err(error) => unreadable.push(format!("NVML cannot read GPU {index}: {error}")),
         }
     }
-    if cards.is_empty() {
+    if cards.is_empty() && hung.is_empty() {
         return Err(cause::GPU_UNREADABLE
             .found(unreadable.first().map_or("NVML sees no GPU", String::as_str)));
     }
@@ -97,14 +100,18 @@ fn address(pci: &PciInfo) -> String {
     format!("{:04x}:{:02x}:{:02x}.{function}", pci.domain, pci.bus, pci.device)
 }
 
+fn live_nvlinks<'a>(device: &'a Device) -> impl Iterator<Item = NvLink<'a, 'a>> {
+    (0..MAX_NVLINKS)
+        .map(|n| device.link_wrapper_for(n))
+        .filter(|link| link.is_active().unwrap_or(false))
+}
+
 fn links(cards: &[(Gpu, Device)]) -> Vec<Link> {
     // For each card, the far end of each live NVLink: another card, or else a switch.
     let ends: Vec<Vec<Option<usize>>> = (cards.iter())
         .map(|(_, device)| {
-            let live = (0..MAX_NVLINKS)
-                .map(|n| device.link_wrapper_for(n))
-                .filter(|link| link.is_active().unwrap_or(false));
-            let far = live.map(|link| link.remote_pci_info().ok().map(|pci| address(&pci)));
+            let far = live_nvlinks(device)
+                .map(|link| link.remote_pci_info().ok().map(|pci| address(&pci)));
             far.map(|far| cards.iter().position(|(gpu, _)| Some(&gpu.pci) == far.as_ref()))
                 .collect()
         })

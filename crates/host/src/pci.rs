@@ -10,17 +10,29 @@ const DEVICES: &str = "/sys/bus/pci/devices";
 
 /// In PCI order, without NVSwitches, audio functions and cards passed to virtual machines.
 pub fn cards(root: &Root) -> Vec<PciCard> {
-    let cards = root.list(DEVICES).into_iter().filter_map(|address| card(root, address));
+    let cards = root
+        .list(DEVICES)
+        .into_iter()
+        .filter_map(|address| device(root, address, &[PciCard::CLASS_VGA, PciCard::CLASS_3D]));
     cards.filter(PciCard::is_for_this_host).collect()
 }
 
-fn card(root: &Root, address: String) -> Option<PciCard> {
+/// Other than one that is passed to a virtual machine.
+pub fn has_nvswitch(root: &Root) -> bool {
+    let mut switches = root
+        .list(DEVICES)
+        .into_iter()
+        .filter_map(|address| device(root, address, &[PciCard::CLASS_BRIDGE]));
+    // NVIDIA's chipsets have bridges too, which this driver does not take.
+    switches.any(|switch| switch.driver.as_deref() == Some("nvidia-nvswitch"))
+}
+
+fn device(root: &Root, address: String, classes: &[u32]) -> Option<PciCard> {
     let folder = root.local(format!("{DEVICES}/{address}"));
     let text = |name| fs::read_to_string(folder.join(name)).ok();
     let hex = |name| u32::from_str_radix(text(name)?.trim().strip_prefix("0x")?, 16).ok();
     hex("vendor").filter(|&vendor| vendor == PciCard::VENDOR)?;
-    let class =
-        hex("class").filter(|class| [PciCard::CLASS_VGA, PciCard::CLASS_3D].contains(class))?;
+    let class = hex("class").filter(|class| classes.contains(class))?;
 
     let driver = fs::read_link(folder.join("driver")).ok();
     let mut config = Vec::new();
@@ -36,6 +48,7 @@ fn card(root: &Root, address: String) -> Option<PciCard> {
         driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())),
         drm_nodes: root.list(format!("{DEVICES}/{address}/drm")),
         vgpu: Vgpu::parse(&config),
+        is_silent: config.starts_with(&[0xff; 16]),
         address,
     })
 }

@@ -3,12 +3,15 @@
 
 use std::{
     ffi::{CString, OsStr},
+    io,
     os::unix::{ffi::OsStringExt, process::CommandExt},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::Root;
 
@@ -54,4 +57,39 @@ pub(crate) fn run(root: &Root, program: &Path, arguments: &[impl AsRef<OsStr>]) 
             .map_or(format!("{} ended with {}", program.display(), output.status), Into::into)
     );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// For a program that calls the driver, and so may hang. Returns how it ended, and its short output.
+pub(crate) fn run_within(
+    mut command: Command,
+    deadline: Duration,
+    meanwhile: impl FnMut(),
+) -> Result<(ExitStatus, String)> {
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let output = child.stdout.take().context("no output")?;
+    Ok((wait(child, deadline, meanwhile)?, io::read_to_string(output)?))
+}
+
+pub(crate) fn wait(
+    mut child: Child,
+    deadline: Duration,
+    mut meanwhile: impl FnMut(),
+) -> Result<ExitStatus> {
+    let start = Instant::now();
+    while start.elapsed() < deadline {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        meanwhile();
+        thread::sleep(Duration::from_millis(5));
+    }
+    end(child);
+    bail!("it did not end in {deadline:?}")
+}
+
+pub(crate) fn end(mut child: Child) {
+    _ = child.kill();
+    // A process that is stuck in the kernel may never die.
+    thread::spawn(move || child.wait());
 }

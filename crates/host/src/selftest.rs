@@ -3,14 +3,12 @@
 mod probe;
 
 use std::{
-    io,
     path::Path,
-    process::{Command, Stdio},
-    thread::sleep,
+    process::Command,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{gpu::Gpu, pace::Pacer};
 use tempfile::TempDir;
 
@@ -20,6 +18,7 @@ use crate::{
     Root,
     governor::{Governed, Governor, TICK},
     limits::{self, Limits},
+    programs,
     worker::{self, Line},
 };
 
@@ -108,22 +107,9 @@ impl Bench<'_> {
     }
 }
 
-fn run<const N: usize>(mut command: Command, mut meanwhile: impl FnMut()) -> Result<[f64; N]> {
-    let mut child =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let start = Instant::now();
-    let status = loop {
-        if let Some(status) = child.try_wait()? {
-            break status;
-        }
-        if start.elapsed() > DEADLINE {
-            worker::end(child);
-            bail!("the CUDA program did not end in {DEADLINE:?}");
-        }
-        meanwhile();
-        sleep(Duration::from_millis(5));
-    };
-    let output = io::read_to_string(child.stdout.context("no output")?)?;
+fn run<const N: usize>(command: Command, meanwhile: impl FnMut()) -> Result<[f64; N]> {
+    let (status, output) =
+        programs::run_within(command, DEADLINE, meanwhile).context("the CUDA program")?;
     let answer: Result<Vec<f64>, String> = serde_json::from_str(&output)
         .map_err(|_| anyhow!("the CUDA program ended with {status}"))?;
     answer

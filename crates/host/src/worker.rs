@@ -12,11 +12,12 @@ use std::{
     },
     path::Path,
     process::{Child, Command, Stdio},
-    thread,
     time::Duration,
 };
 
 use gpuyard_core::cause::{self, Finding};
+
+use crate::programs;
 
 pub use self::{
     line::{Line, Switchboard},
@@ -42,9 +43,18 @@ pub(crate) fn own_program(subcommand: &str, libraries: &Path) -> Command {
 impl Worker {
     /// From now on, the switchboard's lines lead to this one.
     pub fn start(libraries: &Path, switchboard: &Switchboard) -> Result<Self, Finding> {
-        let start = || {
+        Self::start_as(own_program(SUBCOMMAND, libraries), libraries, switchboard)
+    }
+
+    /// For a caller that is not the `gpuyard` binary. `command` must lead to [`serve`].
+    pub fn start_as(
+        mut command: Command,
+        libraries: &Path,
+        switchboard: &Switchboard,
+    ) -> Result<Self, Finding> {
+        let mut start = || {
             let (ours, theirs) = UnixStream::pair()?;
-            let child = own_program(SUBCOMMAND, libraries)
+            let child = command
                 .arg(libraries)
                 .stdin(OwnedFd::from(theirs))
                 // An engine takes the shim's output for the container's, and waits until it is closed.
@@ -59,6 +69,14 @@ impl Worker {
         })
     }
 
+    /// As dropping it, but waits a while for its handles to close.
+    pub fn stop(mut self) {
+        if let Some(mut child) = self.0.take() {
+            _ = child.kill();
+            _ = programs::wait(child, Duration::from_secs(10), || {});
+        }
+    }
+
     pub fn is_alive(&mut self) -> bool {
         self.0.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None)))
     }
@@ -66,12 +84,6 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(end);
+        self.0.take().into_iter().for_each(programs::end);
     }
-}
-
-pub(crate) fn end(mut child: Child) {
-    _ = child.kill();
-    // A process that is stuck in the kernel may never die.
-    thread::spawn(move || child.wait());
 }

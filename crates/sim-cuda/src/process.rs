@@ -107,6 +107,9 @@ impl Process {
 
     pub(crate) fn take(&mut self, device: i32, bytes: u64) -> Done {
         let (session, gpu, total) = (session()?, gpu(device)?, total_bytes(device)?);
+        if gpu.health.is_broken || gpu.health.is_lost {
+            return Err(Error::Unknown);
+        }
         session.with_card(gpu, |card| {
             session.processes(gpu, card);
             if card.used_bytes().saturating_add(bytes) > total {

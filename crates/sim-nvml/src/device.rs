@@ -65,13 +65,12 @@ pub extern "C" fn nvmlDeviceGetBrand(handle: Handle, out: Option<&mut u32>) -> S
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetGpuFabricInfo(handle: Handle, out: Option<&mut Fabric>) -> Status {
+    const IN_PROGRESS: u8 = 2;
     const COMPLETED: u8 = 3;
     with_gpu(handle, |_, gpu| {
         let (cluster, clique) = gpu.fabric.as_ref().ok_or(Status::NotSupported)?;
-        put(
-            out,
-            Fabric { cluster: uuid_bytes(cluster), status: 0, clique: *clique, state: COMPLETED },
-        )
+        let state = if gpu.health.is_fabric_down { IN_PROGRESS } else { COMPLETED };
+        put(out, Fabric { cluster: uuid_bytes(cluster), status: 0, clique: *clique, state })
     })
 }
 
@@ -108,7 +107,9 @@ pub extern "C" fn nvmlDeviceGetNvLinkState(
     link: u32,
     out: Option<&mut u32>,
 ) -> Status {
-    with_gpu(handle, |_, gpu| check_link(gpu, link).and_then(|()| put(out, 1)))
+    with_gpu(handle, |_, gpu| {
+        check_link(gpu, link).and_then(|()| put(out, (link >= gpu.health.links_down).into()))
+    })
 }
 
 #[unsafe(no_mangle)]

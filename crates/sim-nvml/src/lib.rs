@@ -5,6 +5,7 @@
 #![allow(unsafe_code, non_snake_case, unreachable_pub, clippy::missing_safety_doc)]
 
 mod device;
+mod health;
 mod mig;
 mod system;
 mod types;
@@ -13,6 +14,8 @@ mod usage;
 use std::{
     ffi::c_char,
     sync::{Mutex, MutexGuard},
+    thread::sleep,
+    time::Duration,
 };
 
 use gpuyard_sim::{
@@ -35,11 +38,32 @@ fn library() -> MutexGuard<'static, Option<Library>> {
 }
 
 fn with_library(call: impl FnOnce(&mut Library) -> Result<(), Status>) -> Status {
-    library().as_mut().ok_or(Status::Uninitialized).and_then(call).err().unwrap_or(Status::Success)
+    let mut library = library();
+    let library = library.as_mut().ok_or(Status::Uninitialized);
+    let outcome = library.and_then(|library| {
+        library.session.refresh();
+        call(library)
+    });
+    outcome.err().unwrap_or(Status::Success)
 }
 
 fn with_gpu(handle: Handle, call: impl FnOnce(&Session, &Gpu) -> Result<(), Status>) -> Status {
-    with_library(|Library { session, .. }| call(session, gpu(session, handle)?))
+    // Outside the lock, so that other threads can go on with other cards.
+    while matches!(with_library(|library| is_well(&library.session, handle)), Status::Timeout) {
+        sleep(Duration::from_millis(100));
+    }
+    with_library(|Library { session, .. }| {
+        is_well(session, handle).and_then(|()| call(session, gpu(session, handle)?))
+    })
+}
+
+fn is_well(session: &Session, handle: Handle) -> Result<(), Status> {
+    match &gpu(session, handle)?.health {
+        health if health.is_hung => Err(Status::Timeout),
+        health if health.is_lost => Err(Status::GpuLost),
+        health if health.is_unreadable => Err(Status::Unknown),
+        _ => Ok(()),
+    }
 }
 
 fn gpu(session: &Session, handle: Handle) -> Result<&Gpu, Status> {

@@ -66,6 +66,7 @@ pub extern "C" fn nvmlErrorString(status: u32) -> *const c_char {
         7 => c"Insufficient Size",
         9 => c"Driver Not Loaded",
         13 => c"Function Not Found",
+        15 => c"GPU is lost",
         18 => c"Driver/library version mismatch",
         _ => c"Unknown Error",
     };
@@ -125,6 +126,7 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(
 fn attach(library: &mut Library, index: usize) -> Result<Handle, Status> {
     if !std::mem::replace(library.attached.get_mut(index).ok_or(Status::InvalidArgument)?, true) {
         sleep(FIRST_HANDLE);
+        library.session.monitor(&library.session.gpus[index]);
     }
     Ok(Handle::new(index))
 }

@@ -12,10 +12,13 @@ pub enum Status {
     NotFound = 6,
     InsufficientSize = 7,
     DriverNotLoaded = 9,
+    Timeout = 10,
     LibraryNotFound = 12,
     FunctionNotFound = 13,
+    GpuLost = 15,
     VersionMismatch = 18,
     ArgumentVersionMismatch = 25,
+    Unknown = 999,
 }
 
 /// Opaque to callers, and never null.
@@ -120,4 +123,22 @@ pub struct Limits<Used> {
     pub soft: u64,
     pub hard: u64,
     pub used: Used,
+}
+
+#[repr(C)]
+pub struct Field {
+    pub id: u32,
+    pub scope: u32,
+    times: [i64; 2],
+    pub kind: u32,
+    pub status: u32,
+    pub value: u64,
+}
+
+#[repr(C)]
+pub struct Event {
+    pub handle: Handle,
+    pub kind: u64,
+    pub data: u64,
+    pub instances: [u32; 2],
 }

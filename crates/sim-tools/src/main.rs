@@ -6,10 +6,16 @@ mod load;
 mod steps;
 mod whence;
 
-use std::{env, path::Path, process::ExitCode, time::Instant};
+use std::{
+    env, fs,
+    path::Path,
+    process::ExitCode,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail};
-use gpuyard_sim::{kernel, live};
+use gpuyard_sim::{health, kernel, library, live, state::State};
 use nvml_wrapper::Nvml;
 
 fn main() -> ExitCode {
@@ -20,6 +26,8 @@ fn main() -> ExitCode {
         ("nvidia-smi" | "nvml-client", []) => nvml(true),
         ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
         ("nvidia-smi" | "nvml-client", ["time"]) => time_nvml(),
+        ("nvidia-smi", ["-r" | "--gpu-reset", "-i", card]) => reset(card),
+        ("nv-fabricmanager", []) => manage_fabric(),
         ("cuda-client", []) => cuda::list_devices(),
         ("cuda-client", ["hold"]) => cuda::list_devices().map(|()| steps::run(&["hold"])),
         ("cuda-client", steps) => {
@@ -32,7 +40,7 @@ fn main() -> ExitCode {
         ("load-library", names) => names.iter().try_for_each(|name| cuda::load(name).map(drop)),
         ("modprobe", arguments) => modprobe(arguments),
         _ => Err(anyhow::anyhow!(
-            "usage: nvidia-smi [-L], nvml-client [-L|time], cuda-client [STEP...], load-library NAME..."
+            "usage: nvidia-smi [-L|-r -i GPU], nvml-client [-L|time], cuda-client [STEP...], load-library NAME..."
         )),
     };
     outcome
@@ -74,6 +82,23 @@ fn time_nvml() -> Result<()> {
     (0..nvml.device_count()?).try_for_each(|index| nvml.device_by_index(index).map(drop))?;
     println!("{}", start.elapsed().as_micros());
     Ok(())
+}
+
+/// The real one complains on standard output too.
+fn reset(card: &str) -> Result<()> {
+    let program = env::current_exe()?;
+    let root = library::machine_of(&program).context("this machine has no simulated GPU")?;
+    health::reset(root, card).inspect_err(|error| println!("{error:#}"))
+}
+
+/// A node's services cannot stay down, so while the fabric is, this one goes by another name.
+fn manage_fabric() -> Result<()> {
+    loop {
+        let is_down =
+            State::load("/".as_ref())?.machine.gpus.iter().any(|gpu| gpu.health.is_fabric_down);
+        fs::write("/proc/self/comm", if is_down { "stopped" } else { "nv-fabricmanager" })?;
+        sleep(Duration::from_millis(500));
+    }
 }
 
 /// Never touches the real kernel.

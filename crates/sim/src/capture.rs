@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use roxmltree::{Document, Node};
 
-use crate::machine::{
-    DEFAULT_DRIVER, Gpu, MAX_GPUS, Machine, MigInstance, Pci, brand, made_up_uuid,
+use crate::{
+    health::Health,
+    machine::{DEFAULT_DRIVER, Gpu, MAX_GPUS, Machine, MigInstance, Pci, brand, made_up_uuid},
 };
 
 pub fn parse(bytes: &[u8]) -> Result<Machine> {
@@ -117,7 +118,69 @@ fn gpu(index: u32, node: Node) -> Result<Gpu> {
         numa_node: None,
         pcie_switch: index,
         fabric: fabric.map(|(cluster, clique)| (cluster.into(), clique)),
+        health: health(node),
     })
+}
+
+fn health(gpu: Node) -> Health {
+    let number = |path: &str| field(gpu, path)?.parse::<u32>().ok().map(u64::from);
+    let says = |path: &str, word: &str| field(gpu, path) == Some(word);
+    let pair = |paths: [&str; 2]| Some([number(paths[0])?, number(paths[1])?]);
+    let errors = |counter: &str| {
+        let sum = |names: &[&str]| {
+            names
+                .iter()
+                .filter_map(|name| number(&format!("ecc_errors/{counter}/{name}")))
+                .reduce(|a, b| a + b)
+        };
+        let double = [
+            "double_bit/total",
+            "dram_uncorrectable",
+            "sram_uncorrectable",
+            "sram_uncorrectable_parity",
+            "sram_uncorrectable_secded",
+        ];
+        Some([sum(&["single_bit/total", "dram_correctable", "sram_correctable"])?, sum(&double)?])
+    };
+    let reasons = [
+        ("sw_power_cap", 4),
+        ("hw_slowdown", 8),
+        ("sw_thermal_slowdown", 0x20),
+        ("hw_thermal_slowdown", 0x40),
+        ("hw_power_brake_slowdown", 0x80),
+    ];
+    let is_active = |name: &str| {
+        ["throttle", "event"].iter().any(|word| {
+            says(&format!("clocks_{word}_reasons/clocks_{word}_reason_{name}"), "Active")
+        })
+    };
+    Health {
+        volatile: errors("volatile"),
+        aggregate: errors("aggregate"),
+        retired: pair([
+            "retired_pages/multiple_single_bit_retirement/retired_count",
+            "retired_pages/double_bit_retirement/retired_count",
+        ]),
+        remapped: pair(["remapped_rows/remapped_row_corr", "remapped_rows/remapped_row_unc"]),
+        is_pending: [
+            "retired_pages/pending_retirement",
+            "retired_pages/pending_blacklist",
+            "remapped_rows/remapped_row_pending",
+        ]
+        .iter()
+        .any(|path| says(path, "Yes")),
+        has_remap_failed: says("remapped_rows/remapped_row_failure", "Yes"),
+        slowdowns: reasons.iter().filter(|(name, _)| is_active(name)).map(|(_, bit)| bit).sum(),
+        recovery_action: [("Reset", 1), ("Reboot", 2)]
+            .iter()
+            .find(|(name, _)| says("gpu_recovery_action", name))
+            .map_or(0, |action| action.1),
+        is_lost: gpu.descendants().any(|node| node.text() == Some("GPU is lost")),
+        is_fabric_down: ["In Progress", "Not Started"]
+            .iter()
+            .any(|word| says("fabric/state", word)),
+        ..Health::default()
+    }
 }
 
 fn mig_instance(card: u32, node: Node) -> Option<MigInstance> {

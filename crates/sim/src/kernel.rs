@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use crate::{install, link, live, machine::Machine, put, state::State};
+use crate::{health, install, link, live, machine::Machine, put, state::State};
 
 pub(crate) const CAPS_MAJOR: u32 = 2999;
 
@@ -27,15 +27,22 @@ pub fn power_on(root: &Path, machine: &Machine) -> Result<()> {
     device("0000:ff:00.0", 0x1a03, 0x2000, 0x03_0000, None)?;
     if machine.gpus.iter().any(|gpu| gpu.nvlinks > 0) {
         device("0000:fe:00.0", 0x10de, 0x22a3, 0x06_8000, None)?;
+        link(
+            &root.join("sys/bus/pci/devices/0000:fe:00.0/driver"),
+            "../../../bus/pci/drivers/nvidia-nvswitch",
+        )?;
     }
     for gpu in &machine.gpus {
         let class = if gpu.pci.is_vga { 0x03_0000 } else { 0x03_0200 };
         device(&gpu.pci.address(), 0x10de, gpu.pci.product, class, gpu.numa_node)?;
     }
+    put(&root.join(health::LOG), "")?;
     if machine.gpus.is_empty() {
         return Ok(());
     }
-    show(root, &State { machine: machine.clone(), module: None, uvm_major: None })?;
+    let mut machine = machine.clone();
+    health::restore_wear(root, &mut machine.gpus);
+    show(root, &State { machine, module: None, uvm_major: None })?;
     Ok(live::create(root)?)
 }
 

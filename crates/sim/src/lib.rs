@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod card;
+pub mod health;
 pub mod install;
 pub mod kernel;
 pub mod library;

@@ -13,6 +13,7 @@ use std::{
         },
     },
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use crate::{
@@ -40,21 +41,32 @@ pub struct Session {
     /// Never closed: closing it would drop this process's contexts.
     file: &'static File,
     live: Live,
+    /// The file's, when it was last read.
+    stamp: Option<(SystemTime, u64)>,
+}
+
+/// One process of each kind that holds a card, by its PID.
+pub(crate) struct Users {
+    pub(crate) contexts: Option<u32>,
+    pub(crate) monitors: Option<u32>,
+}
+
+pub(crate) fn users(root: &Path, gpu: &Gpu) -> io::Result<Users> {
+    let file = File::open(root.join(state::PATH))?;
+    let contexts = (0..MAX_SEATS).find_map(|seat| holder(&file, gpu, seat));
+    Ok(Users { contexts, monitors: holder(&file, gpu, MAX_SEATS) })
 }
 
 impl Session {
-    /// The machine is the nearest root above the library's own file.
     pub fn open() -> Result<Self, Refusal> {
         let library = own_path().ok_or(Refusal::NoDriver)?;
-        let root = library
-            .ancestors()
-            .find(|root| root.join(state::PATH).exists() && root.join("dev").exists());
-        let root = root.ok_or(Refusal::NoDriver)?.to_owned();
+        let root = machine_of(&library).ok_or(Refusal::NoDriver)?.to_owned();
         let file =
             Box::leak(Box::new(File::open(root.join(state::PATH)).or(Err(Refusal::NoDriver))?));
         let state = State::read(file).or(Err(Refusal::NoDriver))?;
         let live = Live::open(&root).or(Err(Refusal::NoDriver))?;
-        let mut session = Self { gpus: state.machine.gpus.clone(), state, root, file, live };
+        let mut session =
+            Self { gpus: state.machine.gpus.clone(), state, root, file, live, stamp: None };
 
         let module = session.state.module.as_ref().filter(|_| session.may_open("nvidiactl", 195));
         if module.ok_or(Refusal::NoDriver)? != trailer(&library).unwrap_or_default().trim_end() {
@@ -71,6 +83,27 @@ impl Session {
                 .retain(|mig| is_host || mig.capability_minors(*minor).into_iter().all(may_use));
         }
         Ok(Self { gpus, ..session })
+    }
+
+    /// Takes in the faults that have come or gone since the last time.
+    pub fn refresh(&mut self) {
+        let stamp =
+            self.file.metadata().ok().and_then(|file| Some((file.modified().ok()?, file.len())));
+        if mem::replace(&mut self.stamp, stamp) != stamp
+            && let Ok(State { machine, .. }) = State::read(self.file)
+        {
+            for now in machine.gpus {
+                self.gpus
+                    .iter_mut()
+                    .filter(|gpu| gpu.minor == now.minor)
+                    .for_each(|gpu| gpu.health = now.health.clone());
+            }
+        }
+    }
+
+    /// From now on, this process stands in the way of the card's reset.
+    pub fn monitor(&self, gpu: &Gpu) {
+        _ = lock_call(self.file, libc::F_SETLK, libc::F_RDLCK, gpu, MAX_SEATS);
     }
 
     /// No driver stands behind the nodes, so the kernel says ENXIO where its cgroup rules allow one,
@@ -94,14 +127,14 @@ impl Session {
     /// A seat is held by a lock on a byte of the state file. So the kernel frees it with its process,
     /// and reports that process by its number in the asker's own PID namespace.
     pub fn take_seat(&self, gpu: &Gpu, card: &mut Card) -> Option<usize> {
-        let seat = (0..MAX_SEATS).find(|&seat| self.holder(gpu, seat).is_none())?;
-        self.lock_call(libc::F_SETLK, libc::F_RDLCK, gpu, seat).ok()?;
+        let seat = (0..MAX_SEATS).find(|&seat| holder(self.file, gpu, seat).is_none())?;
+        lock_call(self.file, libc::F_SETLK, libc::F_RDLCK, gpu, seat).ok()?;
         (card.seats[seat], card.seats_used) = (Seat::default(), card.seats_used.max(seat + 1));
         Some(seat)
     }
 
     pub fn leave_seat(&self, gpu: &Gpu, seat: usize) {
-        _ = self.lock_call(libc::F_SETLK, libc::F_UNLCK, gpu, seat);
+        _ = lock_call(self.file, libc::F_SETLK, libc::F_UNLCK, gpu, seat);
     }
 
     /// Clears the seats of the dead. Returns the seats and PIDs of those that this process can see.
@@ -109,7 +142,7 @@ impl Session {
         let taken =
             card.seats[..card.seats_used].iter_mut().enumerate().filter(|(_, seat)| seat.bytes > 0);
         let living = taken.filter_map(|(number, seat)| {
-            let holder = self.holder(gpu, number);
+            let holder = holder(self.file, gpu, number);
             if holder.is_none() {
                 *seat = Seat::default();
             }
@@ -117,28 +150,32 @@ impl Session {
         });
         living.collect()
     }
+}
 
-    fn holder(&self, gpu: &Gpu, seat: usize) -> Option<u32> {
-        let lock = self.lock_call(libc::F_OFD_GETLK, libc::F_WRLCK, gpu, seat).ok()?;
-        (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid.unsigned_abs())
-    }
+fn holder(file: &File, gpu: &Gpu, seat: usize) -> Option<u32> {
+    let lock = lock_call(file, libc::F_OFD_GETLK, libc::F_WRLCK, gpu, seat).ok()?;
+    (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid.unsigned_abs())
+}
 
-    fn lock_call(
-        &self,
-        command: i32,
-        kind: i32,
-        gpu: &Gpu,
-        seat: usize,
-    ) -> io::Result<libc::flock> {
-        let l_start = i64::from(gpu.minor) << 32 | seat as i64;
-        let mut lock =
-            libc::flock { l_type: kind as i16, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
-        // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`.
-        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } {
-            0 => Ok(lock),
-            _ => Err(io::Error::last_os_error()),
-        }
+fn lock_call(
+    file: &File,
+    command: i32,
+    kind: i32,
+    gpu: &Gpu,
+    seat: usize,
+) -> io::Result<libc::flock> {
+    let l_start = i64::from(gpu.minor) << 32 | seat as i64;
+    let mut lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
+    // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) } {
+        0 => Ok(lock),
+        _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// The nearest root above one of the driver's files.
+pub fn machine_of(file: &Path) -> Option<&Path> {
+    file.ancestors().find(|root| root.join(state::PATH).exists() && root.join("dev").exists())
 }
 
 fn own_path() -> Option<PathBuf> {

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::capture;
+use crate::{capture, health::Health};
 
 pub const DEFAULT_DRIVER: &str = "580.178.04";
 pub const MAX_GPUS: u32 = 32;
@@ -45,6 +45,7 @@ pub struct Gpu {
     pub pcie_switch: u32,
     /// The cluster's UUID and the clique's id.
     pub fabric: Option<(String, u32)>,
+    pub health: Health,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -126,6 +127,9 @@ fn built_in(model: &str) -> Option<Gpu> {
         mig_enabled: (compute_capability.0 >= 8).then_some(false),
         nvlinks,
         brand: brand(if model == "p4" { "Tesla" } else { "NVIDIA" }),
+        // From Hopper on, cards report their fabric. That of one machine has no name.
+        fabric: (compute_capability.0 >= 9).then(|| ("0".into(), 0)),
+        health: Health::sound(compute_capability.0 >= 8),
         ..Gpu::default()
     })
 }

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: the figures in `docs/figures.md`.
 
 pub mod agent;
+pub mod health;
 mod limiter;
 mod packing;
 pub mod shim;
@@ -17,6 +18,7 @@ pub enum Bench {
     Shim,
     Packing,
     Limiter,
+    Health,
 }
 
 /// Runs one, or all.
@@ -27,6 +29,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Shim => shim::run(),
         Bench::Packing => packing::run(),
         Bench::Limiter => limiter::run(),
+        Bench::Health => health::run(),
     })
 }
 

@@ -152,7 +152,7 @@ impl Cluster {
     }
 
     /// Add one of the [`inside`] commands.
-    pub(crate) fn xtask_on(&self, node: &str) -> Result<Command> {
+    pub fn xtask_on(&self, node: &str) -> Result<Command> {
         let mut command = self.on(node)?;
         command.arg(self.dir().join("bin/xtask")).args(["inside", &self.name]);
         Ok(command)
@@ -185,6 +185,11 @@ impl Cluster {
     pub fn reboot(&self, node: &str) -> Result<()> {
         self.init_pid(node)?;
         self.inside(&["reboot", node]).run()
+    }
+
+    /// Through the node's simulated driver and its own kernel log.
+    pub fn fault(&self, node: &str, gpu: &str, kind: &str) -> Result<()> {
+        self.xtask_on(node)?.args(["fault", gpu, kind]).read().map(drop)
     }
 
     /// Replaces the driver's files, as a package upgrade does: the loaded module stays.

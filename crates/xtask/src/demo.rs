@@ -54,6 +54,11 @@ pub fn run(keep: bool) -> Result<()> {
     println!("It stays Pending: {reason}");
     show("gpuyard status")?;
 
+    println!("\n$ cargo xtask cluster fault node1 3 xid=79");
+    cluster.fault("node1", "3", "xid=79")?;
+    cluster.wait_until("gpunode/node1", "{.status.cards[3].fault.cure}", "Reboot")?;
+    show("gpuyard status")?;
+
     println!();
     if !keep {
         step("taking the cluster down; --keep leaves it up");

@@ -71,6 +71,14 @@ enum ClusterTask {
         #[arg(long, default_value = "ubuntu")]
         layout: Layout,
     },
+    /// Give a simulated card a fault
+    Fault {
+        node: String,
+        /// Its index or UUID
+        gpu: String,
+        #[arg(help = gpuyard_sim::health::KINDS)]
+        kind: String,
+    },
     /// End the cluster and remove all that it made
     Down,
 }
@@ -130,6 +138,9 @@ fn run_on(cluster: &Cluster, task: ClusterTask) -> Result<()> {
         ClusterTask::Reboot { node } => cluster.reboot(&node),
         ClusterTask::Driver { node, version, layout } => {
             cluster.install_driver(&node, &version, layout)
+        }
+        ClusterTask::Fault { node, gpu, kind } => {
+            pass_through(cluster.xtask_on(&node)?.args(["fault", &gpu, &kind]))
         }
         ClusterTask::Down => cluster.down(),
     }

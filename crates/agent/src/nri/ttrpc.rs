@@ -13,6 +13,8 @@ const OUR_CALLS: u32 = 2;
 /// Length, stream, kind and flags.
 const HEADER: usize = 10;
 const MAX_MESSAGE: usize = 4 << 20;
+/// The runtime hangs up on a frame that is larger than its read buffer.
+const MAX_FRAME: usize = 4096;
 
 pub(super) enum Incoming {
     Call(u32, Call),
@@ -47,11 +49,17 @@ impl Connection {
         message: &impl Message,
     ) -> Result<()> {
         let length = message.encoded_len() as u32;
-        let words = [connection, length + HEADER as u32, length, stream].map(u32::to_be_bytes);
-        Ok(self
-            .socket
-            .write_all(&[words.as_flattened(), &[kind, 0], &message.encode_to_vec()].concat())
-            .await?)
+        let whole = [
+            [length, stream].map(u32::to_be_bytes).as_flattened(),
+            &[kind, 0],
+            &message.encode_to_vec(),
+        ]
+        .concat();
+        for frame in whole.chunks(MAX_FRAME) {
+            let head = [connection, frame.len() as u32].map(u32::to_be_bytes);
+            self.socket.write_all(&[head.as_flattened(), frame].concat()).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn receive(&mut self) -> Result<Incoming> {

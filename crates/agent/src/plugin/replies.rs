@@ -8,6 +8,7 @@ use gpuyard_core::{
     diagnose,
     edits::{Edits, Files, Request, container_edits},
     gpu::{Device, Gpu},
+    ledger::Offer,
 };
 
 use crate::state::State;
@@ -28,7 +29,9 @@ pub(super) fn device_list(state: &State) -> wire::DeviceList {
 pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selections {
     let select = |wire::Choice { mut available, required, size }| {
         // The kubelet may not have heard yet.
-        available.retain(|id| !state.ledger.is_shared(id));
+        available.retain(|id| {
+            state.gpus().iter().any(|gpu| gpu.uuid == *id && state.offer(gpu) == Some(Offer::Whole))
+        });
         let size = usize::try_from(size).unwrap_or(0);
         let inventory = state.ledger.inventory.as_ref();
         // The kubelet tops up a short answer.
@@ -55,6 +58,9 @@ pub(super) fn allocate(
             gpu.ok_or_else(|| format!("{id} is not on this node any more; recreate the pod"))?;
         if state.ledger.is_shared(id) {
             return Err(format!("{id} has just been shared; recreate the pod"));
+        }
+        if let Some(finding) = state.objection(gpu) {
+            return Err(finding.to_string());
         }
         diagnose::offer(supply, gpu)
             .map(|_| Device { gpu, mig: None })

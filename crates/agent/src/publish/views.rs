@@ -1,10 +1,13 @@
 //! The state, as Kubernetes objects show it.
 
 use gpuyard_api::{
-    DRIVER_CONDITION,
+    DRIVER_CONDITION, HEALTH_CONDITION,
     gpu_node::{Card, GpuNodeStatus, SharingStatus},
 };
-use gpuyard_core::{cause::Severity, gpu::Gpu};
+use gpuyard_core::{
+    cause::{Finding, Severity},
+    gpu::Gpu,
+};
 use k8s_openapi::{
     api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
@@ -22,6 +25,8 @@ pub(super) fn status(state: &State, pod_uid: &str) -> GpuNodeStatus {
         pci: gpu.pci.clone(),
         numa_node: state.numa_node(gpu),
         offer: state.offer(gpu),
+        fault: state.ledger.health.faults.get(&gpu.uuid).cloned(),
+        foreign_mib: state.foreign.get(&gpu.uuid).copied(),
     };
     let inventory = state.ledger.inventory.as_ref();
     GpuNodeStatus {
@@ -38,35 +43,68 @@ pub(super) fn status(state: &State, pod_uid: &str) -> GpuNodeStatus {
     }
 }
 
-/// The condition to write, unless `current` says the same.
-pub(super) fn changed_condition(
+/// Both conditions, since an apply takes away what it lacks, unless `current` says the same.
+pub(super) fn changed_conditions(
     state: &State,
-    current: Option<&NodeCondition>,
+    current: &[NodeCondition],
     now: Timestamp,
-) -> Option<NodeCondition> {
-    let mut sentences: Vec<_> = state
-        .findings()
-        .iter()
-        .filter(|finding| finding.severity != Severity::Info)
-        .map(ToString::to_string)
-        .collect();
-    let (status, reason) = match state.supply.as_ref()? {
-        Ok(supply) => {
-            sentences.insert(
-                0,
-                format!("driver {} has {} GPU(s)", supply.driver.version, state.gpus().len()),
-            );
-            ("True", "DriverReady".to_owned())
-        }
-        Err(finding) => ("False", camel_case(&finding.cause)),
+) -> Option<[NodeCondition; 2]> {
+    let (supply, count) =
+        (state.supply.as_ref().filter(|_| state.is_examined())?, state.gpus().len());
+    let driver = match supply {
+        Ok(supply) => Verdict::Fine(
+            "DriverReady",
+            format!("driver {} has {count} GPU(s)", supply.driver.version),
+        ),
+        Err(finding) => Verdict::Broken(finding.cause.clone()),
     };
+    let fault = state.gpus().iter().find_map(|gpu| state.ledger.health.faults.get(&gpu.uuid));
+    let health = match (fault, supply) {
+        (Some(fault), _) => Verdict::Broken(fault.cause.clone()),
+        (None, Ok(_)) => Verdict::Fine("NoFault", "no GPU has a fault".into()),
+        (None, Err(_)) => Verdict::Unknown,
+    };
+    let wanted = [
+        condition(DRIVER_CONDITION, driver, state.node_findings(), current, now),
+        condition(HEALTH_CONDITION, health, state.card_findings().collect(), current, now),
+    ];
+    (!wanted.iter().all(|condition| current.contains(condition))).then_some(wanted)
+}
+
+enum Verdict {
+    /// With the reason and the message's start.
+    Fine(&'static str, String),
+    /// With the cause's id.
+    Broken(String),
+    Unknown,
+}
+
+/// Its times move only with what it says.
+fn condition(
+    name: &str,
+    verdict: Verdict,
+    findings: Vec<Finding>,
+    current: &[NodeCondition],
+    now: Timestamp,
+) -> NodeCondition {
+    let (status, reason, start) = match verdict {
+        Verdict::Fine(reason, start) => ("True", reason.into(), Some(start)),
+        Verdict::Broken(cause) => ("False", camel_case(&cause), None),
+        Verdict::Unknown => {
+            ("Unknown", "DriverNotReady".into(), Some(format!("see {DRIVER_CONDITION}")))
+        }
+    };
+    let told = findings.iter().filter(|finding| finding.severity != Severity::Info);
+    let sentences = Vec::from_iter(start.into_iter().chain(told.map(ToString::to_string)));
     let (reason, message) = (Some(reason), Some(sentences.join(". ")));
-    let unmoved = current.filter(|current| current.status == status);
-    if unmoved.is_some_and(|current| current.reason == reason && current.message == message) {
-        return None;
+    let unmoved = current.iter().find(|current| current.type_ == name && current.status == status);
+    if let Some(same) =
+        unmoved.filter(|current| current.reason == reason && current.message == message)
+    {
+        return same.clone();
     }
-    Some(NodeCondition {
-        type_: DRIVER_CONDITION.into(),
+    NodeCondition {
+        type_: name.into(),
         status: status.into(),
         reason,
         message,
@@ -74,7 +112,7 @@ pub(super) fn changed_condition(
         last_transition_time: unmoved
             .and_then(|current| current.last_transition_time.clone())
             .or(Some(Time(now))),
-    })
+    }
 }
 
 fn camel_case(id: &str) -> String {
@@ -90,18 +128,18 @@ mod tests {
 
     #[test]
     fn the_condition_is_written_once_and_keeps_its_transition_time() {
-        let condition = |cause: &Cause, current, second| {
+        let conditions = |cause: &Cause, current: &[_], second| {
             let mut state = State::default();
             state.supply = Some(Err(cause.found("seen")));
-            changed_condition(&state, current, Timestamp::from_second(second).unwrap())
+            changed_conditions(&state, current, Timestamp::from_second(second).unwrap())
         };
-        let first = condition(&cause::LIBCUDA_MISSING, None, 1).unwrap();
+        let first = conditions(&cause::LIBCUDA_MISSING, &[], 1).unwrap();
         assert_eq!(
-            (&*first.status, first.reason.as_deref()),
+            (&*first[0].status, first[0].reason.as_deref()),
             ("False", Some("LibcudaMissingOnHost"))
         );
-        assert_eq!(condition(&cause::LIBCUDA_MISSING, Some(&first), 2), None);
-        let second = condition(&cause::DRIVER_HUNG, Some(&first), 3).unwrap();
-        assert_eq!(second.last_transition_time, first.last_transition_time);
+        assert_eq!(conditions(&cause::LIBCUDA_MISSING, &first, 2), None);
+        let second = conditions(&cause::DRIVER_HUNG, &first, 3).unwrap();
+        assert_eq!(second[0].last_transition_time, first[0].last_transition_time);
     }
 }

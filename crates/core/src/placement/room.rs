@@ -47,6 +47,11 @@ impl Card {
         }
     }
 
+    /// As its node has it, before any grant. `foreign` is what processes outside all grants hold.
+    pub fn offered(self, is_offered: bool, foreign: u64) -> Self {
+        Self { free: if is_offered { self.size.saturating_sub(foreign) } else { 0 }, ..self }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.free == self.size
     }

@@ -12,7 +12,10 @@ use nvml_wrapper::{
     Device,
     error::{NvmlError, nvml_try},
 };
-use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlDevice_t, nvmlReturn_t};
+use nvml_wrapper_sys::bindings::{
+    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_NOT_SUPPORTED, nvmlDevice_t,
+    nvmlReturn_t,
+};
 
 type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
 
@@ -47,6 +50,39 @@ pub(super) fn clique(device: &Device) -> Option<String> {
         let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-");
         format!("{uuid}.{}", fabric.cliqueId)
     })
+}
+
+pub(super) fn fabric_readiness(device: &Device) -> Option<Result<(), String>> {
+    let fabric = get(device, &device.nvml().lib().nvmlDeviceGetGpuFabricInfo)?;
+    match u32::from(fabric.state) {
+        NVML_GPU_FABRIC_STATE_NOT_SUPPORTED => None,
+        NVML_GPU_FABRIC_STATE_COMPLETED => Some(
+            nvml_try(fabric.status)
+                .map_err(|error| format!("it has failed to join the NVLink fabric: {error}")),
+        ),
+        _ => Some(Err("it has not joined the NVLink fabric yet".into())),
+    }
+}
+
+/// Those for correctable and for uncorrectable errors, whether one is pending, and whether one failed.
+pub(super) fn remapped_rows(device: &Device) -> Result<[u32; 4], NvmlError> {
+    let get = device
+        .nvml()
+        .lib()
+        .nvmlDeviceGetRemappedRows
+        .as_ref()
+        .or(Err(NvmlError::FunctionNotFound))?;
+    let mut rows = [0; 4];
+    let [correctable, uncorrectable, pending, failed] = &mut rows;
+    // SAFETY: the handle is live while `device` is, and NVML writes one number to each pointer.
+    nvml_try(unsafe { get(device.handle(), correctable, uncorrectable, pending, failed) })?;
+    Ok(rows)
+}
+
+/// The same for every `Device` of one card.
+pub(super) fn identity(device: &Device) -> usize {
+    // SAFETY: the handle is only compared.
+    unsafe { device.handle() }.addr()
 }
 
 /// False where the driver has no such call, or the card or the kernel cannot do it.

@@ -11,6 +11,7 @@ use std::{
 use gpuyard_core::{
     cause::{self, Finding},
     gpu::Inventory,
+    health::vitals::Reading,
     usage::{Process, Sample},
 };
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -20,7 +21,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub(super) enum Request {
     Inventory {
         with_links: bool,
+        hung: Vec<u32>,
     },
+    Reading(String),
+    Xids,
     /// With the card's UUID.
     Card(String, Question),
 }
@@ -36,12 +40,20 @@ pub(super) enum Question {
 #[derive(Debug, Clone, Default)]
 pub struct Switchboard(Arc<Mutex<Option<Arc<UnixStream>>>>);
 
-/// Dials at its first use, and again after a failure or a change of workers.
+/// Dials at its first use, and again after a failure or a change of workers. A request that is made again
+/// after its deadline goes on waiting for the first reply, so that a hung call costs only one thread.
 pub struct Line {
     switchboard: Switchboard,
-    /// The worker that it leads to, and the socket.
-    open: Option<(Arc<UnixStream>, BufReader<UnixStream>)>,
+    open: Option<Open>,
     deadline: Duration,
+}
+
+struct Open {
+    worker: Arc<UnixStream>,
+    socket: BufReader<UnixStream>,
+    /// Empty while no reply is owed.
+    request: String,
+    reply: Vec<u8>,
 }
 
 impl Switchboard {
@@ -64,13 +76,23 @@ impl Switchboard {
 }
 
 impl Line {
-    pub fn inventory(&mut self) -> Result<Inventory, Finding> {
-        self.ask(&Request::Inventory { with_links: true })
+    /// Leaves out the cards with those indexes.
+    pub fn inventory(&mut self, hung: &[u32]) -> Result<Inventory, Finding> {
+        self.ask(&Request::Inventory { with_links: true, hung: hung.into() })
     }
 
     /// The inventory without its links.
     pub fn cards(&mut self) -> Result<Inventory, Finding> {
-        self.ask(&Request::Inventory { with_links: false })
+        self.ask(&Request::Inventory { with_links: false, hung: Vec::new() })
+    }
+
+    pub fn reading(&mut self, card: &str) -> Result<Reading, Finding> {
+        self.ask(&Request::Reading(card.into()))
+    }
+
+    /// Waits a while for Xids, and gives their cards' addresses and their codes.
+    pub fn xids(&mut self) -> Result<Vec<(String, u32)>, Finding> {
+        self.ask(&Request::Xids)
     }
 
     pub fn processes(&mut self, card: &str) -> Result<Vec<Process>, Finding> {
@@ -99,15 +121,30 @@ impl Line {
 
     fn exchange<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
         let worker = self.switchboard.worker()?;
-        let mut socket = match self.open.take() {
-            Some((known, socket)) if Arc::ptr_eq(&known, &worker) => socket,
-            _ => self.dial(&worker)?,
+        let request = serde_json::to_string(request)? + "\n";
+        let is_usable = |open: &Open| {
+            Arc::ptr_eq(&open.worker, &worker)
+                && (open.request.is_empty() || open.request == request)
         };
-        send(socket.get_mut(), request)?;
-        let mut line = String::new();
-        socket.read_line(&mut line)?;
-        let reply = serde_json::from_str(&line)?;
-        self.open = Some((worker, socket));
+        let mut open = match self.open.take().filter(is_usable) {
+            Some(open) => open,
+            None => Open {
+                socket: self.dial(&worker)?,
+                worker,
+                request: String::new(),
+                reply: Vec::new(),
+            },
+        };
+        if open.request.is_empty() {
+            open.socket.get_mut().write_all(request.as_bytes())?;
+            open.request = request;
+        }
+        if let Err(error) = open.socket.read_until(b'\n', &mut open.reply) {
+            self.open = (error.kind() == ErrorKind::WouldBlock).then_some(open);
+            return Err(error);
+        }
+        let reply = serde_json::from_slice(&open.reply)?;
+        self.open = Some(Open { request: String::new(), reply: Vec::new(), ..open });
         Ok(reply)
     }
 
@@ -126,10 +163,6 @@ impl Line {
     }
 }
 
-pub(super) fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    socket.write_all((serde_json::to_string(message)? + "\n").as_bytes())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -138,7 +171,7 @@ mod tests {
         let (switchboard, (ours, theirs)) = (Switchboard::default(), UnixStream::pair().unwrap());
         switchboard.connect(ours);
         let _worker = worker_stays.then_some(theirs);
-        switchboard.line(Duration::from_millis(10)).inventory().unwrap_err().cause
+        switchboard.line(Duration::from_millis(10)).cards().unwrap_err().cause
     }
 
     #[test]

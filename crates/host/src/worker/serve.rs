@@ -1,7 +1,7 @@
 //! The worker's side: a thread for each line that arrives on its standard input.
 
 use std::{
-    io::{self, BufRead, BufReader, IoSliceMut},
+    io::{self, BufRead, BufReader, IoSliceMut, Write},
     mem::MaybeUninit,
     os::unix::net::UnixStream,
     path::Path,
@@ -18,8 +18,12 @@ use rustix::{
 };
 use serde_json::{Value, json};
 
-use super::line::{Question, Request, send};
-use crate::nvml::{self, raw, usage};
+use super::line::{Question, Request};
+use crate::nvml::{
+    self,
+    health::{self, Xids},
+    raw, usage,
+};
 
 /// Returns when the parent hangs up.
 pub fn serve(libraries: &Path) -> Result<()> {
@@ -27,19 +31,17 @@ pub fn serve(libraries: &Path) -> Result<()> {
     let nvml = Arc::new(nvml::open(&libraries.join(driver::NVML)));
     while let Some(socket) = next_line()? {
         let nvml = nvml.clone();
-        thread::spawn(move || {
-            for request in BufReader::new(&socket).lines() {
-                let request = serde_json::from_str(&request?)?;
-                send(
-                    &socket,
-                    &(*nvml)
-                        .as_ref()
-                        .map_err(Finding::clone)
-                        .and_then(|nvml| answer(nvml, request)),
-                )?;
-            }
-            io::Result::Ok(())
-        });
+        thread::spawn(move || converse(&socket, (*nvml).as_ref()));
+    }
+    Ok(())
+}
+
+fn converse(mut socket: &UnixStream, nvml: Result<&Nvml, &Finding>) -> io::Result<()> {
+    let mut xids = None;
+    for request in BufReader::new(socket).lines() {
+        let request = serde_json::from_str(&request?)?;
+        let reply = nvml.map_err(Finding::clone).and_then(|nvml| answer(nvml, &mut xids, request));
+        socket.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
     }
     Ok(())
 }
@@ -56,9 +58,21 @@ fn next_line() -> io::Result<Option<UnixStream>> {
     Ok(files.next().map(Into::into))
 }
 
-fn answer(nvml: &Nvml, request: Request) -> Result<Value, Finding> {
+fn answer<'a>(
+    nvml: &'a Nvml,
+    xids: &mut Option<Xids<'a>>,
+    request: Request,
+) -> Result<Value, Finding> {
     match request {
-        Request::Inventory { with_links } => Ok(json!(nvml::inventory(nvml, with_links)?)),
+        Request::Inventory { with_links, hung } => {
+            Ok(json!(nvml::inventory(nvml, with_links, &hung)?))
+        }
+        Request::Reading(uuid) => Ok(json!(health::reading(nvml, &uuid))),
+        Request::Xids => {
+            let subscribed = xids.take().map_or_else(|| Xids::subscribe(nvml), Ok);
+            let waited = subscribed.and_then(|new| Ok(json!(xids.insert(new).wait()?)));
+            waited.map_err(|error| nvml::failed("wait for events", &error))
+        }
         Request::Card(uuid, question) => about_card(nvml, &uuid, question)
             .map_err(|error| nvml::failed(&format!("read {uuid}"), &error)),
     }

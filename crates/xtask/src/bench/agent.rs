@@ -19,7 +19,7 @@ use crate::{
 };
 
 const RUNS: usize = 21;
-const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
+pub(super) const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 
 #[derive(Clone, clap::Subcommand)]
 pub enum OnNode {
@@ -60,7 +60,7 @@ pub fn on_node(what: OnNode) -> Result<()> {
     }
 }
 
-fn memory() -> Result<()> {
+pub(super) fn memory() -> Result<()> {
     let (mut processes, mut ours, mut drivers) = (0, 0.0, 0.0);
     for process in fs::read_dir("/proc")?.flatten().map(|entry| entry.path()) {
         if !fs::read_link(process.join("exe")).is_ok_and(|exe| exe.ends_with("gpuyard")) {

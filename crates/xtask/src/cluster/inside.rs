@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpuyard_sim::install::{self, Layout};
+use gpuyard_sim::{
+    health,
+    install::{self, Layout},
+};
 
 use super::{Cluster, control_plane, keeper, node, plan::Plan, systemctl};
 use crate::bench;
@@ -40,9 +43,14 @@ enum Command {
     #[command(subcommand)]
     BenchAgent(bench::agent::OnNode),
     BenchShim,
+    BenchHealth,
     Systemctl {
         verb: String,
-        unit: String,
+        unit: Option<String>,
+    },
+    Fault {
+        gpu: String,
+        kind: String,
     },
     Down,
 }
@@ -73,7 +81,11 @@ pub fn run(Args { cluster, command }: Args) -> Result<()> {
         }
         Command::BenchAgent(what) => bench::agent::on_node(what),
         Command::BenchShim => bench::shim::on_node(),
-        Command::Systemctl { verb, unit } => systemctl::run(&verb, &unit),
+        Command::Systemctl { verb, unit } => {
+            systemctl::run(&cluster, &verb, &unit.unwrap_or_default())
+        }
+        Command::Fault { gpu, kind } => health::inject(Path::new("/"), &gpu, &kind),
+        Command::BenchHealth => bench::health::on_node(),
         Command::Down => keeper::down(&cluster),
     }
 }

@@ -21,6 +21,9 @@ use rustix::{
 use super::{Cluster, cgroups, control_plane, init, pass_through, plan::Plan};
 use crate::run::{Run, wait_for};
 
+/// By this file in its folder, a node asks for its own reboot.
+pub(super) const REBOOT: &str = "reboot";
+
 /// Makes the cluster's folder, starts the keeper, and waits for every machine to boot.
 pub(super) fn launch(cluster: &Cluster, plan: Plan) -> Result<()> {
     ensure!(!cluster.is_up(), "the cluster is up already");
@@ -69,6 +72,7 @@ fn adopt_files(dir: &Path, mut plan: Plan) -> Result<()> {
     plan.sim.nvml = adopt(&plan.sim.nvml, "nvml.so")?;
     plan.sim.cuda = adopt(&plan.sim.cuda, "cuda.so")?;
     adopt(&plan.sim.tools, "bin/nvidia-persistenced")?;
+    adopt(&plan.sim.tools, "bin/nv-fabricmanager")?;
     plan.sim.tools = adopt(&plan.sim.tools, "bin/modprobe")?;
     plan.save(&dir.join("plan.json"))
 }
@@ -123,6 +127,9 @@ pub(super) fn keep(cluster: &Cluster, plan: &Plan) -> Result<()> {
         }
         for (machine, child) in &mut running {
             let [ready, failed] = ["ready", "failed"].map(|name| dir.join(&machine).join(name));
+            if fs::remove_file(dir.join(&machine).join(REBOOT)).is_ok() {
+                cut_power(cluster, machine)?;
+            }
             if child.try_wait()?.is_some() && !failed.exists() {
                 // A machine that had booted was reset; one that had not will not do better next time.
                 match fs::remove_file(ready) {
@@ -162,9 +169,15 @@ fn unshare(cluster: &Cluster, options: &str, next: &[&str]) -> Result<()> {
     )
 }
 
+/// Returns the PID that its init had.
+fn cut_power(cluster: &Cluster, node: &str) -> Result<u32> {
+    let pid = cluster.init_pid(node)?;
+    kill_process(Pid::from_raw(pid.try_into()?).context("no PID")?, Signal::KILL)?;
+    Ok(pid)
+}
+
 pub(super) fn reboot(cluster: &Cluster, node: &str) -> Result<()> {
-    let before = cluster.init_pid(node)?;
-    kill_process(Pid::from_raw(before.try_into()?).context("no PID")?, Signal::KILL)?;
+    let before = cut_power(cluster, node)?;
     wait_for(&format!("{node} to boot"), || {
         ensure!(
             cluster.init_pid(node)? != before && cluster.dir().join(node).join("ready").exists(),

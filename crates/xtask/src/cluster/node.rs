@@ -73,6 +73,9 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     if !node.machine.gpus.is_empty() {
         services.start(top.join("bin/nvidia-persistenced"), "")?;
     }
+    if node.machine.gpus.iter().any(|gpu| gpu.nvlinks > 0) {
+        services.start(top.join("bin/nv-fabricmanager"), "")?;
+    }
     services.start("containerd", "")?;
     wait_for("containerd", || Command::new("ctr").arg("version").read())?;
     if is_first_boot {
@@ -160,9 +163,7 @@ fn mount_kernel() -> Result<()> {
 
     mount("tmpfs", "/run/dev", "mode=755")?;
     Command::new("cp")
-        .words(
-            "-a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty /dev/kmsg /run/dev",
-        )
+        .words("-a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty /run/dev")
         .run()?;
     mount_bind("/run/dev", "/dev")?;
     mount("devpts", "/dev/pts", "newinstance,ptmxmode=666")?;
@@ -248,6 +249,7 @@ fn install_system(cluster: &Cluster, node: &Node) -> Result<()> {
         ("/etc/cni/net.d/10-bridge.conflist", include_str!("node/cni.json")),
         ("/etc/kubelet.yaml", include_str!("node/kubelet.yaml")),
         ("/etc/resolv.conf", ""),
+        ("/etc/hostname", &node.name),
     ];
     files
         .into_iter()

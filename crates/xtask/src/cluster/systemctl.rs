@@ -1,12 +1,18 @@
-//! A node's `systemctl`, for the three verbs that gpuyard uses. Nodes have no systemd.
+//! A node's `systemctl`, for the verbs that gpuyard uses. Nodes have no systemd.
 
 use std::{fs, path::Path, process::Command};
 
 use anyhow::{Result, bail, ensure};
 
+use super::{Cluster, keeper};
 use crate::run::{Run, wait_for};
 
-pub(super) fn run(verb: &str, unit: &str) -> Result<()> {
+pub(super) fn run(cluster: &Cluster, verb: &str, unit: &str) -> Result<()> {
+    if verb == "reboot" {
+        // By its disk, since the agent that asks has a host name of its own.
+        let node = fs::read_to_string("/etc/hostname")?;
+        return Ok(fs::write(cluster.dir().join(node).join(keeper::REBOOT), "")?);
+    }
     let (daemon, client) = match unit {
         "containerd" => ("containerd", "ctr --connect-timeout 1s version"),
         "docker" => ("dockerd", "docker version"),
@@ -35,7 +41,7 @@ pub(super) fn run(verb: &str, unit: &str) -> Result<()> {
             })?;
             ensure!(is_alive(&new), "Job for {unit}.service failed.");
         }
-        _ => bail!("a node's systemctl knows only restart, is-active and reset-failed"),
+        _ => bail!("a node's systemctl knows only reboot, restart, is-active and reset-failed"),
     }
     Ok(())
 }

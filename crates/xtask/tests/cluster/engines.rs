@@ -35,7 +35,8 @@ fn docker_runs_gpu_containers() -> Result<()> {
             ),
         )
     };
-    let (second, listing) = ("GPU 0: Tesla T4 (UUID: GPU-second)", "nvidia-smi -L");
+    let (second, listing) =
+        ("GPU 0: Tesla T4 (UUID: GPU-22222222-2222-2222-2222-222222222222)", "nvidia-smi -L");
 
     node(&cluster, "gpuyard runtime configure --engine docker --restart")?;
     assert_eq!(
@@ -45,7 +46,10 @@ fn docker_runs_gpu_containers() -> Result<()> {
         )?,
         second
     );
-    assert_eq!(run("--runtime=nvidia --gpus device=GPU-second", listing)?, second);
+    assert_eq!(
+        run("--runtime=nvidia --gpus device=GPU-22222222-2222-2222-2222-222222222222", listing)?,
+        second
+    );
     assert!(refusal(run("--gpus all", listing)).contains("add --runtime=nvidia"));
 
     node(&cluster, "gpuyard runtime configure --engine docker --set-as-default --restart")?;

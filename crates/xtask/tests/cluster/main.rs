@@ -4,6 +4,7 @@
 
 mod enforcement;
 mod engines;
+mod faults;
 mod harness;
 mod node_life;
 mod requests;

@@ -15,7 +15,8 @@
   <gpu id="00000000:3B:00.0">
     <product_name>Tesla T4</product_name>
     <product_brand>NVIDIA</product_brand>
-    <uuid>GPU-second</uuid>
+    <uuid>GPU-22222222-2222-2222-2222-222222222222</uuid>
     <minor_number>0</minor_number>
+    <fb_memory_usage><total>15360 MiB</total><reserved>448 MiB</reserved></fb_memory_usage>
   </gpu>
 </nvidia_smi_log>

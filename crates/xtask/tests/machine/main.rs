@@ -5,6 +5,7 @@ mod cdi;
 mod configs;
 mod discovery;
 mod gpus;
+mod health;
 mod interception;
 mod limiter;
 mod pacing;

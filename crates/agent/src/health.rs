@@ -1,0 +1,23 @@
+//! Finds faulty cards, says so, and carries out their cures. `core::health` makes the judgements.
+
+mod announce;
+mod cure;
+mod examine;
+mod foreign;
+mod reports;
+
+use std::{thread::Thread, time::SystemTime};
+
+pub(crate) use self::{announce::announce, cure::cure};
+use crate::Node;
+
+/// Returns the thread that polls, which looks again at once when it is unparked.
+pub(crate) fn start(node: &Node) -> Thread {
+    reports::start(node);
+    node.spawn(|node| examine::run(node))
+}
+
+/// As a fault's id.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}

@@ -1,0 +1,81 @@
+//! Finds the processes that hold a card's memory without a grant.
+
+use std::cmp::Reverse;
+
+use gpuyard_core::{
+    cause::{self, Finding},
+    gpu::Gpu,
+    health::vitals::foreign_mib,
+    usage::Process,
+};
+use gpuyard_host::{process, worker::Line};
+
+use crate::{Node, owners::Owners, state::State};
+
+const MAX_NAMED: usize = 3;
+
+/// Those of the last look. One counts from its second on, since grants and processes never start or
+/// end at quite the same moment.
+#[derive(Default)]
+pub(super) struct Strangers {
+    pids: Vec<u32>,
+    owners: Owners,
+}
+
+impl Strangers {
+    /// The MiB that they hold, and who they are.
+    pub(super) fn look(
+        &mut self,
+        node: &Node,
+        line: &mut Line,
+        gpu: &Gpu,
+    ) -> Option<(u64, Finding)> {
+        let root = &node.config.root;
+        node.shared
+            .read(|state| state.residents.is_some() && state.knows_whole_grants)
+            .then_some(())?;
+        let mut strangers = Vec::new();
+        for process in line.processes(&gpu.uuid).unwrap_or_default() {
+            let membership = self.owners.membership(root, process.pid);
+            node.shared.read(|state| {
+                let pod = state.owner(membership).map(|owner| owner.pod);
+                if !pod.as_ref().is_some_and(|pod| may_use(state, &pod.uid, gpu)) {
+                    strangers.push((process, pod));
+                }
+            });
+        }
+        self.owners.age();
+        let before = std::mem::replace(
+            &mut self.pids,
+            strangers.iter().map(|(process, _)| process.pid).collect(),
+        );
+        strangers.retain(|(process, _)| before.contains(&process.pid));
+        strangers.sort_by_key(|(process, _)| Reverse(foreign_mib(process.bytes)));
+
+        let mib = Some(foreign_mib(strangers.iter().map(|(process, _)| process.bytes).sum()))
+            .filter(|&mib| mib > 0)?;
+        let mut names =
+            Vec::from_iter(strangers.iter().take(MAX_NAMED).map(|(Process { pid, .. }, pod)| {
+                let name = process::name(root, *pid).unwrap_or_default();
+                let pod = pod.as_ref().map(|pod| format!(" of pod {}/{}", pod.namespace, pod.name));
+                format!("process {pid} ({name}){}", pod.unwrap_or_default())
+            }));
+        names.extend((strangers.len() > MAX_NAMED).then(|| "others".into()));
+        Some((
+            mib,
+            cause::FOREIGN_MEMORY.found(format!(
+                "about {mib} MiB are held without a grant, by {}",
+                names.join(", ")
+            )),
+        ))
+    }
+}
+
+fn may_use(state: &State, pod_uid: &str, gpu: &Gpu) -> bool {
+    // The kubelet never lists an init container's cards.
+    let may_be_unlisted = |is_pending: bool, whole: u32| is_pending && whole > 0;
+    let mut residents =
+        state.residents.iter().flatten().filter(|resident| resident.tenant.uid == pod_uid);
+    residents.any(|resident| may_be_unlisted(resident.is_pending, resident.tenant.demand.whole))
+        || state.holders(&gpu.uuid).iter().any(|holder| holder.uid == pod_uid)
+}

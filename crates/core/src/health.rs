@@ -1,0 +1,282 @@
+//! Which cards are faulty, what cures each, and when one may come back.
+
+pub mod burst;
+pub mod log;
+pub mod repair;
+pub mod vitals;
+pub mod xid;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::cause::{self, Finding};
+
+const MAX_TRIES: u32 = 2;
+/// A cure that lasts less than this has failed.
+const RELAPSE_MILLIS: u64 = 3_600_000;
+
+/// From mild to grave.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub enum Cure {
+    // The fault goes when its sign does.
+    Wait,
+    Reset,
+    Reboot,
+    Replace,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Stage {
+    Isolated,
+    Resetting,
+    Rebooting,
+    // It has had its cure, and no reading since.
+    Treated,
+    Testing,
+}
+
+/// Why one card is not offered.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Fault {
+    /// When it was found, in milliseconds since 1970.
+    pub id: u64,
+    pub cause: String,
+    pub evidence: String,
+    pub cure: Cure,
+    /// Whether the driver itself has named the cure.
+    pub by_driver: bool,
+    pub stage: Stage,
+    pub failed_tries: u32,
+}
+
+/// One sign of a fault.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Symptom {
+    pub finding: Finding,
+    pub cure: Cure,
+    pub by_driver: bool,
+}
+
+/// What the controller or an admin wants done about one fault. It counts for one try, so it can be
+/// read any number of times.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Order {
+    pub action: Action,
+    /// The fault's id.
+    pub fault: u64,
+    /// As the fault had them when the order was given.
+    pub failed_tries: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Action {
+    Release,
+    Reset,
+    Reboot,
+}
+
+/// What a node remembers of its cards' health. Cards are named by UUID, and times are as a fault's id.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Health {
+    boot: Option<String>,
+    /// Whether the cards have been read in this boot.
+    pub is_examined: bool,
+    /// The number of the first kernel log line that has not been judged. Absent on a node new to us.
+    pub next_line: Option<u64>,
+    pub faults: BTreeMap<String, Fault>,
+    /// By an admin, with the reason.
+    pub isolated: BTreeMap<String, String>,
+    /// When each card last came back, and the failed tries before that.
+    cured: BTreeMap<String, (u64, u32)>,
+    /// The evidence that an admin has released a card in spite of. Absent until its next reading.
+    excused: BTreeMap<String, Option<BTreeSet<String>>>,
+}
+
+impl Symptom {
+    pub fn new(finding: Finding, cure: Cure) -> Self {
+        Self { finding, cure, by_driver: false }
+    }
+}
+
+impl Fault {
+    pub fn order(&self, action: Action) -> Order {
+        Order { action, fault: self.id, failed_tries: self.failed_tries }
+    }
+
+    pub fn is_due(&self, order: &Order) -> bool {
+        *order == self.order(order.action) && self.stage == Stage::Isolated
+    }
+
+    /// With the next step for its remedy. `card` is how to call the card.
+    pub fn finding(&self, card: &str) -> Finding {
+        let cause = cause::by_id(&self.cause).unwrap_or(&cause::GPU_FAULT);
+        let fix = match (self.stage, self.cure) {
+            (Stage::Resetting, _) => "it is being reset",
+            (Stage::Rebooting, _) => "the node is being rebooted",
+            (Stage::Treated | Stage::Testing, _) => "it returns once it has passed a self-test",
+            (_, Cure::Wait) => cause.fix,
+            (_, Cure::Reset) => {
+                "move its pods, then run `kubectl gpuyard card reset NODE GPU` or reboot the node"
+            }
+            (_, Cure::Reboot) => "drain and reboot the node",
+            (_, Cure::Replace) => {
+                "replace the card, or run `kubectl gpuyard card release NODE GPU` to use it anyway"
+            }
+        };
+        let finding = cause.found(format!("{card} is isolated: {}", self.evidence));
+        Finding { fix: fix.into(), severity: cause::Severity::Error, ..finding }
+    }
+
+    pub fn fail(&mut self, why: &str) {
+        (self.stage, self.failed_tries) = (Stage::Isolated, self.failed_tries + 1);
+        if self.failed_tries <= MAX_TRIES {
+            self.evidence += &format!("; try {} failed: {why}", self.failed_tries);
+        }
+        if self.failed_tries >= MAX_TRIES {
+            self.cure = Cure::Replace;
+        }
+    }
+
+    /// The blame stays on the first sign.
+    fn worsen(&mut self, Symptom { finding, cure, by_driver }: Symptom) {
+        if matches!(self.stage, Stage::Treated | Stage::Testing) {
+            (self.cure, self.by_driver) = (cure, by_driver);
+            return self.fail(&finding.evidence);
+        }
+        let wins = match (self.cure, cure) {
+            (Cure::Replace, _) => false,
+            (_, Cure::Replace) => true,
+            _ => by_driver || (cure > self.cure && !self.by_driver),
+        };
+        // The driver may change its mind for ever.
+        if wins && cure != self.cure && !(by_driver && self.by_driver) {
+            self.evidence += &format!("; then {}", finding.evidence);
+        }
+        if wins {
+            (self.cure, self.by_driver) = (cure, by_driver);
+        }
+    }
+}
+
+impl Health {
+    /// A new boot is a cure, yet to be proven. In the old one, what was under way must start again.
+    pub fn start(&mut self, boot: Option<String>) {
+        let is_new = std::mem::replace(&mut self.boot, boot) != self.boot;
+        if is_new {
+            (self.is_examined, self.next_line) = (false, self.next_line.and(Some(0)));
+        }
+        for fault in self.faults.values_mut() {
+            if is_new && matches!(fault.cure, Cure::Reset | Cure::Reboot) {
+                fault.stage = Stage::Treated;
+            } else if matches!(fault.stage, Stage::Resetting | Stage::Rebooting) {
+                fault.stage = Stage::Isolated;
+            }
+        }
+    }
+
+    /// Why the card must not be given to a pod. `name` is how to call it.
+    pub fn objection(&self, card: &str, name: &str) -> Option<Finding> {
+        let by_admin =
+            |reason| cause::ISOLATED_BY_ADMIN.found(format!("{name} is isolated: {reason}"));
+        let fault = self.faults.get(card).map(|fault| fault.finding(name));
+        fault.or_else(|| self.isolated.get(card).map(by_admin))
+    }
+
+    pub fn is_hung(&self, card: &str) -> bool {
+        let fault = self.faults.get(card).filter(|fault| fault.stage == Stage::Isolated);
+        fault.is_some_and(|fault| fault.cause == cause::DRIVER_HUNG.id)
+    }
+
+    pub fn suffer(&mut self, card: &str, symptom: Symptom, now: u64) {
+        match self.faults.get_mut(card) {
+            Some(_) if symptom.cure == Cure::Wait => return,
+            Some(fault) if fault.cure != Cure::Wait => return fault.worsen(symptom),
+            _ => {}
+        }
+        let Symptom { finding: Finding { cause, evidence, .. }, cure, by_driver } = symptom;
+        let stage = Stage::Isolated;
+        let mut fault = Fault { id: now, cause, evidence, cure, by_driver, stage, failed_tries: 0 };
+        if let Some(&(at, tries)) = self.cured.get(card)
+            && cure != Cure::Wait
+            && now.saturating_sub(at) < RELAPSE_MILLIS
+        {
+            fault.failed_tries = tries;
+            fault.fail("the card was faulty again within an hour");
+        }
+        self.faults.insert(card.into(), fault);
+    }
+
+    /// Takes all the symptoms of one reading.
+    pub fn observe(&mut self, card: &str, mut symptoms: Vec<Symptom>, now: u64) {
+        if let Some(excused) = self.excused.get_mut(card) {
+            let seen = symptoms.iter().map(|symptom| symptom.finding.evidence.clone());
+            let excused = excused.get_or_insert_with(|| seen.collect());
+            // A card that cannot be read has not got better.
+            if symptoms.is_empty() {
+                excused.clear();
+            }
+            symptoms.retain(|symptom| !excused.contains(&symptom.finding.evidence));
+        }
+        self.excused.retain(|_, excused| excused.as_ref().is_none_or(|all| !all.is_empty()));
+        if let Some(fault) = self.faults.get_mut(card) {
+            if fault.stage == Stage::Treated && symptoms.is_empty() {
+                fault.stage = Stage::Testing;
+            }
+            if fault.cure == Cure::Wait
+                && symptoms.iter().all(|sign| sign.finding.cause != fault.cause)
+            {
+                self.faults.remove(card);
+            }
+        }
+        symptoms.into_iter().for_each(|symptom| self.suffer(card, symptom, now));
+    }
+
+    /// The driver has taken back its call for a cure.
+    pub fn relieve(&mut self, card: &str) {
+        if let Some(fault) = self.faults.get_mut(card)
+            && fault.by_driver
+            && fault.cure != Cure::Replace
+            && fault.stage == Stage::Isolated
+        {
+            fault.stage = Stage::Treated;
+        }
+    }
+
+    /// Counts only for a fault that has shown no sign while the self-test ran.
+    pub fn tested(&mut self, card: &str, outcome: Result<(), String>, now: u64) {
+        let testing = self.faults.get_mut(card).filter(|fault| fault.stage == Stage::Testing);
+        match (testing, outcome) {
+            (Some(fault), Ok(())) => {
+                self.cured.insert(card.into(), (now, fault.failed_tries));
+                self.faults.remove(card);
+            }
+            (Some(fault), Err(why)) => fault.fail(&why),
+            (None, _) => {}
+        }
+    }
+
+    /// On an admin's word, until the card shows something new.
+    pub fn release(&mut self, card: &str, fault: u64) {
+        if self.faults.get(card).is_some_and(|known| known.id == fault) {
+            self.faults.remove(card);
+            self.cured.remove(card);
+            self.excused.insert(card.into(), None);
+        }
+    }
+
+    pub fn forget_all_but(&mut self, is_present: impl Fn(&str) -> bool) {
+        self.faults.retain(|card, _| is_present(card));
+        self.cured.retain(|card, _| is_present(card));
+        self.excused.retain(|card, _| is_present(card));
+    }
+}

@@ -1,0 +1,216 @@
+//! What a node with faults needs next, and whose turn it is to be disturbed.
+
+use std::{collections::BTreeMap, fmt};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Cure, Fault, Order, Stage};
+use crate::policy::Remediation;
+
+/// After this many seconds, a node that gets nowhere lets a waiting one go first.
+const PATIENCE: u64 = 900;
+
+/// Cards are named by UUID.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Need {
+    Evict(Vec<String>),
+    Reset(String, Order),
+    /// Once it is tainted and drained.
+    Reboot(String, Order),
+    /// It has been told to reboot, and is not back.
+    Down,
+    /// A cure is under way, or being proven.
+    Outcome,
+}
+
+/// One node's part of the budget.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Turn {
+    pub node: String,
+    /// In seconds since 1970.
+    pub since: u64,
+}
+
+pub struct Patient<'a> {
+    pub card: &'a str,
+    pub fault: &'a Fault,
+    pub has_pods: bool,
+    pub order: Option<&'a Order>,
+}
+
+impl Patient<'_> {
+    fn action(&self, allowed: Remediation) -> Option<Action> {
+        let may_reboot = allowed == Remediation::Reboot;
+        match self.fault.cure {
+            // A reset that has failed once will hardly do better.
+            Cure::Reset if may_reboot && self.fault.failed_tries > 0 => Some(Action::Reboot),
+            Cure::Reset if allowed >= Remediation::Reset => Some(Action::Reset),
+            Cure::Reboot if may_reboot => Some(Action::Reboot),
+            _ => None,
+        }
+    }
+
+    fn is_going_down(&self) -> bool {
+        let is_told = |order: &Order| order.action == Action::Reboot && self.fault.is_due(order);
+        self.fault.stage == Stage::Rebooting || self.order.is_some_and(is_told)
+    }
+}
+
+impl Need {
+    pub fn wants_taint(&self) -> bool {
+        matches!(self, Self::Reboot(..) | Self::Down)
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Evict(cards) => write!(
+                f,
+                "evicting the pods of {}, as their disruption budgets allow",
+                cards.join(", ")
+            ),
+            Self::Reset(card, _) => write!(f, "{card} is free to be reset"),
+            Self::Reboot(card, _) => write!(
+                f,
+                "draining the node, as disruption budgets allow, since {card} needs a reboot"
+            ),
+            Self::Down | Self::Outcome => write!(f, "waiting for a cure to be proven"),
+        }
+    }
+}
+
+pub fn need(patients: &[Patient], allowed: Remediation) -> Option<Need> {
+    if allowed == Remediation::Isolate {
+        return None;
+    }
+    if allowed == Remediation::Reboot && patients.iter().any(Patient::is_going_down) {
+        return Some(Need::Down);
+    }
+    let untreated = patients.iter().filter(|patient| {
+        patient.fault.stage == Stage::Isolated && patient.fault.cure != Cure::Wait
+    });
+    let due = |action| {
+        let due = untreated.clone().filter(move |patient| patient.action(allowed) == Some(action));
+        let patient = due.min_by_key(|patient| patient.has_pods)?;
+        (action == Action::Reboot || !patient.has_pods)
+            .then(|| (patient.card.to_owned(), patient.fault.order(action)))
+    };
+    let occupied = untreated.clone().filter(|patient| patient.has_pods);
+    let occupied = Vec::from_iter(occupied.map(|patient| patient.card.to_owned()));
+    if let Some((card, order)) = due(Action::Reboot) {
+        Some(Need::Reboot(card, order))
+    } else if let Some((card, order)) = due(Action::Reset) {
+        Some(Need::Reset(card, order))
+    } else if !occupied.is_empty() {
+        Some(Need::Evict(occupied))
+    } else {
+        patients
+            .iter()
+            .any(|patient| patient.fault.stage != Stage::Isolated)
+            .then_some(Need::Outcome)
+    }
+}
+
+/// Never less than one, or a small cluster could not heal.
+pub fn budget(max_unavailable: &str, nodes: usize) -> usize {
+    let count = match max_unavailable.strip_suffix('%') {
+        Some(percent) => percent.parse().map(|percent: usize| nodes.saturating_mul(percent) / 100),
+        None => max_unavailable.parse(),
+    };
+    count.unwrap_or(1).max(1)
+}
+
+/// A turn ends with its node's need, whatever the budget. A node that is down keeps it however long
+/// that takes, so that reboots which break nodes stop after the first few.
+pub fn turns(
+    current: &[Turn],
+    needs: &BTreeMap<String, Need>,
+    budget: usize,
+    now: u64,
+) -> Vec<Turn> {
+    let mut turns = current.to_vec();
+    turns.retain(|turn| needs.contains_key(&turn.node));
+    let is_waiting = |(node, need): &(&String, &Need)| {
+        **need != Need::Outcome && current.iter().all(|turn| turn.node != **node)
+    };
+    let mut waiting = Vec::from_iter(needs.iter().filter(is_waiting).map(|(node, _)| node.clone()));
+    let room = budget.saturating_sub(turns.len()).min(waiting.len());
+    let admitted = Vec::from_iter(waiting.drain(..room));
+    for turn in &mut turns {
+        if now > turn.since + PATIENCE && needs[&turn.node] != Need::Down && !waiting.is_empty() {
+            // Round and round by name, so that each gets its chance.
+            let next = waiting.iter().position(|node| *node > turn.node).unwrap_or(0);
+            *turn = Turn { node: waiting.remove(next), since: now };
+        }
+    }
+    turns.extend(admitted.into_iter().map(|node| Turn { node, since: now }));
+    turns
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fixtures::seeded;
+
+    fn need_of(cure: Cure, failed_tries: u32, has_pods: bool, allowed: Remediation) -> String {
+        let (cause, evidence, stage) = (String::new(), String::new(), Stage::Isolated);
+        let fault = Fault { id: 1, cause, evidence, cure, by_driver: false, stage, failed_tries };
+        let need = need(&[Patient { card: "a", fault: &fault, has_pods, order: None }], allowed);
+        need.map_or("nothing".into(), |need| format!("{need:?}").split('(').take(1).collect())
+    }
+
+    #[test]
+    fn goes_no_further_than_the_policy_allows() {
+        let levels =
+            [Remediation::Isolate, Remediation::Evict, Remediation::Reset, Remediation::Reboot];
+        for (cure, tries, has_pods, wanted) in [
+            (Cure::Wait, 0, true, "nothing nothing nothing nothing"),
+            (Cure::Reset, 0, true, "nothing Evict Evict Evict"),
+            (Cure::Reset, 0, false, "nothing nothing Reset Reset"),
+            (Cure::Reset, 1, false, "nothing nothing Reset Reboot"),
+            (Cure::Reboot, 0, true, "nothing Evict Evict Reboot"),
+            (Cure::Replace, 2, true, "nothing Evict Evict Evict"),
+            (Cure::Replace, 2, false, "nothing nothing nothing nothing"),
+        ] {
+            assert_eq!(levels.map(|level| need_of(cure, tries, has_pods, level)).join(" "), wanted);
+        }
+    }
+
+    #[test]
+    fn one_node_is_always_within_the_budget() {
+        assert_eq!(
+            [budget("10%", 1), budget("10%", 29), budget("0", 9), budget("3", 9)],
+            [1, 2, 1, 3]
+        );
+    }
+
+    #[test]
+    fn a_stuck_drain_makes_way_and_a_node_that_is_down_does_not() {
+        let after = |need: Need| {
+            let others = ["a", "c"].map(|node| (node.to_owned(), Need::Evict(Vec::new())));
+            let needs = others.into_iter().chain([("b".into(), need)]).collect();
+            turns(&[Turn { node: "b".into(), since: 0 }], &needs, 1, PATIENCE + 1).remove(0).node
+        };
+        assert_eq!([after(Need::Evict(Vec::new())), after(Need::Down)], ["c", "b"]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn turns_fill_the_budget_and_never_exceed_it(rounds: Vec<(u8, u16)>, budget in 1..4_usize) {
+            let (mut current, mut now) = (Vec::new(), 0);
+            for (needy, seconds) in rounds {
+                let nodes = (0..8).filter(|node| needy >> node & 1 == 1);
+                let needs = BTreeMap::from_iter(nodes.map(|node| (node.to_string(), Need::Evict(Vec::new()))));
+                now += u64::from(seconds % 2000);
+                current = turns(&current, &needs, budget, now);
+                let holders = std::collections::BTreeSet::from_iter(current.iter().map(|turn| &turn.node));
+                prop_assert_eq!([holders.len(), current.len()], [budget.min(needs.len()); 2]);
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! `gpuyard card`
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use gpuyard_controller::card::{self, Wish};
+
+const MAX_REASON_CHARS: usize = 200;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Keep a card from new pods until it is released
+    Isolate {
+        #[command(flatten)]
+        card: Card,
+        /// Why, for whoever sees it next
+        #[arg(long, value_name = "TEXT", default_value = "an admin asked for it", value_parser = reason)]
+        reason: String,
+    },
+    /// Offer an isolated card again, whatever its fault, and with no test
+    Release(Card),
+    /// Reset a faulty card that no pod holds, test it, and offer it again
+    Reset(Card),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Card {
+    node: String,
+    /// Its index or UUID
+    gpu: String,
+}
+
+fn reason(text: &str) -> Result<String, String> {
+    let fits = (1..=MAX_REASON_CHARS).contains(&text.trim().chars().count());
+    fits.then(|| text.trim().into()).ok_or(format!("give 1 to {MAX_REASON_CHARS} characters"))
+}
+
+pub(crate) fn run(command: Command) -> Result<()> {
+    let (Card { node, gpu }, wish) = match command {
+        Command::Isolate { card, reason } => (card, Wish::Isolate(reason)),
+        Command::Release(card) => (card, Wish::Release),
+        Command::Reset(card) => (card, Wish::Reset),
+    };
+    Ok(writeln!(io::stdout(), "{}", card::ask(&node, &gpu, &wish)?)?)
+}

@@ -1,0 +1,52 @@
+//! Follows `/dev/kmsg` from its oldest line.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, ErrorKind, Read},
+    os::unix::fs::MetadataExt,
+    thread::sleep,
+    time::Duration,
+};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::Root;
+
+const PATH: &str = "/dev/kmsg";
+/// The device gives one record a read, and fails a read that is too short for it.
+const MAX_RECORD: usize = 16 << 10;
+/// Machines that are containers have a plain file there, which cannot be waited on.
+const AT_THE_END: Duration = Duration::from_millis(25);
+
+/// By the clock that stamps the lines.
+pub fn now_micros() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec.unsigned_abs() * 1_000_000 + time.tv_nsec.unsigned_abs() / 1000
+}
+
+/// Returns only when the log cannot be read.
+pub fn follow(root: &Root, mut each: impl FnMut(&str)) -> io::Error {
+    let mut read = || {
+        let found = root.local(PATH).metadata()?;
+        // Some link it to the console, whose input is not ours to take.
+        if !found.is_file() && found.rdev() != rustix::fs::makedev(1, 11) {
+            return Err(io::Error::other("it is not the kernel's log"));
+        }
+        let mut log = BufReader::with_capacity(MAX_RECORD, File::open(root.local(PATH))?);
+        let mut line = Vec::new();
+        loop {
+            match log.by_ref().take((MAX_RECORD - line.len()) as u64).read_until(b'\n', &mut line) {
+                // The kernel has overwritten lines that we had not read. It goes on at the oldest left.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+                Err(error) => return Err(error),
+                Ok(_) if line.ends_with(b"\n") || line.len() == MAX_RECORD => {
+                    each(&String::from_utf8_lossy(&line));
+                    line.clear();
+                }
+                Ok(_) => sleep(AT_THE_END),
+            }
+        }
+    };
+    let Err(error): io::Result<std::convert::Infallible> = read();
+    error
+}

@@ -1,0 +1,120 @@
+//! The health rules, on real kernel logs and on real captures read through the driver worker.
+
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
+
+use gpuyard_core::{
+    health::{
+        Health,
+        burst::{Bursts, Verdict},
+        log::{Record, Report},
+        vitals::{History, examine},
+    },
+    policy::HealthRules,
+};
+use gpuyard_host::worker::{self, Switchboard, Worker};
+use gpuyard_sim::{health::inject, install::Layout};
+
+use crate::{BUILT, LIBRARIES, Sim, real_data};
+
+fn stem(path: &Path) -> &str {
+    path.file_stem().unwrap().to_str().unwrap()
+}
+
+/// Each fault, then each cause that was only told.
+fn judge(log: &str) -> String {
+    let (mut health, mut bursts, mut told) =
+        (Health::default(), Bursts::default(), BTreeSet::new());
+    for line in log.lines() {
+        let start = ["NVRM: ", "nvidia-nvswitch"].iter().find_map(|start| line.find(start));
+        let message =
+            Record::parse(line).map_or(&line[start.unwrap_or(0)..], |record| record.message);
+        let Some(report) = Report::parse(message) else { continue };
+        match bursts.judge(&report, 0, &HealthRules::default()) {
+            Some(Verdict::Isolate(symptom)) => health.suffer(report.key(), symptom, 0),
+            Some(Verdict::Tell(finding, _)) => _ = told.insert(finding.cause),
+            _ => {}
+        }
+    }
+    let faults = health.faults.iter().map(|(device, fault)| {
+        let first: Vec<_> = fault.evidence.split([' ', ',']).take(2).collect();
+        format!("{device} {} {} {:?}", first.join(" "), fault.cause, fault.cure)
+    });
+    Vec::from_iter(faults.chain(told)).join(", ")
+}
+
+#[test]
+fn real_kernel_logs_are_judged_correctly() {
+    for path in real_data("kmsg").unwrap_or_default() {
+        let wanted = match stem(&path) {
+            "gpud-xid-119" => "0000:9b:00 Xid 119 gsp-firmware-failure Reset",
+            "gpud-xid-48-63-94-chain" => "0000:19:00 Xid 48 uncorrectable-ecc Reset",
+            "gpud-xid-13-storm" => "application-xid",
+            "gpud-sxid-20034" => "NVSwitch SXid 20034 nvlink-failure Reboot",
+            // Not one timeline: two of its cards show only their driver's verdict first.
+            "gpud-nvlink5-lines" => {
+                "0008:01:00 Xid 149 nvlink-failure Reset, 0009:01:00 Xid 149 nvlink-failure Reset, \
+                 0018:01:00 Xid 154 gpu-fault Reset, 0019:01:00 Xid 154 gpu-fault Reset"
+            }
+            _ => "",
+        };
+        assert_eq!(judge(&fs::read_to_string(&path).unwrap()), wanted, "{path:?}");
+    }
+}
+
+/// The cause and cure of each symptom of any card, then the cause of each warning.
+fn examine_all(sim: &Sim) -> String {
+    let (libraries, switchboard) = (sim.dir().join(LIBRARIES), Switchboard::default());
+    let mut command = Command::new(&BUILT.gpuyard);
+    command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", &libraries);
+    let _worker = Worker::start_as(command, &libraries, &switchboard).unwrap();
+    let (mut line, mut seen) = (switchboard.line(worker::DEADLINE), Vec::new());
+    for gpu in gpuyard_sim::state::State::load(sim.dir()).unwrap().machine.gpus {
+        let found =
+            examine(&line.reading(&gpu.uuid).unwrap(), History::default(), &HealthRules::default());
+        seen.extend(
+            found
+                .symptoms
+                .iter()
+                .map(|symptom| format!("{} {:?}", symptom.finding.cause, symptom.cure)),
+        );
+        seen.extend(found.warnings.into_iter().map(|warning| warning.cause));
+    }
+    seen.join(", ")
+}
+
+#[test]
+fn real_captures_show_their_faults_and_no_others() {
+    for path in real_data("smi/xml").unwrap_or_default() {
+        let wanted = match stem(&path) {
+            "pai-retired_pages" => "uncorrectable-ecc Reset, gpu-memory-repair-pending Reset",
+            _ => "",
+        };
+        assert_eq!(
+            examine_all(&Sim::new(path.to_str().unwrap(), Layout::Ubuntu)),
+            wanted,
+            "{path:?}"
+        );
+    }
+}
+
+#[test]
+fn polling_finds_each_fault() {
+    let sim = Sim::new("h100*2", Layout::Ubuntu);
+    for (kind, wanted) in [
+        ("lost", "gpu-fallen-off-bus Reboot"),
+        ("unreadable", "gpu-hardware-init-failure Wait"),
+        ("ecc", "uncorrectable-ecc Reset"),
+        ("correctable", "gpu-memory-worn"),
+        ("retired=61", "gpu-memory-worn Replace"),
+        ("remap-pending", "gpu-memory-repair-pending Reset"),
+        ("remap-failed", "gpu-memory-worn Replace"),
+        ("remap-unreadable", "gpu-hardware-init-failure Wait"),
+        ("needs=reboot", "gpu-fault Reboot"),
+        ("fabric", "fabric-manager-not-running Wait"),
+        ("power-brake", "gpu-slowed-down"),
+        ("xid=31", ""),
+    ] {
+        ["clear", kind].iter().for_each(|kind| inject(sim.dir(), "1", kind).unwrap());
+        assert_eq!(examine_all(&sim), wanted, "{kind}");
+    }
+}
