@@ -154,7 +154,7 @@ async fn serve(
 async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) -> Infallible {
     state::until(&mut shared.subscribe(), |state| state.supply.is_some()).await;
     let client = loop {
-        match kube::Client::try_default().await {
+        match gpuyard_api::connect().await {
             Ok(client) => break client,
             Err(error) => tracing::warn!("no credentials for the API server: {error}"),
         }

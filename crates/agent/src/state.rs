@@ -121,10 +121,12 @@ impl State {
         self.cards.iter().find(|card| card.address == gpu.pci)?.numa_node
     }
 
-    /// A broken driver first, then the isolated cards.
+    /// A broken driver first, unless it is only the cards' faults that break it.
     pub(crate) fn findings(&self) -> Vec<Finding> {
         let mut findings = self.node_findings();
-        let at = usize::from(matches!(self.supply, Some(Err(_))));
+        let at = usize::from(
+            matches!(&self.supply, Some(Err(broken)) if broken.cause != cause::GPU_UNREADABLE.id),
+        );
         findings.splice(at..at, self.card_findings());
         findings
     }

@@ -23,6 +23,13 @@ pub const HEALTH_CONDITION: &str = "GpusHealthy";
 /// The key of the taint on a node that is being drained for a reboot.
 pub const REPAIR_TAINT: &str = "gpuyard.io/repair";
 
+/// Without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
+pub async fn connect() -> kube::Result<kube::Client> {
+    let mut config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
+    config.default_retry = false;
+    config.try_into()
+}
+
 #[cfg(test)]
 mod tests {
     use std::{env, fs, path::Path};

@@ -62,7 +62,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 async fn connect() -> Result<Client> {
-    Client::try_default()
+    gpuyard_api::connect()
         .await
         .context("cannot find a cluster; set KUBECONFIG, or check `kubectl cluster-info`")
 }

@@ -217,8 +217,7 @@ fn repairs_keep_to_both_budgets() -> Result<()> {
         ensure!(state == "1 1 1", "it is {state}");
         Ok(())
     };
-    wait_for("every node to be cured", &mut look)
-        .or_else(|_| wait_for("every node to be cured", &mut look))?;
+    wait_for("every node to be cured", &mut look)?;
     assert_eq!(most, 1);
     assert!(boots()?.split(' ').all(|boot| !before.contains(boot)));
     assert_eq!(
