@@ -59,6 +59,17 @@ scheduler:
       cpu: 20m
       memory: 64Mi
 
+metrics:
+  # Also serves Huawei CCE's names.
+  cce: false
+  # For the Prometheus Operator: a ServiceMonitor, and a PrometheusRule with files/alerts.yaml.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap with files/dashboard.json, which Grafana's sidecar picks up.
+  dashboard: false
+  # For those three, such as release: kube-prometheus-stack.
+  labels: {}
+
 # Lets manifests with `runtimeClassName: nvidia` run. A class that exists already is left alone.
 runtimeClass:
   # `helm template` cannot see the cluster: turn this off there if the class exists.

@@ -36,3 +36,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
     [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k,
       {{ . }})))).orValue(false)
 {{- end }}
+
+{{/* Off beside a ServiceMonitor, or a Prometheus that heeds both would count everything twice. */}}
+{{- define "gpuyard.scrape" -}}
+prometheus.io/scrape: {{ not .Values.metrics.serviceMonitor | quote }}
+prometheus.io/port: "9400"
+{{- end }}

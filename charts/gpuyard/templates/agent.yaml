@@ -14,6 +14,7 @@ spec:
       maxUnavailable: 10%
   template:
     metadata:
+      annotations: {{- include "gpuyard.scrape" . | nindent 8 }}
       labels: {{- include "gpuyard.labels" . | nindent 8 }}
         app.kubernetes.io/component: agent
     spec:
@@ -38,9 +39,15 @@ spec:
             {{- if .Values.runtime.configure }}
             - --configure-runtime
             {{- end }}
+            {{- if .Values.metrics.cce }}
+            - --cce-metrics
+            {{- end }}
             {{- with .Values.driverRoot }}
             - {{ printf "--driver-root=%s" . | quote }}
             {{- end }}
+          ports:
+            - name: metrics
+              containerPort: 9400
           env:
             - name: NODE_NAME
               valueFrom:

@@ -52,6 +52,7 @@ spec:
       app.kubernetes.io/component: controller
   template:
     metadata:
+      annotations: {{- include "gpuyard.scrape" . | nindent 8 }}
       labels: {{- include "gpuyard.labels" . | nindent 8 }}
         app.kubernetes.io/component: controller
     spec:
@@ -85,6 +86,8 @@ spec:
             - --gpushare-routes
             {{- end }}
           ports:
+            - name: metrics
+              containerPort: 9400
             - name: webhook
               containerPort: 8443
           readinessProbe:

@@ -166,6 +166,10 @@ impl Enforcer<'_> {
         for (uuid, Card { shares, .. }) in cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
         {
             let Ok(processes) = line.processes(uuid) else { continue };
+            let counters =
+                |share: &Share| Some((share.owner.clone(), share.limits.as_ref()?.counters(uuid)?));
+            node.meters
+                .change(uuid, |meter| meter.shares = shares.iter().filter_map(counters).collect());
             let mut held = BTreeMap::<Owner, (u64, Option<String>)>::new();
             for process in processes {
                 let membership = owners.membership(&node.config.root, process.pid);

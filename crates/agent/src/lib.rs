@@ -8,6 +8,7 @@ mod enforce;
 mod grants;
 mod grpc;
 mod health;
+mod metrics;
 mod notices;
 mod nri;
 mod owners;
@@ -22,7 +23,7 @@ mod watch;
 use std::{
     convert::Infallible,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     thread::{self, Thread},
     time::Duration,
 };
@@ -57,6 +58,8 @@ pub struct Config {
     pub pod_uid: String,
     /// Whether it may make the shim the default runtime of a node that has no NRI.
     pub configures_runtime: bool,
+    /// Whether the metrics have Huawei CCE's names too.
+    pub serves_cce: bool,
 }
 
 impl Config {
@@ -72,6 +75,7 @@ struct Node {
     shared: Shared,
     switchboard: Switchboard,
     hold: driver::Hold,
+    meters: metrics::Meters,
     outbox: Outbox,
 }
 
@@ -96,9 +100,11 @@ pub fn run(config: Config) -> Result<()> {
         };
         let file = LedgerFile::new(&config.root, &config.state_dir);
         let mut stop = std::pin::pin!(stop);
+        let metered = Arc::new(OnceLock::new());
+        tokio::spawn(metrics::serve(metered.clone()));
         tokio::select! {
             () = &mut stop => Ok(()),
-            () = wait_for_a_gpu(&config.root, &file) => Box::pin(serve(Arc::new(config.clone()), file.clone(), stop)).await,
+            () = wait_for_a_gpu(&config.root, &file) => Box::pin(serve(Arc::new(config.clone()), file.clone(), &metered, stop)).await,
         }
     });
     runtime.shutdown_background();
@@ -108,6 +114,7 @@ pub fn run(config: Config) -> Result<()> {
 async fn serve(
     config: Arc<Config>,
     file: LedgerFile,
+    metered: &OnceLock<Node>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let loaded = file.load();
@@ -129,6 +136,7 @@ async fn serve(
         shared: shared.clone(),
         switchboard: Switchboard::default(),
         hold: driver::Hold::default(),
+        meters: metrics::Meters::default(),
         outbox,
     };
     shared.update(|state| state.ledger.health.start(kernel::boot_id(&config.root)));
@@ -136,6 +144,8 @@ async fn serve(
     let examiner = health::start(&node);
     node.spawn(move |node| driver::supervise(node, &examiner, &round_done));
     node.spawn(|node| enforce::run(node));
+    node.spawn(|node| metrics::sample(node));
+    metered.get_or_init(|| node.clone());
 
     let allocated = Arc::new(Notify::new());
     tokio::select! {

@@ -16,6 +16,11 @@ pub const PLAN_ANNOTATION: &str = "gpuyard.io/plan";
 /// Changing this pod annotation makes the scheduler try the pod again.
 pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 
+/// The agent's and the controller's.
+pub const METRICS_PORT: u16 = 9400;
+/// Where an agent gives each card's [`Glance`](gpuyard_core::metrics::Glance), by its UUID.
+pub const USAGE_PATH: &str = "/usage";
+
 /// The node condition that says whether the driver works, and if not, why.
 pub const DRIVER_CONDITION: &str = "GpuDriverReady";
 /// The node condition that says whether every card is free of faults, and if not, why.

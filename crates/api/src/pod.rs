@@ -41,6 +41,7 @@ struct Container {
 struct Condition {
     r#type: String,
     status: String,
+    message: String,
 }
 
 impl Pod {
@@ -66,6 +67,18 @@ impl Pod {
     pub fn containers(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         all.filter_map(|container| Some((container.id.split_once("://")?.1, &*container.name)))
+    }
+
+    /// What a scheduler has said of it, if it has found it no node.
+    pub fn refusal(&self) -> Option<&str> {
+        let mut conditions = self.status.conditions.iter();
+        Some(
+            &conditions
+                .find(|condition| {
+                    condition.r#type == "PodScheduled" && condition.status == "False"
+                })?
+                .message,
+        )
     }
 
     pub fn condition(&self, name: &str) -> Option<bool> {

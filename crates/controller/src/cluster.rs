@@ -12,6 +12,7 @@ use gpuyard_api::{
     pod::{LIVE, Pod},
 };
 use gpuyard_core::{
+    metrics::placement::Placements,
     placement::{
         room::Card,
         scheduler::{self, Gpus, Scheduler},
@@ -34,6 +35,7 @@ pub(crate) struct Cluster {
     pub(crate) policy: watch::Sender<Option<GpuPolicySpec>>,
     scheduler: Mutex<Scheduler>,
     ward: Mutex<Ward>,
+    placements: Mutex<Placements>,
     /// Nodes, GpuNodes and pods.
     listed: watch::Sender<[bool; 3]>,
 }
@@ -46,12 +48,21 @@ impl Cluster {
             policy: watch::Sender::new(None),
             scheduler: Mutex::default(),
             ward: Mutex::default(),
+            placements: Mutex::default(),
             listed: watch::Sender::default(),
         }
     }
 
     pub(crate) fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         self.scheduler.lock().expect("a panic ends the process")
+    }
+
+    pub(crate) fn placements(&self) -> MutexGuard<'_, Placements> {
+        self.placements.lock().expect("a panic ends the process")
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        *self.listed.borrow() == [true; 3]
     }
 
     pub(crate) fn ward(&self) -> MutexGuard<'_, Ward> {

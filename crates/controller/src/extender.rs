@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    future,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,7 +9,8 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, stream};
 use gpuyard_api::{GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, pod::Pod};
-use gpuyard_core::share::quantity;
+use gpuyard_core::{metrics::placement::Refusal, share::quantity};
+use gpuyard_http::{self as http, Reply, Request};
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
     Api, ResourceExt,
@@ -22,7 +22,6 @@ use tokio::{net::TcpListener, time::sleep};
 use crate::{
     EXTENDER,
     cluster::{Cluster, summary},
-    http::{self, Reply},
 };
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
@@ -33,15 +32,26 @@ pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
     let listener = TcpListener::bind(EXTENDER)
         .await
         .with_context(|| format!("cannot listen on {EXTENDER}"))?;
-    let route = move |path: String, body: hyper::body::Bytes| {
+    let route = move |Request { path, body, .. }| {
         let cluster = cluster.clone();
         async move { answer(&cluster, path.trim_start_matches('/'), &body).await }
     };
-    Ok(http::serve(listener, |socket| future::ready(Ok(socket)), route).await)
+    Ok(http::serve(listener, http::CALLS, http::plain, route).await)
 }
 
 pub(crate) async fn answer(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
     cluster.complete().await;
+    let start = Instant::now();
+    let reply = take_step(cluster, verb, body).await;
+    if let Some(step) =
+        ["filter", "prioritize", "preempt", "bind"].into_iter().find(|&step| step == verb)
+    {
+        cluster.placements().took(step, start.elapsed());
+    }
+    reply
+}
+
+async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
     let candidates = || {
         from_slice::<wire::Candidates>(body)
             .context("the extender must be configured with nodeCacheCapable: true")
@@ -50,6 +60,7 @@ pub(crate) async fn answer(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply 
         "filter" => {
             let wire::Candidates { pod, node_names } = candidates()?;
             let filtered = cluster.scheduler().filter(summary(&pod), node_names, Instant::now());
+            filtered.refusal.inspect(|&reason| cluster.placements().refused(reason));
             http::json(&wire::Filtered {
                 node_names: filtered.fitting,
                 failed_nodes: filtered.refused,
@@ -99,7 +110,10 @@ async fn bind(
     wire::Binding { pod_name, pod_namespace, pod_uid, node }: &wire::Binding,
 ) -> Result<()> {
     let claim = || {
-        cluster.scheduler().claim(pod_uid, node, Instant::now()).map_err(|reason| anyhow!(reason))
+        let claimed = cluster.scheduler().claim(pod_uid, node, Instant::now());
+        claimed
+            .inspect_err(|_| cluster.placements().refused(Refusal::RoomGone))
+            .map_err(|reason| anyhow!(reason))
     };
     let mut claimed = claim()?;
     if let Some(left) = claimed.whole_cards_left {

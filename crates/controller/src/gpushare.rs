@@ -1,34 +1,30 @@
 //! The routes of gpushare's extender, for admins whose own scheduler calls them.
 
-use std::{convert::Infallible, future, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use anyhow::Result;
+use gpuyard_http::{self as http, Reply, Request};
 use serde_json::{Value, json};
 
 use crate::{
     GPUSHARE_PORT,
     cluster::Cluster,
     extender,
-    http::{self, Reply},
     overview::{self, Overview},
 };
 
 pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
-    let route = move |path: String, body: hyper::body::Bytes| {
+    let route = move |Request { path, body, .. }| {
         let cluster = cluster.clone();
         async move { answer(&cluster, &path, &body).await }
     };
-    Ok(http::serve(
-        http::listen_everywhere(GPUSHARE_PORT).await?,
-        |socket| future::ready(Ok(socket)),
-        route,
-    )
-    .await)
+    Ok(http::serve(http::listen_everywhere(GPUSHARE_PORT).await?, http::CALLS, http::plain, route)
+        .await)
 }
 
 async fn answer(cluster: &Cluster, path: &str, body: &[u8]) -> Reply {
     match Vec::from_iter(path.split('/').filter(|part| !part.is_empty()))[..] {
-        ["version"] => Ok(Some(env!("CARGO_PKG_VERSION").into())),
+        ["version"] => http::page("text/plain", env!("CARGO_PKG_VERSION")),
         ["gpushare-scheduler", verb @ ("filter" | "bind")] => {
             extender::answer(cluster, verb, body).await
         }

@@ -4,13 +4,14 @@
 //! the whole picture, and one that never gets a call has nothing to hand over.
 
 pub mod card;
+pub mod live;
 pub mod overview;
 
 mod certificate;
 mod cluster;
 mod extender;
 mod gpushare;
-mod http;
+mod metrics;
 mod repair;
 mod watch;
 mod webhook;
@@ -51,13 +52,14 @@ pub fn run(config: &Config) -> Result<()> {
             never = repair::run(&cluster) => match never {},
             never = certificate::keep(client, &config.name, identity) => match never {},
             failed = extender::serve(cluster.clone()) => failed.map(|never| match never {}),
+            failed = metrics::serve(cluster.clone()) => failed.map(|never| match never {}),
             failed = webhook::serve(cluster.clone(), served) => failed.map(|never| match never {}),
             failed = gpushare::serve(cluster.clone()), if config.serves_gpushare => failed.map(|never| match never {}),
         }
     })
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 

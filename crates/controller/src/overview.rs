@@ -9,11 +9,12 @@ use gpuyard_core::{
     cause::Finding,
     health::Fault,
     ledger::{Grant, Offer},
+    metrics::Glance,
     placement::holders,
     policy::Unit,
 };
 use k8s_openapi::api::core::v1;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -45,7 +46,12 @@ pub struct Card {
     pub sellable_mib: u64,
     #[serde(rename = "grantedMiB")]
     pub granted_mib: u64,
+    #[serde(rename = "foreignMiB", skip_serializing_if = "Option::is_none")]
+    pub foreign_mib: Option<u64>,
     pub pods: Vec<Pod>,
+    /// Only a live view has this, and a pod's use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Glance>,
 }
 
 #[derive(Debug, Serialize)]
@@ -55,6 +61,10 @@ pub struct Pod {
     #[serde(rename = "memoryMiB")]
     pub memory_mib: u64,
     pub compute: u32,
+    #[serde(rename = "usedMiB", skip_serializing_if = "Option::is_none")]
+    pub used_mib: Option<f64>,
+    #[serde(rename = "computeUsed", skip_serializing_if = "Option::is_none")]
+    pub compute_used: Option<f64>,
 }
 
 /// With the caller's kubeconfig.
@@ -62,16 +72,32 @@ pub fn load() -> Result<Overview> {
     crate::block_on(async { fetch(&crate::connect().await?).await })
 }
 
-pub(crate) async fn fetch(client: &Client) -> Result<Overview> {
-    let all = Default::default();
+/// In the order of their names, without their addresses.
+pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
     let gpu_nodes = Api::<GpuNode>::all(client.clone())
-        .list(&all)
+        .list(&Default::default())
         .await
         .context("cannot list GpuNodes; is gpuyard installed, and may you read them?")?;
+    let node = |node: GpuNode| {
+        let (name, status) = (node.name_any(), node.status.unwrap_or_default());
+        let cards = status.cards.iter().map(|published| card(published, &status.grants)).collect();
+        Node {
+            name,
+            address: None,
+            sharing: status.sharing.map(|sharing| sharing.via),
+            cards,
+            findings: status.findings,
+        }
+    };
+    Ok(gpu_nodes.into_iter().map(node).collect())
+}
+
+pub(crate) async fn fetch(client: &Client) -> Result<Overview> {
+    let mut gpu_nodes = nodes(client).await?;
     // The rest only adorns the answer, and the caller may not be allowed to read it.
     let policy = Api::<GpuPolicy>::all(client.clone()).get(gpu_policy::NAME).await;
     let nodes = Api::<v1::Node>::all(client.clone())
-        .list(&all.labels("nvidia.com/gpu.present"))
+        .list(&ListParams::default().labels("nvidia.com/gpu.present"))
         .await
         .map(|list| list.items)
         .unwrap_or_default();
@@ -88,19 +114,9 @@ pub(crate) async fn fetch(client: &Client) -> Result<Overview> {
             .find(|address| address.type_ == "InternalIP")
             .map(|address| address.address.clone())
     };
-    let node = |node: GpuNode| {
-        let (name, status) = (node.name_any(), node.status.unwrap_or_default());
-        let cards = status.cards.iter().map(|published| card(published, &status.grants)).collect();
-        Node {
-            address: address(&name),
-            name,
-            sharing: status.sharing.map(|sharing| sharing.via),
-            cards,
-            findings: status.findings,
-        }
-    };
+    gpu_nodes.iter_mut().for_each(|node| node.address = address(&node.name));
     Ok(Overview {
-        nodes: gpu_nodes.into_iter().map(node).collect(),
+        nodes: gpu_nodes,
         unit: policy.map(|policy| policy.spec.sharing.gpushare_unit).unwrap_or_default(),
     })
 }
@@ -118,9 +134,11 @@ fn card(published: &gpu_node::Card, grants: &[Grant]) -> Card {
             name: grant.pod.clone(),
             memory_mib,
             compute,
+            used_mib: None,
+            compute_used: None,
         })
         .collect();
-    let gpu_node::Card { index, uuid, name, offer, fault, .. } = published.clone();
+    let gpu_node::Card { index, uuid, name, offer, fault, foreign_mib, .. } = published.clone();
     Card {
         index,
         uuid,
@@ -129,7 +147,21 @@ fn card(published: &gpu_node::Card, grants: &[Grant]) -> Card {
         fault,
         sellable_mib,
         granted_mib: pods.iter().map(|pod| pod.memory_mib).sum(),
+        foreign_mib,
         pods,
+        usage: None,
+    }
+}
+
+impl Card {
+    pub fn state(&self) -> &'static str {
+        match self.offer {
+            None if self.fault.is_some() => "faulty",
+            None => "unavailable",
+            Some(Offer::Shared) => "shared",
+            Some(Offer::Whole) if self.pods.is_empty() => "idle",
+            Some(Offer::Whole) => "whole",
+        }
     }
 }
 

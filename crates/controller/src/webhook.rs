@@ -4,16 +4,13 @@ use std::{convert::Infallible, future, io, sync::Arc};
 
 use anyhow::{Context, Result};
 use gpuyard_core::share::admission::{Rules, admit};
+use gpuyard_http::{self as http, Reply, Request};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{
-    WEBHOOK_PORT,
-    cluster::Cluster,
-    http::{self, Reply},
-};
+use crate::{WEBHOOK_PORT, cluster::Cluster};
 
 /// The port opens only once it can answer, which is what makes the pod ready.
 pub(crate) async fn serve(
@@ -26,9 +23,9 @@ pub(crate) async fn serve(
         let acceptor = identity.borrow().clone();
         async { acceptor.ok_or(io::ErrorKind::NotConnected)?.accept(socket).await }
     };
-    let answer = move |_, body: hyper::body::Bytes| future::ready(review(&cluster, &body));
+    let answer = move |Request { body, .. }| future::ready(review(&cluster, &body));
     tracing::info!("serving the webhook");
-    Ok(http::serve(http::listen_everywhere(WEBHOOK_PORT).await?, open, answer).await)
+    Ok(http::serve(http::listen_everywhere(WEBHOOK_PORT).await?, http::CALLS, open, answer).await)
 }
 
 fn review(cluster: &Cluster, body: &[u8]) -> Reply {

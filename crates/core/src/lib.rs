@@ -14,6 +14,7 @@ pub mod gpu;
 pub mod health;
 pub mod labels;
 pub mod ledger;
+pub mod metrics;
 pub mod oci;
 pub mod pace;
 pub mod pci;

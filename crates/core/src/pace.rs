@@ -56,6 +56,7 @@ pub struct Pacer {
     /// Its recent part of the card's time.
     load: f64,
     idle_for: f64,
+    contexts: u64,
 }
 
 /// What has been seen of a container since the last step.
@@ -80,12 +81,20 @@ impl Pacer {
             unsampled: 0,
             load: 0.0,
             idle_for: f64::INFINITY,
+            contexts: 0,
         }
     }
 
     /// Launches whose numbers are below this may go.
     pub fn ceiling(&self) -> u64 {
         self.ceiling.map_or(u64::MAX, |ceiling| ceiling as u64)
+    }
+
+    /// A program that starts in a resting container is not priced by the last one's kernels.
+    pub fn note_contexts(&mut self, contexts: u64) {
+        if std::mem::replace(&mut self.contexts, contexts) != contexts && self.idle_for > 0.0 {
+            (self.cost, self.time, self.launches) = (FIRST_COST, 0.0, 0.0);
+        }
     }
 
     /// Whether the card may be doing work of its.
@@ -185,6 +194,20 @@ mod tests {
         assert_eq!(ceilings(pacers, [0, 5], 0.2)[1], u64::MAX);
         assert!(ceilings(pacers, [1, 9], 0.2)[1] < 1000);
         assert_eq!(ceilings(pacers, [1, 9], 1.0)[1], u64::MAX);
+    }
+
+    #[test]
+    fn a_new_program_is_not_priced_by_the_last() {
+        let pacers = &mut [Pacer::new(30, 0), Pacer::new(100, 0)];
+        let started = (0..20)
+            .fold(0, |launches, _| ceilings(pacers, [launches, 0], 0.2)[0].min(launches + 999));
+        assert!(
+            (0..2)
+                .map(|_| ceilings(pacers, [started, 0], 0.2)[0])
+                .all(|ceiling| ceiling > started + 999)
+        );
+        pacers[0].note_contexts(1);
+        assert!(ceilings(pacers, [started, 0], 0.2)[0] < started + 20);
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Who uses a card, as the driver reports it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// The driver makes a sample this often, in microseconds.
@@ -42,6 +44,21 @@ pub fn busy_seconds(
     })
 }
 
+/// Each process's mean over the `window` that the samples are from. Some drivers give a sample for
+/// each period, and others one for each process.
+pub fn mean_percents(samples: &[Sample], window: u64) -> BTreeMap<u32, [f64; 4]> {
+    let mut sums = BTreeMap::<u32, [f64; 4]>::new();
+    for sample in samples {
+        let sum = sums.entry(sample.pid).or_default();
+        sum.iter_mut()
+            .zip(sample.percents)
+            .for_each(|(sum, percent)| *sum += f64::from(percent.min(100)));
+    }
+    let periods = if sums.len() == samples.len() { 1.0 } else { (window / SAMPLE_PERIOD) as f64 };
+    sums.values_mut().flatten().for_each(|sum| *sum = (*sum / periods).min(100.0));
+    sums
+}
+
 pub fn is_overrun(used_bytes: u64, granted_mib: u64) -> bool {
     used_bytes >> 20 > granted_mib + TOLERANCE_MIB
 }
@@ -49,6 +66,15 @@ pub fn is_overrun(used_bytes: u64, granted_mib: u64) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mean_is_over_the_whole_window() {
+        let sample = |pid| Sample { pid, micros: 0, percents: [50, 0, 0, 0] };
+        let mean = |pids: &[u32]| {
+            mean_percents(&Vec::from_iter(pids.iter().copied().map(sample)), 1_000_000)[&1][0]
+        };
+        assert_eq!([mean(&[1, 1, 2]), mean(&[1, 2])], [20.0, 50.0]);
+    }
 
     #[test]
     fn a_sample_stands_for_its_own_period_and_not_for_the_idle_time_before() {

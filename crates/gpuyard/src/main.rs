@@ -11,6 +11,8 @@ mod selftest;
 mod services;
 mod status;
 mod table;
+mod top;
+mod ui;
 
 use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
 
@@ -32,6 +34,10 @@ enum Command {
     Selftest(selftest::Args),
     /// Show each card in the cluster, and who holds it
     Status(status::Args),
+    /// Watch what each card and pod uses
+    Top(top::Args),
+    /// Serve a read-only web page of the cluster, on this machine
+    Ui(ui::Args),
     /// Isolate, release or reset one card of the cluster
     #[command(subcommand)]
     Card(card::Command),
@@ -79,6 +85,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Selftest(args) => return selftest::run(args),
         Command::Probe { request } => gpuyard_host::selftest::serve(&request)?,
         Command::Status(args) => status::run(args)?,
+        Command::Top(args) => top::run(args)?,
+        Command::Ui(args) => ui::run(args)?,
         Command::Card(command) => card::run(command)?,
         Command::Replay(args) => replay::run(args)?,
         Command::Runtime(command) => runtime::run(command)?,

@@ -31,6 +31,9 @@ pub(crate) struct Agent {
     /// Where the runtime has no NRI, make the shim its default and restart it, so that shares work
     #[arg(long)]
     configure_runtime: bool,
+    /// Also serve the metrics under Huawei CCE's names
+    #[arg(long)]
+    cce_metrics: bool,
 }
 
 #[derive(clap::Args)]
@@ -56,6 +59,7 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
         state_dir,
         kubelet_dir,
         configure_runtime,
+        cce_metrics,
     } = args;
     start_logging();
     gpuyard_agent::run(gpuyard_agent::Config {
@@ -66,6 +70,7 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
         kubelet_dir,
         pod_uid,
         configures_runtime: configure_runtime,
+        serves_cce: cce_metrics,
     })
 }
 

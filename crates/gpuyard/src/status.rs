@@ -4,7 +4,6 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use gpuyard_controller::overview::{self, Card, Node};
-use gpuyard_core::ledger::Offer;
 use serde_json::json;
 
 use crate::{options::Output, table};
@@ -37,13 +36,6 @@ pub(crate) fn run(Args { output }: Args) -> Result<()> {
 }
 
 fn row(node: &Node, card: &Card) -> [String; 7] {
-    let state = match card.offer {
-        None if card.fault.is_some() => "faulty",
-        None => "unavailable",
-        Some(Offer::Shared) => "shared",
-        Some(Offer::Whole) if card.pods.is_empty() => "idle",
-        Some(Offer::Whole) => "whole",
-    };
     let pods: Vec<_> = card
         .pods
         .iter()
@@ -55,7 +47,7 @@ fn row(node: &Node, card: &Card) -> [String; 7] {
         node.name.clone(),
         card.index.to_string(),
         card.name.clone(),
-        state.into(),
+        card.state().into(),
         memory,
         format!("{compute}%"),
         pods.join(", "),

@@ -42,11 +42,12 @@ impl Governor {
         containers: &mut [Governed<'_>],
         mut owner: impl FnMut(u32) -> Option<usize>,
     ) {
-        let reading = |container: &Governed<'_>| Reading {
-            launches: container.limits.counters(&self.card).unwrap_or_default().launches,
-            busy: 0.0,
+        let reading = |Governed { limits, pacer }: &mut Governed<'_>| {
+            let counters = limits.counters(&self.card).unwrap_or_default();
+            pacer.note_contexts(counters.contexts);
+            Reading { launches: counters.launches, busy: 0.0 }
         };
-        let mut readings = Vec::from_iter(containers.iter().map(reading));
+        let mut readings = Vec::from_iter(containers.iter_mut().map(reading));
         let span = self.stepped_at.elapsed();
         if containers
             .iter()

@@ -33,6 +33,7 @@ pub struct Counters {
     pub launches: u64,
     pub waited_nanos: u64,
     pub refusals: u64,
+    pub contexts: u64,
 }
 
 fn file(folder: &Path, name: &CStr) -> PathBuf {
@@ -121,6 +122,7 @@ impl Limits {
             launches: word(offset_of!(Stored, launches)),
             waited_nanos: word(offset_of!(Stored, waited_nanos)),
             refusals: word(offset_of!(Stored, refusals)),
+            contexts: word(offset_of!(Stored, contexts)),
         })
     }
 

@@ -13,6 +13,7 @@ use nvml_wrapper::{
 };
 
 pub(crate) mod health;
+pub(crate) mod meter;
 pub(crate) mod raw;
 pub(crate) mod usage;
 
@@ -63,8 +64,7 @@ pub(crate) fn inventory(nvml: &Nvml, with_links: bool, hung: &[u32]) -> Result<I
 }
 
 fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
-    let memory = device.memory_info().ok();
-    let total = memory.as_ref().map(|memory| memory.total).or_else(|| raw::total_memory(device));
+    let [total, _, _, reserved] = raw::memory(device);
     let capability = device.cuda_compute_capability().ok();
     let mig_enabled = device.mig_mode().ok().map(|mode| mode.current == 1);
     Ok(Gpu {
@@ -73,7 +73,7 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
         name: device.name()?,
         minor: device.minor_number()?,
         memory_mib: total.map(|bytes| bytes >> 20),
-        reserved_mib: memory.map(|memory| memory.reserved.div_ceil(1 << 20)),
+        reserved_mib: reserved.map(|bytes| bytes.div_ceil(1 << 20)),
         pci: address(&device.pci_info()?),
         compute_capability: capability
             .map(|cc| Version::new(cc.major.unsigned_abs(), cc.minor.unsigned_abs())),

@@ -42,6 +42,7 @@ fn admit(
     undo: impl FnOnce() -> Status,
 ) -> Status {
     let Some(account) = Account::of(device) else { return call() };
+    account.counters.contexts.fetch_add(1, SeqCst);
     let expected = account.counters.context_bytes.load(SeqCst);
     let (claim, before) = match account.claim(expected) {
         Ok(claim) => (claim, measure::card(account)),

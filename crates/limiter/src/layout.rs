@@ -44,6 +44,8 @@ pub struct Counters {
     pub launches: AtomicU64,
     pub waited_nanos: AtomicU64,
     pub refusals: AtomicU64,
+    /// How many have been asked for. A new one may mean another program, with other kernels.
+    pub contexts: AtomicU64,
     /// The beat on which a launch has given up waiting.
     pub(crate) last_beat: AtomicU64,
     /// What the latest context took, and so what the next is expected to.

@@ -73,6 +73,10 @@ pub unsafe extern "C" fn nvmlDeviceGetFieldValues(
                 29 => health.retired.map(|pages| pages[0]),
                 30 => health.retired.map(|pages| pages[1]),
                 31 => health.retired.map(|_| health.is_pending.into()),
+                82 => gpu.readings.memory_celsius.map(Into::into),
+                90 => (gpu.nvlinks > 0).then_some(26_562),
+                91 => Some(gpu.nvlinks.into()),
+                138 | 139 => (gpu.nvlinks > 0).then_some(0),
                 230 => Some(health.recovery_action.into()),
                 _ => None,
             };

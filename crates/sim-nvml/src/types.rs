@@ -142,3 +142,20 @@ pub struct Event {
     pub data: u64,
     pub instances: [u32; 2],
 }
+
+#[repr(C)]
+pub struct Metric {
+    pub id: u32,
+    pub status: u32,
+    pub value: f64,
+    pub names: [*const std::ffi::c_char; 3],
+}
+
+/// Newer headers have room for more.
+#[repr(C)]
+pub struct Metrics {
+    version: u32,
+    pub count: u32,
+    pub samples: [&'static u32; 2],
+    pub metrics: [Metric; 98],
+}

@@ -18,7 +18,7 @@ fn memory(session: &Session, gpu: &Gpu) -> Result<MemoryV2, Status> {
     let reserved = gpu.reserved_mib.unwrap_or(0) << 20;
     let used = session.with_card(gpu, |card| {
         session.processes(gpu, card);
-        card.used_bytes()
+        card.used_bytes() + (u64::from(gpu.readings.used_mib) << 20)
     });
     let version = size_of::<MemoryV2>() as u32 | 2 << 24;
     Ok(MemoryV2 { version, total, reserved, free: total.saturating_sub(reserved + used), used })

@@ -6,6 +6,7 @@ use roxmltree::{Document, Node};
 use crate::{
     health::Health,
     machine::{DEFAULT_DRIVER, Gpu, MAX_GPUS, Machine, MigInstance, Pci, brand, made_up_uuid},
+    readings::Readings,
 };
 
 pub fn parse(bytes: &[u8]) -> Result<Machine> {
@@ -119,6 +120,7 @@ fn gpu(index: u32, node: Node) -> Result<Gpu> {
         pcie_switch: index,
         fabric: fabric.map(|(cluster, clique)| (cluster.into(), clique)),
         health: health(node),
+        readings: readings(node),
     })
 }
 
@@ -180,6 +182,34 @@ fn health(gpu: Node) -> Health {
             .iter()
             .any(|word| says("fabric/state", word)),
         ..Health::default()
+    }
+}
+
+fn readings(gpu: Node) -> Readings {
+    let decimal = |path: &str| field(gpu, path)?.split([' ', 'x']).next()?.parse::<f64>().ok();
+    let number = |path: &str| decimal(path).map(|number| number as u32);
+    let watts = [
+        "power_readings/power_draw",
+        "gpu_power_readings/power_draw",
+        "gpu_power_readings/average_power_draw",
+        "gpu_power_readings/instant_power_draw",
+    ];
+    Readings {
+        mhz: ["graphics", "sm", "mem", "video"].map(|name| number(&format!("clocks/{name}_clock"))),
+        celsius: number("temperature/gpu_temp"),
+        memory_celsius: number("temperature/memory_temp"),
+        milliwatts: watts
+            .into_iter()
+            .find_map(decimal)
+            .map(|watts| (watts * 1000.0).round() as u32),
+        percents: ["gpu", "memory", "encoder", "decoder"]
+            .map(|name| number(&format!("utilization/{name}_util"))),
+        used_mib: number("fb_memory_usage/used").unwrap_or(0),
+        bar1_mib: number("bar1_memory_usage/total").zip(number("bar1_memory_usage/used")),
+        pcie_generation: number("pci/pci_gpu_link_info/pcie_gen/current_link_gen"),
+        pcie_lanes: number("pci/pci_gpu_link_info/link_widths/current_link_width"),
+        pcie_replays: number("pci/replay_counter"),
+        pcie_kb: ["pci/tx_util", "pci/rx_util"].map(number),
     }
 }
 

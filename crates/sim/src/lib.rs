@@ -9,6 +9,7 @@ pub mod library;
 pub mod live;
 pub mod machine;
 pub mod ptx;
+pub mod readings;
 pub mod state;
 
 mod stub;

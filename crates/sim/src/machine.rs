@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{capture, health::Health};
+use crate::{capture, health::Health, readings::Readings};
 
 pub const DEFAULT_DRIVER: &str = "580.178.04";
 pub const MAX_GPUS: u32 = 32;
@@ -46,6 +46,7 @@ pub struct Gpu {
     /// The cluster's UUID and the clique's id.
     pub fabric: Option<(String, u32)>,
     pub health: Health,
+    pub readings: Readings,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -130,6 +131,7 @@ fn built_in(model: &str) -> Option<Gpu> {
         // From Hopper on, cards report their fabric. That of one machine has no name.
         fabric: (compute_capability.0 >= 9).then(|| ("0".into(), 0)),
         health: Health::sound(compute_capability.0 >= 8),
+        readings: Readings::idle(compute_capability.0 >= 8),
         ..Gpu::default()
     })
 }

@@ -158,7 +158,7 @@ impl Cluster {
         Ok(command)
     }
 
-    pub(crate) fn kubeconfig(&self) -> PathBuf {
+    pub fn kubeconfig(&self) -> PathBuf {
         self.dir().join("admin.conf")
     }
 

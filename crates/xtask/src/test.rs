@@ -31,6 +31,12 @@ pub fn run() -> Result<()> {
         .arg(target_dir().join("mypy"))
         .arg(PYTHON_SOURCES);
     mypy.env("PYTHONPATH", python).current_dir(workspace()).run()?;
+    let types = "--noEmit --strict --allowJs --checkJs --target es2023 --module es2022 crates/gpuyard/src/ui/page.js";
+    for (program, arguments) in [("tsc", types), ("eslint", "--max-warnings 0 crates")] {
+        let mut check = Command::new(tools::WEB.program(program)?);
+        check.env("NODE_PATH", tools::WEB.fetch()?.join("node_modules"));
+        check.words(arguments).current_dir(workspace()).run()?;
+    }
 
     step("unit tests, and the binary on simulated machines");
     cargo()?.words("test --locked --workspace").run()?;

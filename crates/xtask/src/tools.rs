@@ -35,6 +35,7 @@ pub enum Source {
     /// From this machine's own distribution, with whatever they need that it lacks.
     Apt(&'static str),
     Pip(&'static str),
+    Npm(&'static str),
     /// The project's own download, and the checksum file that it publishes. `{}` in the first stands
     /// for each of `files`, and in the second for the first.
     Release {
@@ -44,7 +45,7 @@ pub enum Source {
     },
 }
 
-use Source::{Apt, Conda, Debian, Pip, Release};
+use Source::{Apt, Conda, Debian, Npm, Pip, Release};
 
 pub const KUBERNETES: Tool = Tool {
     name: "kubernetes-1.34.3",
@@ -142,6 +143,20 @@ pub const SYSROOT: Tool =
 pub const PYTHON: Tool =
     Tool { name: "python-1", sources: &[Pip("nvidia-ml-py==13.620.70 ruff==0.17.8 mypy==2.5.0")] };
 
+pub const WEB: Tool = Tool {
+    name: "web-1",
+    sources: &[Npm(
+        "typescript@7.1.2 eslint@10.17.0 @eslint/js@10.0.1 globals@17.15.1 playwright-core@1.66.1",
+    )],
+};
+pub const PROMETHEUS: Tool = Tool {
+    name: "prometheus-2.42",
+    sources: &[
+        Debian { suite: "bookworm", packages: "prometheus", version: "2.42" },
+        Conda("prometheus=2.34.0"),
+    ],
+};
+
 /// NVIDIA's own headers, CUDA runtime and `ptxas`.
 pub const CUDA: Tool = Tool {
     name: "cuda-12.9",
@@ -237,6 +252,15 @@ impl Tool {
                     .read()
                     .map(drop)
             }
+            Npm(packages) => {
+                announce("npm");
+                Command::new("npm")
+                    .words("install --ignore-scripts --prefix")
+                    .arg(dir)
+                    .words(packages)
+                    .read()
+                    .map(drop)
+            }
             Release { url, checksums, files } => {
                 announce("its project's releases");
                 files
@@ -255,6 +279,7 @@ impl Tool {
             "usr/bin",
             "usr/sbin",
             "lib/cni",
+            "node_modules/.bin",
             "linux-amd64",
             "etcd-v3.5.16-linux-amd64",
             "",

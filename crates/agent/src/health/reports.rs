@@ -84,7 +84,7 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
     while node.shared.read(|state| state.supply.is_none() || state.gpus().is_empty()) {
         sleep(LET_THE_LOG_GO_FIRST);
     }
-    let mut bursts = Bursts::default();
+    let (mut bursts, mut has_log) = (Bursts::default(), false);
     loop {
         let patience =
             if bursts.is_waiting() { Duration::from_micros(PID_PATIENCE) } else { Duration::MAX };
@@ -120,6 +120,14 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
             verdicts.extend(verdict.map(|verdict| (report.key().to_owned(), verdict)));
         }
         verdicts.extend(bursts.overdue(micros));
+
+        // NVML repeats what the log has.
+        has_log |= batch.iter().any(|heard| heard.line.is_some());
+        for Heard { report, .. } in batch.iter().filter(|heard| heard.line.is_some() == has_log) {
+            for gpu in cards(&report.device) {
+                node.meters.change(&gpu.uuid, |meter| meter.count_xid(report.code));
+            }
+        }
 
         let mut news = Vec::new();
         node.shared.update(|state| {

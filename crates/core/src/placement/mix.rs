@@ -80,6 +80,10 @@ impl Mix {
         is_due
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.shapes.is_empty()
+    }
+
     fn revise(&mut self) {
         let mut classes: Vec<_> = self.counts.iter().collect();
         classes.sort_by_key(|&(_, &(count, first))| (Reverse(count), first));

@@ -66,6 +66,15 @@ impl Packer {
         }
     }
 
+    /// In thousandths of a card. Before any pod has been seen, nothing is.
+    pub fn waste_of<'a>(&mut self, sites: impl Iterator<Item = &'a Site>) -> f64 {
+        if self.mix.is_empty() {
+            0.0
+        } else {
+            sites.fold(0.0, |sum, site| sum + self.mix.waste(&site.room))
+        }
+    }
+
     fn forget(&mut self) {
         self.scores.clear();
         self.wastes.clear();

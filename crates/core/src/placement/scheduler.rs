@@ -18,7 +18,7 @@ use super::{
     Plan,
     packer::{Packer, Score},
 };
-use crate::policy::Strategy;
+use crate::{metrics::placement::Refusal, policy::Strategy};
 
 /// The scheduler tells an extender nothing of a pod that it gives up on.
 const RESERVED_FOR: Duration = Duration::from_secs(15);
@@ -41,6 +41,8 @@ pub struct Filtered {
     pub fitting: Vec<String>,
     /// Why not, by node. Nodes share a text, since the scheduler counts them by it.
     pub refused: BTreeMap<String, String>,
+    /// Set where no node fits.
+    pub refusal: Option<Refusal>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -193,7 +195,17 @@ impl Scheduler {
             };
             filtered.refused.insert(name.clone(), reason);
         }
+        filtered.refusal = filtered.fitting.is_empty().then(|| match demand.parts.first() {
+            Some(_) if serving().next().is_none() => Refusal::NoSharingNode,
+            Some(_) => Refusal::NoRoomOnOneCard,
+            None => Refusal::TooFewIdleCards,
+        });
         filtered
+    }
+
+    /// The free capacity, in cards, that the next pod can be expected to find of no use.
+    pub fn stranded(&mut self) -> f64 {
+        self.packer.waste_of(self.nodes.values().map(Node::site)) / 1000.0
     }
 
     /// From 0 to 10. Only the reserved node has 10, so it wins unless the pod itself prefers another.

@@ -5,9 +5,8 @@ use nvml_wrapper::{
     Device, EventSet, Nvml,
     bitmasks::{device::ThrottleReasons, event::EventTypes},
     enum_wrappers::device::{EccCounter, MemoryError},
-    enums::{device::SampleValue, event::XidError},
+    enums::event::XidError,
     error::NvmlError,
-    structs::device::FieldId,
 };
 use nvml_wrapper_sys::bindings::field_id::{
     NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, NVML_FI_DEV_RETIRED_DBE, NVML_FI_DEV_RETIRED_PENDING,
@@ -55,7 +54,7 @@ fn vitals(device: &Device) -> Result<Vitals, NvmlError> {
             uncorrectable: count(MemoryError::Uncorrected)?,
         })
     };
-    let [correctable, uncorrectable, pending_pages, recovery_action] = fields(
+    let [correctable, uncorrectable, pending_pages, recovery_action] = raw::fields(
         device,
         [
             NVML_FI_DEV_RETIRED_SBE,
@@ -86,17 +85,6 @@ fn vitals(device: &Device) -> Result<Vitals, NvmlError> {
         fabric: raw::fabric_readiness(device),
         slowdown: slowdown.map(|(_, reason)| (*reason).into()),
         nvlinks: live_nvlinks(device).count() as u32,
-    })
-}
-
-/// In one call to the driver.
-fn fields<const N: usize>(device: &Device, ids: [u32; N]) -> [Option<u64>; N] {
-    let samples = device.field_values_for(&ids.map(FieldId)).unwrap_or_default();
-    std::array::from_fn(|at| match *samples.get(at)?.as_ref().ok()?.value.as_ref().ok()? {
-        SampleValue::U32(value) => Some(value.into()),
-        SampleValue::U64(value) => Some(value),
-        SampleValue::I64(value) => value.try_into().ok(),
-        SampleValue::F64(value) => Some(value as u64),
     })
 }
 

@@ -13,8 +13,9 @@ use nvml_wrapper::{
     error::{NvmlError, nvml_try},
 };
 use nvml_wrapper_sys::bindings::{
-    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_NOT_SUPPORTED, nvmlDevice_t,
-    nvmlReturn_t,
+    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
+    field_id::{NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX},
+    nvmlDevice_t, nvmlFieldValue_t, nvmlReturn_t,
 };
 
 type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
@@ -29,9 +30,45 @@ fn get<T: Copy, E>(device: &Device, getter: &Result<Getter<T>, E>) -> Option<T> 
     }
 }
 
-/// Drivers before 510 have only this form of the call.
-pub(super) fn total_memory(device: &Device) -> Option<u64> {
-    Some(get(device, &device.nvml().lib().nvmlDeviceGetMemoryInfo)?.total)
+/// Total, used, free and reserved. Drivers before 510 have only the first form of the call.
+pub(super) fn memory(device: &Device) -> [Option<u64>; 4] {
+    if let Ok(memory) = device.memory_info() {
+        return [memory.total, memory.used, memory.free, memory.reserved].map(Some);
+    }
+    let old = get(device, &device.nvml().lib().nvmlDeviceGetMemoryInfo);
+    old.map_or([None; 4], |old| [Some(old.total), Some(old.used), Some(old.free), None])
+}
+
+/// In one call to the driver. NVLink's traffic is summed over all links.
+pub(super) fn fields<const N: usize>(device: &Device, ids: [u32; N]) -> [Option<u64>; N] {
+    let Ok(get) = &device.nvml().lib().nvmlDeviceGetFieldValues else { return [None; N] };
+    let is_per_link = |id| {
+        [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX].contains(&id)
+    };
+    // SAFETY: all zeroes is a valid field; the handle is live; NVML fills `N` fields, and each says
+    // which member of its union it has set.
+    unsafe {
+        let mut fields = ids.map(|id| nvmlFieldValue_t {
+            fieldId: id,
+            scopeId: if is_per_link(id) { u32::MAX } else { 0 },
+            ..mem::zeroed()
+        });
+        let status = get(device.handle(), N as i32, fields.as_mut_ptr());
+        fields.map(|field| match (status | field.nvmlReturn, field.valueType) {
+            (0, 0) => Some(field.value.dVal as u64),
+            (0, 1) => Some(field.value.uiVal.into()),
+            (0, 2..=4) => Some(field.value.ullVal),
+            (0, 5) => field.value.siVal.try_into().ok(),
+            _ => None,
+        })
+    }
+}
+
+/// Nothing for a card that is no vGPU.
+pub(super) fn is_licensed(device: &Device) -> Option<bool> {
+    let all = get(device, &device.nvml().lib().nvmlDeviceGetGridLicensableFeatures_v4)?;
+    let mut features = all.gridLicensableFeatures.iter().take(all.licensableFeaturesCount as usize);
+    (all.isGridLicenseSupported != 0).then(|| features.any(|feature| feature.featureState != 0))
 }
 
 /// A MIG device's GPU instance and compute instance.

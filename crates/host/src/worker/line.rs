@@ -12,6 +12,7 @@ use gpuyard_core::{
     cause::{self, Finding},
     gpu::Inventory,
     health::vitals::Reading,
+    metrics::Readings,
     usage::{Process, Sample},
 };
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -31,6 +32,7 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Question {
+    Meter,
     Processes,
     Samples { after_micros: u64 },
     CapCgroup { path: String, bytes: u64 },
@@ -93,6 +95,11 @@ impl Line {
     /// Waits a while for Xids, and gives their cards' addresses and their codes.
     pub fn xids(&mut self) -> Result<Vec<(String, u32)>, Finding> {
         self.ask(&Request::Xids)
+    }
+
+    /// Rates are since this line's last call, so it must be for one card only.
+    pub fn meter(&mut self, card: &str) -> Result<Readings, Finding> {
+        self.ask(&Request::Card(card.into(), Question::Meter))
     }
 
     pub fn processes(&mut self, card: &str) -> Result<Vec<Process>, Finding> {

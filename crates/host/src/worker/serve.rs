@@ -22,6 +22,7 @@ use super::line::{Question, Request};
 use crate::nvml::{
     self,
     health::{self, Xids},
+    meter::Meter,
     raw, usage,
 };
 
@@ -36,11 +37,19 @@ pub fn serve(libraries: &Path) -> Result<()> {
     Ok(())
 }
 
+/// What a line keeps between its requests.
+#[derive(Default)]
+struct Memory<'a> {
+    xids: Option<Xids<'a>>,
+    meter: Meter<'a>,
+}
+
 fn converse(mut socket: &UnixStream, nvml: Result<&Nvml, &Finding>) -> io::Result<()> {
-    let mut xids = None;
+    let mut memory = Memory::default();
     for request in BufReader::new(socket).lines() {
         let request = serde_json::from_str(&request?)?;
-        let reply = nvml.map_err(Finding::clone).and_then(|nvml| answer(nvml, &mut xids, request));
+        let reply =
+            nvml.map_err(Finding::clone).and_then(|nvml| answer(nvml, &mut memory, request));
         socket.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
     }
     Ok(())
@@ -60,7 +69,7 @@ fn next_line() -> io::Result<Option<UnixStream>> {
 
 fn answer<'a>(
     nvml: &'a Nvml,
-    xids: &mut Option<Xids<'a>>,
+    Memory { xids, meter }: &mut Memory<'a>,
     request: Request,
 ) -> Result<Value, Finding> {
     match request {
@@ -73,14 +82,20 @@ fn answer<'a>(
             let waited = subscribed.and_then(|new| Ok(json!(xids.insert(new).wait()?)));
             waited.map_err(|error| nvml::failed("wait for events", &error))
         }
-        Request::Card(uuid, question) => about_card(nvml, &uuid, question)
+        Request::Card(uuid, question) => about_card(nvml, meter, &uuid, question)
             .map_err(|error| nvml::failed(&format!("read {uuid}"), &error)),
     }
 }
 
-fn about_card(nvml: &Nvml, uuid: &str, question: Question) -> Result<Value, NvmlError> {
+fn about_card<'a>(
+    nvml: &'a Nvml,
+    meter: &mut Meter<'a>,
+    uuid: &str,
+    question: Question,
+) -> Result<Value, NvmlError> {
     let device = &nvml.device_by_uuid(uuid)?;
     Ok(match question {
+        Question::Meter => json!(meter.read(device)?),
         Question::Processes => json!(usage::processes(device)?),
         Question::Samples { after_micros } => json!(usage::samples(device, after_micros)?),
         Question::CapCgroup { path, bytes } => json!(raw::cap_cgroup(device, &path, bytes)?),

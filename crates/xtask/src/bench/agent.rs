@@ -2,6 +2,8 @@
 
 use std::{
     fs,
+    io::{Read, Write},
+    net::{IpAddr, TcpStream},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -10,20 +12,24 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
 use super::{driver_start, median, summary};
 use crate::{
     build::Profile,
     cluster::{Cluster, Containerd, Options},
+    image,
     run::{Run, wait_for},
 };
 
 const RUNS: usize = 21;
+const SHARES: usize = 80;
 pub(super) const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 
 #[derive(Clone, clap::Subcommand)]
 pub enum OnNode {
     Memory,
+    Idle { address: IpAddr },
     Starts { kubeconfig: PathBuf },
 }
 
@@ -31,16 +37,29 @@ pub(super) fn run() -> Result<()> {
     let options =
         Options { profile: Profile::Dist, ..Options::new(Containerd::V2, &["h100*8", "none"]) };
     let cluster = Cluster::named("bench")?.start(&options)?;
-    cluster.install_chart("--set controller.enabled=false")?;
+    cluster.install_for_shares("--set controller.replicas=1")?;
     let measure = |node: &str| {
         let mut command = cluster.xtask_on(node)?;
         command.arg("bench-agent");
         anyhow::Ok(command)
     };
-    println!("\nResident memory, 8 GPUs");
-    measure("node1")?.arg("memory").run()?;
-    println!("Resident memory, no GPU");
+    println!("\nResident memory, no GPU");
     measure("node2")?.arg("memory").run()?;
+    let limits = json!({ "gpuyard.io/gpu-milli": 100 });
+    let container = json!({ "name": "main", "image": image::WORKLOAD, "command": ["cuda-client", "hold"], "resources": { "limits": limits } });
+    let labels = json!({ "app": "share" });
+    let template = json!({ "metadata": { "labels": labels }, "spec": { "terminationGracePeriodSeconds": 0, "containers": [container] } });
+    let spec =
+        json!({ "replicas": SHARES, "selector": { "matchLabels": labels }, "template": template });
+    let shares = json!({ "apiVersion": "apps/v1", "kind": "Deployment", "metadata": { "name": "shares" }, "spec": spec });
+    cluster.kubectl().words("apply -f -").feed(&shares.to_string())?;
+    cluster.kubectl().words("rollout status --timeout 10m deployment/shares").read()?;
+    let agent = cluster.get("--namespace gpuyard pods --selector app.kubernetes.io/component=agent --field-selector spec.nodeName=node1", "{.items[0].status.podIP}")?;
+    println!("With 8 GPUs and {SHARES} shares, each holding a context");
+    measure("node1")?.args(["idle", &agent]).run()?;
+    measure("node1")?.arg("memory").run()?;
+    cluster.kubectl().words("delete deployment/shares --cascade=foreground").read()?;
+    cluster.wait_until("gpunode/node1", "{.status.grants}", "[]")?;
 
     // Started by hand from here on, so that the clock can start at exec.
     cluster
@@ -56,16 +75,63 @@ pub(super) fn run() -> Result<()> {
 pub fn on_node(what: OnNode) -> Result<()> {
     match what {
         OnNode::Memory => memory(),
+        OnNode::Idle { address } => idle(address),
         OnNode::Starts { kubeconfig } => starts(&kubeconfig),
     }
 }
 
+/// The agent and its worker.
+fn agent_processes() -> Result<Vec<PathBuf>> {
+    let is_agents = |process: &PathBuf| {
+        fs::read_link(process.join("exe")).is_ok_and(|exe| exe.ends_with("gpuyard"))
+            && fs::read_to_string(process.join("cmdline"))
+                .is_ok_and(|words| !words.contains("controller"))
+    };
+    Ok(fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(is_agents).collect())
+}
+
+fn cpu_time() -> Result<Duration> {
+    let mut nanos = 0;
+    for process in agent_processes()? {
+        for thread in fs::read_dir(process.join("task"))? {
+            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
+            nanos += times.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+    }
+    Ok(Duration::from_nanos(nanos))
+}
+
+fn idle(agent: IpAddr) -> Result<()> {
+    const WATCHED: Duration = Duration::from_secs(60);
+    let scrape = || {
+        let (start, mut text) = (Instant::now(), String::new());
+        let mut socket = TcpStream::connect((agent, 9400))?;
+        socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        socket.read_to_string(&mut text)?;
+        let time = start.elapsed();
+        let shares = text.lines().filter(|line| {
+            line.starts_with("gpuyard_container_memory_used") && !line.ends_with(" 0")
+        });
+        ensure!(shares.count() == SHARES, "some shares use no memory yet");
+        Ok(time)
+    };
+    wait_for("every share in the metrics", scrape)?;
+    // For the pods' last changes to arrive.
+    sleep(Duration::from_secs(15));
+    let before = cpu_time()?;
+    sleep(WATCHED);
+    let percent = 100.0 * cpu_time()?.saturating_sub(before).div_duration_f64(WATCHED);
+    println!("  idle CPU                 {percent:6.2}% of a core");
+    println!(
+        "  a scrape                 {}",
+        summary(&mut (0..201).map(|_| scrape()).collect::<Result<Vec<_>>>()?)
+    );
+    Ok(())
+}
+
 pub(super) fn memory() -> Result<()> {
     let (mut processes, mut ours, mut drivers) = (0, 0.0, 0.0);
-    for process in fs::read_dir("/proc")?.flatten().map(|entry| entry.path()) {
-        if !fs::read_link(process.join("exe")).is_ok_and(|exe| exe.ends_with("gpuyard")) {
-            continue;
-        }
+    for process in agent_processes()? {
         processes += 1;
         let mut is_drivers = false;
         for line in fs::read_to_string(process.join("smaps"))?.lines() {

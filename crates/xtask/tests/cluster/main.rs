@@ -6,6 +6,7 @@ mod enforcement;
 mod engines;
 mod faults;
 mod harness;
+mod monitoring;
 mod node_life;
 mod requests;
 mod shares;

@@ -1,6 +1,6 @@
 //! The health rules, on real kernel logs and on real captures read through the driver worker.
 
-use std::{collections::BTreeSet, fs, path::Path, process::Command};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use gpuyard_core::{
     health::{
@@ -11,10 +11,9 @@ use gpuyard_core::{
     },
     policy::HealthRules,
 };
-use gpuyard_host::worker::{self, Switchboard, Worker};
 use gpuyard_sim::{health::inject, install::Layout};
 
-use crate::{BUILT, LIBRARIES, Sim, real_data};
+use crate::{Sim, real_data};
 
 fn stem(path: &Path) -> &str {
     path.file_stem().unwrap().to_str().unwrap()
@@ -63,11 +62,7 @@ fn real_kernel_logs_are_judged_correctly() {
 
 /// The cause and cure of each symptom of any card, then the cause of each warning.
 fn examine_all(sim: &Sim) -> String {
-    let (libraries, switchboard) = (sim.dir().join(LIBRARIES), Switchboard::default());
-    let mut command = Command::new(&BUILT.gpuyard);
-    command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", &libraries);
-    let _worker = Worker::start_as(command, &libraries, &switchboard).unwrap();
-    let (mut line, mut seen) = (switchboard.line(worker::DEADLINE), Vec::new());
+    let ((_worker, mut line), mut seen) = (sim.worker(), Vec::new());
     for gpu in gpuyard_sim::state::State::load(sim.dir()).unwrap().machine.gpus {
         let found =
             examine(&line.reading(&gpu.uuid).unwrap(), History::default(), &HealthRules::default());

@@ -8,6 +8,7 @@ mod gpus;
 mod health;
 mod interception;
 mod limiter;
+mod metrics;
 mod pacing;
 mod selftest;
 mod simulator;
@@ -21,7 +22,10 @@ use std::{
 };
 
 use gpuyard_core::edits::Supply;
-use gpuyard_host::Root;
+use gpuyard_host::{
+    Root,
+    worker::{self, Line, Switchboard, Worker},
+};
 use gpuyard_sim::{install::Layout, machine::Machine};
 use tempfile::TempDir;
 use xtask::build::{Built, Profile, build};
@@ -56,6 +60,16 @@ impl Sim {
 
     fn supply(&self) -> Supply {
         gpuyard_host::observe(&self.root(), &gpuyard_host::cards(&self.root()), None).unwrap()
+    }
+
+    fn worker(&self) -> (Worker, Line) {
+        let (libraries, switchboard) = (self.dir().join(LIBRARIES), Switchboard::default());
+        let mut command = Command::new(&BUILT.gpuyard);
+        command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", &libraries);
+        (
+            Worker::start_as(command, &libraries, &switchboard).unwrap(),
+            switchboard.line(worker::DEADLINE),
+        )
     }
 
     fn remove_library(&self, stem: &str) {

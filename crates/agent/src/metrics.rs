@@ -1,0 +1,98 @@
+//! Serves the metrics, and the same figures to `top` and `ui`, from what has been sampled already.
+
+mod sample;
+mod snapshot;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    convert::Infallible,
+    future,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    time::SystemTime,
+};
+
+use gpuyard_api::{METRICS_PORT, USAGE_PATH};
+use gpuyard_core::metrics::{Readings, text};
+use gpuyard_host::limits::Counters;
+use gpuyard_http::{self as http, Reply, Request};
+
+pub(crate) use self::sample::sample;
+use crate::{Node, owners::Owner};
+
+/// By card. They lie outside the state, whose every change wakes every task.
+#[derive(Clone, Default)]
+pub(crate) struct Meters(Arc<Mutex<BTreeMap<String, Meter>>>);
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    readings: Readings,
+    read_at: Option<SystemTime>,
+    /// Absent where NVML does not tell.
+    processes: Option<Vec<Process>>,
+    /// Whether NVML tells the processes' use of time.
+    has_samples: bool,
+    history: VecDeque<[u8; 2]>,
+    xids: BTreeMap<u32, u64>,
+    last_xid: Option<(u32, SystemTime)>,
+    pub(crate) shares: BTreeMap<Owner, Counters>,
+}
+
+struct Process {
+    pid: u32,
+    owner: Option<Owner>,
+    bytes: u64,
+    /// As a sample's.
+    percents: [f64; 4],
+}
+
+impl Meters {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Meter>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn change(&self, card: &str, change: impl FnOnce(&mut Meter)) {
+        change(self.lock().entry(card.into()).or_default());
+    }
+}
+
+impl Meter {
+    pub(crate) fn count_xid(&mut self, code: u32) {
+        const MAX_CODES: usize = 256;
+        if self.xids.len() < MAX_CODES || self.xids.contains_key(&code) {
+            *self.xids.entry(code).or_default() += 1;
+        }
+        self.last_xid = Some((code, SystemTime::now()));
+    }
+}
+
+/// Also on a node with no GPU, where `node` stays empty, so that no scrape fails there.
+pub(crate) async fn serve(node: Arc<OnceLock<Node>>) -> Infallible {
+    match http::listen_everywhere(METRICS_PORT).await {
+        Ok(listener) => {
+            let route = move |Request { path, .. }| future::ready(answer(node.get(), &path));
+            http::serve(listener, http::PAGES, http::plain, route).await
+        }
+        Err(error) => {
+            tracing::warn!("there will be no metrics: {error:#}");
+            future::pending().await
+        }
+    }
+}
+
+fn answer(node: Option<&Node>, path: &str) -> Reply {
+    match (node, path) {
+        (None, "/metrics") => http::page(text::CONTENT_TYPE, ""),
+        (Some(node), "/metrics") => http::page(
+            text::CONTENT_TYPE,
+            snapshot::with(node, |snapshot, _| snapshot.render(node.config.serves_cce)),
+        ),
+        (Some(node), USAGE_PATH) => snapshot::with(node, |snapshot, meters| {
+            let glances = snapshot.cards.iter().map(|card| {
+                let history = meters.get(&card.gpu.uuid).map(|meter| meter.history.clone().into());
+                (&card.gpu.uuid, card.glance(history.unwrap_or_default()))
+            });
+            http::json(&BTreeMap::from_iter(glances))
+        }),
+        _ => Ok(None),
+    }
+}

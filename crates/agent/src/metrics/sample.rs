@@ -1,0 +1,70 @@
+//! Reads each card in the background, on a line of its own.
+
+use std::{
+    collections::BTreeMap,
+    thread::sleep,
+    time::{Duration, Instant, SystemTime},
+};
+
+use gpuyard_core::{gpu::Gpu, metrics::Readings, usage};
+use gpuyard_host::worker::Line;
+
+use super::{Meter, Process};
+use crate::{Node, owners::Owners};
+
+/// Within the few seconds of samples that the driver keeps.
+const EVERY: Duration = Duration::from_secs(5);
+/// A slower answer is collected in a later round.
+const WAIT: Duration = Duration::from_millis(500);
+/// Ten minutes, at every second reading.
+const HISTORY: usize = 60;
+
+pub(crate) fn sample(node: &Node) -> ! {
+    let (mut lines, mut owners, mut is_kept) = (BTreeMap::new(), Owners::default(), false);
+    loop {
+        let (start, gpus) = (Instant::now(), node.shared.read(|state| state.gpus().to_vec()));
+        let is_known = |uuid: &String| gpus.iter().any(|gpu| gpu.uuid == *uuid);
+        lines.retain(|uuid, _| is_known(uuid));
+        node.meters.lock().retain(|uuid, _| is_known(uuid));
+        is_kept = !is_kept;
+        for gpu in &gpus {
+            let line = lines.entry(gpu.uuid.clone()).or_insert_with(|| node.switchboard.line(WAIT));
+            read(node, line, &mut owners, gpu, is_kept);
+        }
+        owners.age();
+        // The first readings should not wait for a whole round.
+        let is_starting = node.shared.read(|state| !state.is_examined());
+        sleep(if is_starting { WAIT } else { EVERY.saturating_sub(start.elapsed()).max(WAIT) });
+    }
+}
+
+fn micros(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64
+}
+
+fn read(node: &Node, line: &mut Line, owners: &mut Owners, gpu: &Gpu, is_kept: bool) {
+    let Ok(readings) = line.meter(&gpu.uuid) else { return };
+    let now = SystemTime::now();
+    let samples = line.samples(&gpu.uuid, micros(now - EVERY)).ok();
+    let percents =
+        usage::mean_percents(samples.as_deref().unwrap_or_default(), EVERY.as_micros() as u64);
+    let processes = line.processes(&gpu.uuid).ok().map(|processes| {
+        Vec::from_iter(processes.into_iter().map(|usage::Process { pid, bytes }| {
+            let membership = owners.membership(&node.config.root, pid);
+            let owner = node.shared.read(|state| state.owner(membership));
+            Process { pid, owner, bytes, percents: percents.get(&pid).copied().unwrap_or_default() }
+        }))
+    });
+    node.meters.change(&gpu.uuid, |meter: &mut Meter| {
+        let Readings { busy_percent, used_bytes, .. } = readings;
+        let full = used_bytes.map(|bytes| 100.0 * bytes / (gpu.sellable_mib() << 20) as f64);
+        if is_kept || meter.history.is_empty() {
+            meter.history.drain(..meter.history.len().saturating_sub(HISTORY - 1));
+            meter.history.push_back(
+                [busy_percent, full].map(|percent| percent.unwrap_or(0.0).round().min(100.0) as u8),
+            );
+        }
+        (meter.readings, meter.read_at) = (readings, Some(now));
+        (meter.processes, meter.has_samples) = (processes, samples.is_some());
+    });
+}

@@ -1,0 +1,109 @@
+//! Joins the meters with the grants as they are now, so that an ended pod's series go at once.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use gpuyard_core::{
+    gpu::Gpu,
+    ledger::Grant,
+    metrics::{CardUse, ContainerUse, ProcessUse, Snapshot},
+};
+
+use super::{Meter, Process};
+use crate::{Node, owners::Owner, state::State};
+
+const STALE_AFTER: Duration = Duration::from_secs(15);
+/// A dashboard that knows nothing of the mark must not show old figures for ever.
+const DROPPED_AFTER: Duration = Duration::from_secs(120);
+const XID_PASSES_AFTER: Duration = Duration::from_secs(600);
+
+pub(super) fn with<T>(
+    node: &Node,
+    work: impl FnOnce(&Snapshot, &BTreeMap<String, Meter>) -> T,
+) -> T {
+    let (meters, unread) = (node.meters.lock(), Meter::default());
+    node.shared.read(|state| {
+        let cards = state
+            .gpus()
+            .iter()
+            .map(|gpu| card(state, gpu, meters.get(&gpu.uuid).unwrap_or(&unread), &unread));
+        let driver_version =
+            state.ledger.inventory.as_ref().map(|inventory| inventory.driver_version.to_string());
+        let snapshot = Snapshot {
+            node: &node.config.node_name,
+            driver_version: driver_version.unwrap_or_default(),
+            cards: cards.collect(),
+        };
+        work(&snapshot, &meters)
+    })
+}
+
+fn is_within(time: Option<SystemTime>, span: Duration) -> bool {
+    time.is_some_and(|time| time.elapsed().unwrap_or_default() < span)
+}
+
+fn is_of(owner: &Owner, grant: &Grant) -> bool {
+    owner.pod.name == grant.pod
+        && owner.pod.namespace == grant.namespace
+        && owner.container.as_ref() == Some(&grant.container)
+}
+
+fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter) -> CardUse<'a> {
+    let recent = if is_within(meter.read_at, DROPPED_AFTER) { meter } else { unread };
+    let is_faulty = state.ledger.health.faults.contains_key(&gpu.uuid);
+    let grants = state.ledger.grants.iter().filter(|grant| grant.card == gpu.uuid);
+    let container = |grant: &'a Grant| {
+        let sum = |amount: fn(&Process) -> f64| {
+            let own =
+                recent.processes.as_ref()?.iter().filter(|process| {
+                    process.owner.as_ref().is_some_and(|owner| is_of(owner, grant))
+                });
+            Some(own.fold(0.0, |sum, process| sum + amount(process)))
+        };
+        let counters = meter
+            .shares
+            .iter()
+            .find(|(owner, _)| is_of(owner, grant))
+            .map(|(_, counters)| counters);
+        ContainerUse {
+            grant,
+            granted_mib: grant.share.as_ref().map_or(gpu.sellable_mib(), |share| share.memory_mib),
+            granted_percent: Some(grant.share.as_ref().map_or(100, |share| share.compute))
+                .filter(|&percent| percent > 0),
+            used_bytes: sum(|process| process.bytes as f64),
+            used_percent: sum(|process| process.percents[0]).filter(|_| recent.has_samples),
+            throttled_seconds: counters.map(|counters| counters.waited_nanos as f64 / 1e9),
+            refusals: counters.map(|counters| counters.refusals as f64),
+        }
+    };
+    let process =
+        |Process { pid, owner, bytes, percents: [kernels, _, encoder, decoder] }: &Process| {
+            let [kernels, encoder, decoder] =
+                [*kernels, *encoder, *decoder].map(|percent| recent.has_samples.then_some(percent));
+            let memory = recent.readings.total_bytes.map(|total| 100.0 * *bytes as f64 / total);
+            let grant = grants
+                .clone()
+                .find(|grant| owner.as_ref().is_some_and(|owner| is_of(owner, grant)));
+            ProcessUse { pid: *pid, grant, percents: [kernels, encoder, decoder, memory] }
+        };
+    CardUse {
+        gpu,
+        is_faulty,
+        is_offered: state.offer(gpu).is_some(),
+        readings: &recent.readings,
+        read_at: meter
+            .read_at
+            .and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok())
+            .map(|since| since.as_secs() as f64),
+        is_stale: !is_within(meter.read_at, STALE_AFTER),
+        xids: &meter.xids,
+        last_xid: meter
+            .last_xid
+            .filter(|(_, at)| is_faulty || is_within(Some(*at), XID_PASSES_AFTER))
+            .map(|(code, _)| code),
+        processes: recent.processes.iter().flatten().map(process).collect(),
+        containers: grants.clone().map(container).collect(),
+    }
+}

@@ -1,0 +1,154 @@
+//! A small HTTP server, bounded in connections, size and time.
+
+use std::{
+    convert::Infallible,
+    future, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    Response, StatusCode,
+    body::{Bytes, Incoming},
+    header::{self, HeaderName, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+const MAX_HEAD: usize = 64 << 10;
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+/// So that no other site's page can embed or run what is served.
+const HEADERS: [(&str, &str); 4] = [
+    ("cache-control", "no-store"),
+    ("content-security-policy", "default-src 'self'; frame-ancestors 'none'"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("x-content-type-options", "nosniff"),
+];
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    connections: usize,
+    body: usize,
+    idle: Duration,
+}
+
+/// For the control plane's calls. A body can be twice the largest object, since a review has the old
+/// one too. Go's clients close an idle connection before we do.
+pub const CALLS: Limits =
+    Limits { connections: 1024, body: 8 << 20, idle: Duration::from_secs(120) };
+/// For what is only read.
+pub const PAGES: Limits = Limits { connections: 64, body: 0, idle: Duration::from_secs(10) };
+
+pub struct Request {
+    pub path: String,
+    pub host: String,
+    pub body: Bytes,
+}
+
+pub struct Page {
+    content_type: &'static str,
+    body: Bytes,
+}
+
+/// Nothing for a path that does not exist. An error is the client's.
+pub type Reply = Result<Option<Page>>;
+
+pub fn page(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
+    Ok(Some(Page { content_type, body: body.into() }))
+}
+
+pub fn json(value: &impl serde::Serialize) -> Reply {
+    page("application/json", serde_json::to_vec(value)?)
+}
+
+/// On both address families, where the node has both.
+pub async fn listen_everywhere(port: u16) -> Result<TcpListener> {
+    let addresses: [SocketAddr; 2] =
+        [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    TcpListener::bind(&addresses[..]).await.with_context(|| format!("cannot listen on port {port}"))
+}
+
+/// For a listener without TLS.
+pub fn plain(socket: TcpStream) -> future::Ready<io::Result<TcpStream>> {
+    future::ready(Ok(socket))
+}
+
+/// `open` may wrap the connection in TLS.
+pub async fn serve<Stream, Opening, Answering>(
+    listener: TcpListener,
+    limits: Limits,
+    open: impl Fn(TcpStream) -> Opening,
+    answer: impl Fn(Request) -> Answering + Clone + Send + Sync + 'static,
+) -> Infallible
+where
+    Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    Opening: Future<Output = io::Result<Stream>> + Send + 'static,
+    Answering: Future<Output = Reply> + Send,
+{
+    let connections = Arc::new(Semaphore::new(limits.connections));
+    loop {
+        let permit = connections.clone().acquire_owned().await;
+        let Ok((socket, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        _ = socket.set_nodelay(true);
+        let (opening, answer) = (open(socket), answer.clone());
+        tokio::spawn(async move {
+            if let Ok(Ok(stream)) = timeout(TIME_LIMIT, opening).await {
+                let service = service_fn(|request| respond(request, limits, answer.clone()));
+                _ = http1::Builder::new()
+                    .timer(TokioTimer::new())
+                    .header_read_timeout(limits.idle)
+                    .max_buf_size(MAX_HEAD)
+                    .serve_connection(TokioIo::new(stream), service)
+                    .await;
+            }
+            drop(permit);
+        });
+    }
+}
+
+async fn respond<Answering: Future<Output = Reply>>(
+    request: hyper::Request<Incoming>,
+    limits: Limits,
+    answer: impl Fn(Request) -> Answering,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (head, body) = request.into_parts();
+    let host = head
+        .headers
+        .get(header::HOST)
+        .and_then(|host| host.to_str().ok())
+        .unwrap_or_default()
+        .into();
+    let work = async move {
+        let body =
+            Limited::new(body, limits.body).collect().await.map_err(|error| anyhow!(error))?;
+        answer(Request { path: head.uri.path().into(), host, body: body.to_bytes() }).await
+    };
+    let text = |text: String| Page { content_type: "text/plain", body: (text + "\n").into() };
+    let (status, Page { content_type, body }) = match timeout(TIME_LIMIT, work).await {
+        Ok(Ok(Some(page))) => (StatusCode::OK, page),
+        Ok(Ok(None)) => (StatusCode::NOT_FOUND, text("no such path".into())),
+        Ok(Err(error)) => (StatusCode::BAD_REQUEST, text(format!("{error:#}"))),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, text("timed out".into())),
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    for (name, value) in HEADERS.into_iter().chain([("content-type", content_type)]) {
+        response
+            .headers_mut()
+            .insert(HeaderName::from_static(name), HeaderValue::from_static(value));
+    }
+    Ok(response)
+}
