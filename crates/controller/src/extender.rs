@@ -43,11 +43,7 @@ pub(crate) async fn answer(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply 
     cluster.complete().await;
     let start = Instant::now();
     let reply = take_step(cluster, verb, body).await;
-    if let Some(step) =
-        ["filter", "prioritize", "preempt", "bind"].into_iter().find(|&step| step == verb)
-    {
-        cluster.placements().took(step, start.elapsed());
-    }
+    cluster.placements().took(verb, start.elapsed());
     reply
 }
 

@@ -149,11 +149,19 @@ pub const WEB: Tool = Tool {
         "typescript@7.1.2 eslint@10.17.0 @eslint/js@10.0.1 globals@17.15.1 playwright-core@1.66.1",
     )],
 };
-pub const PROMETHEUS: Tool = Tool {
-    name: "prometheus-2.42",
+/// Debian's build cannot discover pods.
+pub const PROMETHEUS: Tool =
+    Tool { name: "prometheus-2.34", sources: &[Conda("prometheus=2.34.0")] };
+/// conda-forge's has none.
+pub const PROMTOOL: Tool = Tool {
+    name: "promtool-2.42",
     sources: &[
         Debian { suite: "bookworm", packages: "prometheus", version: "2.42" },
-        Conda("prometheus=2.34.0"),
+        Release {
+            url: "https://github.com/prometheus/prometheus/releases/download/v2.42.0/{}",
+            checksums: "https://github.com/prometheus/prometheus/releases/download/v2.42.0/sha256sums.txt",
+            files: "prometheus-2.42.0.linux-amd64.tar.gz",
+        },
     ],
 };
 
@@ -282,6 +290,7 @@ impl Tool {
             "node_modules/.bin",
             "linux-amd64",
             "etcd-v3.5.16-linux-amd64",
+            "prometheus-2.42.0.linux-amd64",
             "",
         ];
         let names = [name.to_owned(), format!("{name}.amd64")];

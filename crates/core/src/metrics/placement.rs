@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::text::{Kind, Labels, Text};
 
 const BUCKETS: [f64; 10] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
+const STEPS: [&str; 4] = ["filter", "prioritize", "preempt", "bind"];
 const LATENCY: &str = "gpuyard_placement_duration_seconds";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,7 +18,7 @@ pub enum Refusal {
 
 #[derive(Debug, Default)]
 pub struct Placements {
-    latencies: BTreeMap<&'static str, Histogram>,
+    latencies: [Histogram; STEPS.len()],
     refusals: BTreeMap<Refusal, u64>,
 }
 
@@ -29,8 +30,9 @@ struct Histogram {
 }
 
 impl Placements {
-    pub fn took(&mut self, step: &'static str, time: Duration) {
-        let (histogram, seconds) = (self.latencies.entry(step).or_default(), time.as_secs_f64());
+    pub fn took(&mut self, step: &str, time: Duration) {
+        let Some(at) = STEPS.iter().position(|&known| known == step) else { return };
+        let (histogram, seconds) = (&mut self.latencies[at], time.as_secs_f64());
         for (count, bound) in histogram.within.iter_mut().zip(BUCKETS) {
             *count += u64::from(seconds <= bound);
         }
@@ -41,6 +43,7 @@ impl Placements {
         *self.refusals.entry(reason).or_default() += 1;
     }
 
+    /// Every series is there from the start, or a rate would miss its first count.
     pub fn render(&self, stranded_cards: Option<f64>) -> String {
         let mut text = Text::default();
         text.head(
@@ -48,7 +51,7 @@ impl Placements {
             Kind::Histogram,
             "Time that the extender took for a step of placing a pod.",
         );
-        for (step, Histogram { within, count, sum }) in &self.latencies {
+        for (step, Histogram { within, count, sum }) in STEPS.iter().zip(&self.latencies) {
             let labels = Labels::default().with("step", step);
             for (bound, count) in BUCKETS
                 .map(|bound| bound.to_string())
@@ -65,7 +68,6 @@ impl Placements {
             text.sample(&format!("{LATENCY}_sum"), &labels, *sum);
             text.sample(&format!("{LATENCY}_count"), &labels, *count as f64);
         }
-        // All from the start, or a rate would miss the first of each.
         let reasons = [
             (Refusal::NoRoomOnOneCard, "no-room-on-one-card"),
             (Refusal::TooFewIdleCards, "too-few-idle-cards"),

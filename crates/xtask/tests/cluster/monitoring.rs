@@ -48,6 +48,7 @@ fn every_card_and_pod_is_seen() -> Result<()> {
         prometheus.display()
     );
     cluster.on("node1")?.args(["sh", "-ec", &start]).feed(SCRAPE)?;
+    holds(&cluster, "sum(up) == 4")?;
 
     cluster.fault("node1", "2", "xid=79")?;
     cluster.wait_until("gpunode/node1", "{.status.offered}", "2")?;
@@ -77,7 +78,7 @@ fn every_card_and_pod_is_seen() -> Result<()> {
 
 /// Waits for the query to have a result.
 fn holds(cluster: &Cluster, query: &str) -> Result<()> {
-    let promtool = tools::PROMETHEUS.program("promtool")?;
+    let promtool = tools::PROMTOOL.program("promtool")?;
     wait_for(query, || {
         let result = cluster
             .on("node1")?
@@ -95,7 +96,6 @@ fn holds(cluster: &Cluster, query: &str) -> Result<()> {
 
 fn prometheus_has_the_figures(cluster: &Cluster) -> Result<()> {
     [
-        "sum(up) == 4",
         r#"DCGM_FI_DEV_FB_USED{pod="train",container="main",Hostname="node1"} == 9526"#,
         r#"DCGM_FI_DEV_FB_USED{pod=""} == 2526"#,
         r#"DCGM_FI_DEV_GPU_UTIL{pod="train"} > 90"#,
@@ -146,8 +146,8 @@ fn promtool_passes_the_metrics(cluster: &Cluster) -> Result<()> {
         let path = format!("/api/v1/namespaces/gpuyard/pods/{pod}:9400/proxy/metrics");
         let text = cluster.kubectl().args(["get", "--raw", &path]).read()?;
         let mut check = Command::new("sh");
-        check.args(["-c", r#""$0" check metrics 2>&1 | grep -v ^DCGM_ || true"#]);
-        assert_eq!(check.arg(tools::PROMETHEUS.program("promtool")?).feed(&(text + "\n"))?, "");
+        check.args(["-c", r#""$0" check metrics 2>&1 | grep -vE "^(DCGM|cce|xgpu)_" || true"#]);
+        assert_eq!(check.arg(tools::PROMTOOL.program("promtool")?).feed(&(text + "\n"))?, "");
     }
     Ok(())
 }

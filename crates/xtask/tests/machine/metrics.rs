@@ -29,6 +29,8 @@ fn readings_are_those_of_the_real_captures() {
             (Sim::new(path.to_str().unwrap(), Layout::Ubuntu), fs::read_to_string(&path).unwrap());
         let (_worker, mut line) = sim.worker();
         for (gpu, xml) in line.cards().unwrap().gpus.iter().zip(xml.split("<gpu id=").skip(1)) {
+            // Its MIG instances come first, with sections of the same names.
+            let xml = xml.rsplit("</mig_devices>").next().unwrap();
             let read: Readings = line.meter(&gpu.uuid).unwrap();
             let mib = |bytes: Option<f64>| bytes.map(|bytes| bytes / MIB);
             for (reading, section, tag) in [
@@ -68,7 +70,7 @@ fn readings_are_those_of_the_real_captures() {
 
 #[test]
 fn the_alerts_fire_when_they_should() {
-    let mut promtool = Command::new(tools::PROMETHEUS.program("promtool").unwrap());
+    let mut promtool = Command::new(tools::PROMTOOL.program("promtool").unwrap());
     let report = promtool
         .words("test rules")
         .arg(workspace().join("crates/xtask/tests/machine/alerts.yaml"))
