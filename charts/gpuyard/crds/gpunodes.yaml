@@ -54,20 +54,20 @@ spec:
                       - Reset
                       - Reboot
                       type: string
-                    failedTries:
-                      description: As the fault had them when the order was given.
-                      format: uint32
-                      minimum: 0.0
-                      type: integer
                     fault:
                       description: The fault's id.
                       format: uint64
                       minimum: 0.0
                       type: integer
+                    tries:
+                      description: Failed and hindered, as the fault had them when the order was given.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
                   required:
                   - action
-                  - failedTries
                   - fault
+                  - tries
                   type: object
                 description: What the agent is to do about a card's fault, by the card's UUID.
                 type: object
@@ -99,6 +99,12 @@ spec:
                         evidence:
                           type: string
                         failedTries:
+                          description: Cures that were carried out, and did not help.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        hinderedTries:
+                          description: Cures that could not be carried out, which says nothing against the card.
                           format: uint32
                           minimum: 0.0
                           type: integer
@@ -121,6 +127,7 @@ spec:
                       - cure
                       - evidence
                       - failedTries
+                      - hinderedTries
                       - id
                       - stage
                       type: object

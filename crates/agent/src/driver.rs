@@ -122,12 +122,19 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
         state.ledger.proven_in_boot = boot_id.filter(|_| proven.is_ok()).cloned();
         match &proven {
             Ok((_, inventory)) => state.ledger.record_inventory(inventory.clone(), &state.cards),
-            Err(finding) if finding.cause == cause::NO_GPU.id => state.ledger.inventory = None,
+            Err(finding)
+                if finding.cause == cause::NO_GPU.id && state.ledger.health.faults.is_empty() =>
+            {
+                state.ledger.inventory = None
+            }
             Err(_) => {}
         }
         state.supply = Some(proven.map(|(supply, _)| supply));
     });
-    shared.report(&cause::LEFTOVER_DEFAULT_RUNTIME, engine::leftover_default_runtime(&config.root));
+    shared.report(
+        &cause::LEFTOVER_DEFAULT_RUNTIME_AFTER_UNINSTALL,
+        engine::leftover_default_runtime(&config.root),
+    );
 }
 
 /// All that can be done without calling the driver. On a failure the staged files stay as they are,
@@ -138,14 +145,14 @@ fn prepare(config: &Config, shared: &Shared, cards: &[PciCard]) -> Result<Supply
     supply.nodes = device_nodes::ensure(&config.root, &supply.driver.root, &extras)?;
     diagnose::check_cuda(&supply)?;
     stage(&config.root, &supply.driver, &config.staged_dir())
-        .map_err(|error| cause::STATE_DIR_UNUSABLE.found(format!("{error:#}")))?;
+        .map_err(|error| cause::STATE_DIRECTORY_UNUSABLE.found(format!("{error:#}")))?;
     Ok(supply)
 }
 
 /// One card's hang must not take the others out, so it is asked again without those that are found hung.
 fn inventory(node: &Node) -> Result<Inventory, Finding> {
     let hung = |state: &State| {
-        let hung = state.gpus().iter().filter(|gpu| state.ledger.health.is_hung(&gpu.uuid));
+        let hung = state.gpus().iter().filter(|gpu| state.ledger.health.hung.contains(&gpu.uuid));
         Vec::from_iter(hung.map(|gpu| gpu.index))
     };
     let (mut line, start) = (node.switchboard.line(LOOK_EVERY), Instant::now());

@@ -22,7 +22,8 @@ use crate::{
 };
 
 const TICKS_A_CHECK: u64 = 5;
-const DEADLINE: Duration = Duration::from_secs(5);
+/// Within the limiter's patience, so that a card that hangs does not let the others' shares go.
+const DEADLINE: Duration = Duration::from_millis(500);
 /// In checks: a context that turns out too large is over the limit until it has been undone.
 const OVERRUN_AFTER: u32 = 3;
 /// A disruption budget may refuse the eviction.
@@ -200,7 +201,7 @@ impl Enforcer<'_> {
 
 /// Waiting on a hung card would stall the others' budgets.
 fn answers(node: &Node, card: &str) -> bool {
-    node.shared.read(|state| !state.ledger.health.is_hung(card))
+    node.shared.read(|state| !state.ledger.health.hung.contains(card))
 }
 
 impl Share {

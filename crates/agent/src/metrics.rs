@@ -31,6 +31,7 @@ pub(crate) struct Meter {
     processes: Option<Vec<Process>>,
     /// Whether NVML tells the processes' use of time.
     has_samples: bool,
+    is_by_period: bool,
     history: VecDeque<[u8; 2]>,
     xids: BTreeMap<u32, u64>,
     last_xid: Option<(u32, SystemTime)>,
@@ -50,8 +51,8 @@ impl Meters {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn change(&self, card: &str, change: impl FnOnce(&mut Meter)) {
-        change(self.lock().entry(card.into()).or_default());
+    pub(crate) fn change<T>(&self, card: &str, change: impl FnOnce(&mut Meter) -> T) -> T {
+        change(self.lock().entry(card.into()).or_default())
     }
 }
 

@@ -86,7 +86,7 @@ impl State {
     /// How new shares are applied, or why none are taken. Absent while that is not known.
     pub(crate) fn sharing(&self) -> Option<Result<Via, Finding>> {
         Some(match (self.is_selected?, self.via.clone()?) {
-            (false, _) => Err(cause::NOT_SELECTED
+            (false, _) => Err(cause::SHARING_NOT_SELECTED
                 .found("this node lacks the labels of the GpuPolicy's sharing.nodeSelector")),
             (_, via) => via.map_err(|evidence| cause::SHARING_UNAVAILABLE.found(evidence)),
         })
@@ -125,7 +125,7 @@ impl State {
     pub(crate) fn findings(&self) -> Vec<Finding> {
         let mut findings = self.node_findings();
         let at = usize::from(
-            matches!(&self.supply, Some(Err(broken)) if broken.cause != cause::GPU_UNREADABLE.id),
+            matches!(&self.supply, Some(Err(broken)) if broken.cause != cause::GPU_HARDWARE_INIT_FAILURE.id),
         );
         findings.splice(at..at, self.card_findings());
         findings

@@ -6,6 +6,7 @@
 pub mod card;
 pub mod live;
 pub mod overview;
+pub mod why;
 
 mod certificate;
 mod cluster;

@@ -38,7 +38,7 @@ impl Capabilities {
                 // Images ask for it out of habit. No 32-bit library is given.
                 "compat32" => Self(0),
                 _ => {
-                    return Err(cause::BAD_VARIABLE.found(format!(
+                    return Err(cause::BAD_NVIDIA_VARIABLE.found(format!(
                         "NVIDIA_DRIVER_CAPABILITIES has {name:?}, which is none of compute, utility, graphics, display, video, ngx, compat32 and all"
                     )));
                 }

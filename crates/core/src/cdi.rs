@@ -70,6 +70,16 @@ pub fn author(text: &str) -> Option<Author> {
     kinds.any(|kind| kind.trim().trim_matches(['"', '\'']) == KIND).then_some(Author::Other)
 }
 
+/// The host's files that a spec mounts, in JSON or YAML of any author.
+pub fn host_paths(text: &str) -> impl Iterator<Item = &str> {
+    let values =
+        text.split("hostPath").skip(1).map(|rest| rest.trim_start_matches(['"', '\'', ':', ' ']));
+    values
+        .filter_map(|value| value.split(['"', '\'', '\n', '\r']).next())
+        .map(str::trim)
+        .filter(|path| path.starts_with('/'))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,30 +9,9 @@ use crate::{
     edits::Supply,
     gpu::{Gpu, Inventory},
     ledger::Offer,
-    pci::PciCard,
     policy::NodePolicy,
     version::Version,
 };
-
-/// Why no `nvidia` module is loaded. `installed` has the versions whose libraries are on disk.
-pub fn no_module(cards: &[PciCard], installed: &[Version]) -> Finding {
-    let held_by = |prefix: &str| {
-        cards.iter().find_map(|card| {
-            let driver =
-                card.driver.as_ref().filter(|name| name.to_lowercase().starts_with(prefix))?;
-            Some(format!("{driver} holds the card at {}", card.address))
-        })
-    };
-    match (cards.first(), installed.first()) {
-        (None, _) => cause::NO_GPU.found("the PCI bus has no NVIDIA card"),
-        _ if let Some(evidence) = held_by("nouveau") => cause::NOUVEAU_HOLDS_GPU.found(evidence),
-        _ if let Some(evidence) = held_by("nova") => cause::NOVA_HOLDS_GPU.found(evidence),
-        (_, Some(version)) => cause::MODULE_MISSING
-            .found(format!("driver {version} is installed, but its kernel module is not loaded")),
-        (Some(card), None) => cause::DRIVER_NOT_INSTALLED
-            .found(format!("there is an NVIDIA card at {}, but no driver", card.address)),
-    }
-}
 
 /// Why the loaded module has no libraries. `chosen_root` is the admin's, if there is one.
 pub fn no_libraries(
@@ -47,7 +26,7 @@ pub fn no_libraries(
         (None, Some(root)) if installed.is_empty() => {
             cause::WRONG_DRIVER_ROOT.found(format!("{} holds no driver libraries", root.display()))
         }
-        (None, _) => cause::NVML_MISSING.found(missing(driver::NVML, loaded)),
+        (None, _) => cause::LIBNVIDIA_ML_MISSING_ON_HOST.found(missing(driver::NVML, loaded)),
     }
 }
 
@@ -55,10 +34,11 @@ pub fn no_libraries(
 pub fn check_cuda(supply: &Supply) -> Result<(), Finding> {
     let Driver { version, .. } = &supply.driver;
     if supply.driver.library(driver::CUDA).is_none() {
-        return Err(cause::LIBCUDA_MISSING.found(missing(driver::CUDA, version)));
+        return Err(cause::LIBCUDA_MISSING_ON_HOST.found(missing(driver::CUDA, version)));
     }
     if !supply.nodes.contains_key(devices::UVM) {
-        return Err(cause::UVM_MISSING.found(format!("{} is missing on this host", devices::UVM)));
+        return Err(cause::UVM_DEVICE_NODES_MISSING
+            .found(format!("{} is missing on this host", devices::UVM)));
     }
     Ok(())
 }
@@ -71,7 +51,7 @@ fn missing(soname: &str, version: &Version) -> String {
 pub fn offer(supply: &Supply, gpu: &Gpu) -> Result<Offer, Finding> {
     let node = devices::card_node(gpu.minor);
     if gpu.mig_enabled == Some(true) {
-        Err(cause::MIG_NOT_OFFERED.found(format!("{} is in MIG mode", gpu.label())))
+        Err(cause::MIG_MODE_NOT_OFFERED.found(format!("{} is in MIG mode", gpu.label())))
     } else if !supply.nodes.contains_key(&node) {
         Err(cause::DEVICE_NODES_MISSING.found(format!("{node} is missing on this host")))
     } else {
@@ -81,7 +61,8 @@ pub fn offer(supply: &Supply, gpu: &Gpu) -> Result<Offer, Finding> {
 
 /// What is amiss on a machine whose driver works.
 pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy) -> Vec<Finding> {
-    let unreadable = inventory.unreadable.iter().map(|error| cause::GPU_UNREADABLE.found(error));
+    let unreadable =
+        inventory.unreadable.iter().map(|error| cause::GPU_HARDWARE_INIT_FAILURE.found(error));
     let withheld = inventory.gpus.iter().filter_map(|gpu| offer(supply, gpu).err());
     let absent = (policy.extra_devices.iter())
         .filter(|extra| !supply.nodes.keys().any(|node| extra.owns(node)))
@@ -93,7 +74,7 @@ pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy)
         .filter(|card| card.driver.as_ref().is_none_or(|driver| driver == "nvidia"))
         .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci != card.address))
         .map(|card| {
-            cause::GPU_UNREADABLE.found(format!(
+            cause::GPU_HARDWARE_INIT_FAILURE.found(format!(
                 "the card at {} is on the PCI bus, but NVML does not list it",
                 card.address
             ))
@@ -108,23 +89,6 @@ mod tests {
         fixtures::{inventory, supply},
         policy::ExtraDevice,
     };
-
-    #[test]
-    fn names_what_stands_in_the_modules_way() {
-        let check = |driver: Option<&str>, installed: &[Version]| {
-            no_module(
-                &[PciCard { driver: driver.map(Into::into), ..PciCard::default() }],
-                installed,
-            )
-            .cause
-        };
-        let installed = [Version::new(550, 1)];
-        assert_eq!(check(None, &[]), "driver-not-installed");
-        assert_eq!(check(None, &installed), "kernel-upgraded-module-missing");
-        assert_eq!(check(Some("nouveau"), &installed), "nouveau-holds-gpu");
-        assert_eq!(check(Some("NovaCore"), &[]), "nova-holds-gpu");
-        assert_eq!(no_module(&[], &installed).cause, "no-gpu");
-    }
 
     #[test]
     fn a_card_in_mig_mode_is_withheld_alone() {

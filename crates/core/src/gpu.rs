@@ -83,6 +83,11 @@ pub enum PciePath {
 }
 
 impl Gpu {
+    /// Before Hopper, a card does not tell whether its NVSwitch fabric is up.
+    pub fn hides_its_fabric(&self) -> bool {
+        self.compute_capability.as_ref().is_some_and(|version| version.number(0) < 9)
+    }
+
     /// How findings call it.
     pub fn label(&self) -> String {
         format!("GPU {} ({})", self.index, self.uuid)

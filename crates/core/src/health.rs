@@ -54,7 +54,10 @@ pub struct Fault {
     /// Whether the driver itself has named the cure.
     pub by_driver: bool,
     pub stage: Stage,
+    /// Cures that were carried out, and did not help.
     pub failed_tries: u32,
+    /// Cures that could not be carried out, which says nothing against the card.
+    pub hindered_tries: u32,
 }
 
 /// One sign of a fault.
@@ -73,8 +76,8 @@ pub struct Order {
     pub action: Action,
     /// The fault's id.
     pub fault: u64,
-    /// As the fault had them when the order was given.
-    pub failed_tries: u32,
+    /// Failed and hindered, as the fault had them when the order was given.
+    pub tries: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -94,6 +97,8 @@ pub struct Health {
     /// The number of the first kernel log line that has not been judged. Absent on a node new to us.
     pub next_line: Option<u64>,
     pub faults: BTreeMap<String, Fault>,
+    /// The cards on which a call hangs, whatever their fault is blamed on.
+    pub hung: BTreeSet<String>,
     /// By an admin, with the reason.
     pub isolated: BTreeMap<String, String>,
     /// When each card last came back, and the failed tries before that.
@@ -110,7 +115,7 @@ impl Symptom {
 
 impl Fault {
     pub fn order(&self, action: Action) -> Order {
-        Order { action, fault: self.id, failed_tries: self.failed_tries }
+        Order { action, fault: self.id, tries: self.failed_tries + self.hindered_tries }
     }
 
     pub fn is_due(&self, order: &Order) -> bool {
@@ -147,6 +152,13 @@ impl Fault {
         }
     }
 
+    pub fn hinder(&mut self, why: &str) {
+        (self.stage, self.hindered_tries) = (Stage::Isolated, self.hindered_tries + 1);
+        if self.hindered_tries <= MAX_TRIES {
+            self.evidence += &format!("; a cure could not be carried out: {why}");
+        }
+    }
+
     /// The blame stays on the first sign.
     fn worsen(&mut self, Symptom { finding, cure, by_driver }: Symptom) {
         if matches!(self.stage, Stage::Treated | Stage::Testing) {
@@ -174,10 +186,14 @@ impl Health {
         let is_new = std::mem::replace(&mut self.boot, boot) != self.boot;
         if is_new {
             (self.is_examined, self.next_line) = (false, self.next_line.and(Some(0)));
+            self.hung.clear();
         }
         for fault in self.faults.values_mut() {
             if is_new && matches!(fault.cure, Cure::Reset | Cure::Reboot) {
                 fault.stage = Stage::Treated;
+            } else if is_new && fault.stage == Stage::Rebooting {
+                // It was found beyond cure on the way down. The same order must not count again.
+                fault.hinder("a reboot does not cure it");
             } else if matches!(fault.stage, Stage::Resetting | Stage::Rebooting) {
                 fault.stage = Stage::Isolated;
             }
@@ -187,14 +203,9 @@ impl Health {
     /// Why the card must not be given to a pod. `name` is how to call it.
     pub fn objection(&self, card: &str, name: &str) -> Option<Finding> {
         let by_admin =
-            |reason| cause::ISOLATED_BY_ADMIN.found(format!("{name} is isolated: {reason}"));
+            |reason| cause::GPU_ISOLATED_BY_ADMIN.found(format!("{name} is isolated: {reason}"));
         let fault = self.faults.get(card).map(|fault| fault.finding(name));
         fault.or_else(|| self.isolated.get(card).map(by_admin))
-    }
-
-    pub fn is_hung(&self, card: &str) -> bool {
-        let fault = self.faults.get(card).filter(|fault| fault.stage == Stage::Isolated);
-        fault.is_some_and(|fault| fault.cause == cause::DRIVER_HUNG.id)
     }
 
     pub fn suffer(&mut self, card: &str, symptom: Symptom, now: u64) {
@@ -205,7 +216,16 @@ impl Health {
         }
         let Symptom { finding: Finding { cause, evidence, .. }, cure, by_driver } = symptom;
         let stage = Stage::Isolated;
-        let mut fault = Fault { id: now, cause, evidence, cure, by_driver, stage, failed_tries: 0 };
+        let mut fault = Fault {
+            id: now,
+            cause,
+            evidence,
+            cure,
+            by_driver,
+            stage,
+            failed_tries: 0,
+            hindered_tries: 0,
+        };
         if let Some(&(at, tries)) = self.cured.get(card)
             && cure != Cure::Wait
             && now.saturating_sub(at) < RELAPSE_MILLIS
@@ -265,6 +285,14 @@ impl Health {
         }
     }
 
+    /// Until after the next reading.
+    pub fn postpone_test(&mut self, card: &str) {
+        if let Some(fault) = self.faults.get_mut(card).filter(|fault| fault.stage == Stage::Testing)
+        {
+            fault.stage = Stage::Treated;
+        }
+    }
+
     /// On an admin's word, until the card shows something new.
     pub fn release(&mut self, card: &str, fault: u64) {
         if self.faults.get(card).is_some_and(|known| known.id == fault) {
@@ -277,6 +305,7 @@ impl Health {
     pub fn forget_all_but(&mut self, is_present: impl Fn(&str) -> bool) {
         self.faults.retain(|card, _| is_present(card));
         self.cured.retain(|card, _| is_present(card));
+        self.hung.retain(|card| is_present(card));
         self.excused.retain(|card, _| is_present(card));
     }
 }

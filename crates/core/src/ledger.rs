@@ -69,12 +69,16 @@ impl Ledger {
     /// A card that NVML has lost stays listed while it is on the bus or has a fault, unless another has
     /// taken its slot. So it shows as faulty, and the node's capacity holds still.
     pub fn record_inventory(&mut self, mut inventory: Inventory, bus: &[PciCard]) {
-        for known in self.inventory.take().into_iter().flat_map(|known| known.gpus) {
+        for mut known in self.inventory.take().into_iter().flat_map(|known| known.gpus) {
             let is_expected = self.health.faults.contains_key(&known.uuid)
                 || bus.iter().any(|card| card.address == known.pci);
             if is_expected
                 && inventory.gpus.iter().all(|gpu| gpu.uuid != known.uuid && gpu.pci != known.pci)
             {
+                // After a reboot, NVML counts without it.
+                if inventory.gpus.iter().any(|gpu| gpu.index == known.index) {
+                    known.index = inventory.gpus.iter().map(|gpu| gpu.index + 1).max().unwrap_or(0);
+                }
                 inventory
                     .gpus
                     .insert(inventory.gpus.partition_point(|gpu| gpu.index < known.index), known);

@@ -7,14 +7,17 @@ pub mod cgroup;
 pub mod closeness;
 pub mod devices;
 pub mod diagnose;
+pub mod doctor;
 pub mod driver;
 pub mod edits;
 pub mod engine;
+pub mod explain;
 pub mod gpu;
 pub mod health;
 pub mod labels;
 pub mod ledger;
 pub mod metrics;
+pub mod module;
 pub mod oci;
 pub mod pace;
 pub mod pci;
@@ -26,6 +29,7 @@ pub mod share;
 pub mod usage;
 pub mod variables;
 pub mod version;
+pub mod why;
 
 #[cfg(test)]
 mod fixtures;

@@ -131,7 +131,9 @@ pub struct Glance {
 impl CardUse<'_> {
     pub fn glance(&self, history: Vec<[u8; 2]>) -> Glance {
         let mut pods = BTreeMap::<_, [Option<f64>; 2]>::new();
-        for ContainerUse { grant, used_bytes, used_percent, .. } in &self.containers {
+        for ContainerUse { grant, used_bytes, used_percent, .. } in
+            self.containers.iter().filter(|_| !self.is_stale)
+        {
             let sums = pods.entry(format!("{}/{}", grant.namespace, grant.pod)).or_default();
             for (sum, part) in
                 sums.iter_mut().zip([used_bytes.map(|bytes| bytes / MIB), *used_percent])

@@ -4,6 +4,7 @@
 pub struct PciCard {
     pub address: String,
     pub class: u32,
+    pub product: u32,
     pub numa_node: Option<u32>,
     /// The kernel driver that holds the card.
     pub driver: Option<String>,

@@ -22,7 +22,7 @@ pub fn check(
         for alternative in expression.split_whitespace() {
             let mut terms = alternative.split(',').filter(|term| !term.is_empty());
             is_met = terms.try_fold(true, |all, term| {
-                let unreadable = || cause::BAD_VARIABLE.found(format!("{name} has {term:?}, which is no condition such as cuda>=12.4, driver<571, arch>=7.5 or brand=tesla"));
+                let unreadable = || cause::BAD_NVIDIA_VARIABLE.found(format!("{name} has {term:?}, which is no condition such as cuda>=12.4, driver<571, arch>=7.5 or brand=tesla"));
                 holds(term, inventory, gpu).map(|holds| all && holds).ok_or_else(unreadable)
             })?;
             if is_met {
@@ -36,7 +36,7 @@ pub fn check(
             let card = gpu.map(|gpu| {
                 format!(" and a {} (arch {})", gpu.name, shown(&gpu.compute_capability))
             });
-            return Err(cause::REQUIREMENT_UNMET.found(format!(
+            return Err(cause::CUDA_TOO_NEW_FOR_DRIVER.found(format!(
                 "the image's {name} asks for {first}, but this host has driver {} (CUDA {}){}",
                 inventory.driver_version,
                 shown(&inventory.cuda_version),

@@ -45,8 +45,12 @@ pub fn busy_seconds(
 }
 
 /// Each process's mean over the `window` that the samples are from. Some drivers give a sample for
-/// each period, and others one for each process.
-pub fn mean_percents(samples: &[Sample], window: u64) -> BTreeMap<u32, [f64; 4]> {
+/// each period, and others one for each process; `is_by_period` remembers once that has shown.
+pub fn mean_percents(
+    samples: &[Sample],
+    window: u64,
+    is_by_period: &mut bool,
+) -> BTreeMap<u32, [f64; 4]> {
     let mut sums = BTreeMap::<u32, [f64; 4]>::new();
     for sample in samples {
         let sum = sums.entry(sample.pid).or_default();
@@ -54,7 +58,8 @@ pub fn mean_percents(samples: &[Sample], window: u64) -> BTreeMap<u32, [f64; 4]>
             .zip(sample.percents)
             .for_each(|(sum, percent)| *sum += f64::from(percent.min(100)));
     }
-    let periods = if sums.len() == samples.len() { 1.0 } else { (window / SAMPLE_PERIOD) as f64 };
+    *is_by_period |= sums.len() < samples.len();
+    let periods = if *is_by_period { (window / SAMPLE_PERIOD) as f64 } else { 1.0 };
     sums.values_mut().flatten().for_each(|sum| *sum = (*sum / periods).min(100.0));
     sums
 }
@@ -70,10 +75,15 @@ mod tests {
     #[test]
     fn a_mean_is_over_the_whole_window() {
         let sample = |pid| Sample { pid, micros: 0, percents: [50, 0, 0, 0] };
-        let mean = |pids: &[u32]| {
-            mean_percents(&Vec::from_iter(pids.iter().copied().map(sample)), 1_000_000)[&1][0]
+        let mut is_by_period = false;
+        let mut mean = |pids: &[u32]| {
+            mean_percents(
+                &Vec::from_iter(pids.iter().copied().map(sample)),
+                1_000_000,
+                &mut is_by_period,
+            )[&1][0]
         };
-        assert_eq!([mean(&[1, 1, 2]), mean(&[1, 2])], [20.0, 50.0]);
+        assert_eq!([mean(&[1, 2]), mean(&[1, 1, 2]), mean(&[1])], [50.0, 20.0, 10.0]);
     }
 
     #[test]

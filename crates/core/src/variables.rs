@@ -84,7 +84,7 @@ impl Wish {
     pub fn caps<'a>(&self, granted: &[Device<'a>]) -> Result<Vec<(&'a str, u64)>, Finding> {
         let Some(memory) = self.memory else { return Ok(Vec::new()) };
         if granted.iter().any(|device| device.mig.is_some()) {
-            return Err(cause::BAD_VARIABLE.found(format!(
+            return Err(cause::BAD_NVIDIA_VARIABLE.found(format!(
                 "{MEMORY} and {MILLI} cannot cap a MIG instance, which has its own size"
             )));
         }
@@ -111,7 +111,7 @@ impl Wish {
                     inventory.devices().map(|device| device.names()[0].clone()).collect();
                 let problem =
                     if found.is_empty() { "is not on this host" } else { "fits several devices" };
-                return Err(cause::STALE_GPU.found(format!(
+                return Err(cause::STALE_GPU_UUID.found(format!(
                     "NVIDIA_VISIBLE_DEVICES has {name:?}, which {problem} (it has {})",
                     known.join(", ")
                 )));
@@ -128,7 +128,7 @@ impl Wish {
 fn memory(env: &BTreeMap<&str, &str>) -> Result<Option<Memory>, Finding> {
     let value = |name| env.get(name).map(|text| text.trim()).filter(|text| !text.is_empty());
     let bad = |name: &str, text: &str, wanted: &str| {
-        cause::BAD_VARIABLE.found(format!("{name} is {text:?}, and not {wanted}"))
+        cause::BAD_NVIDIA_VARIABLE.found(format!("{name} is {text:?}, and not {wanted}"))
     };
     match (value(MEMORY), value(MILLI)) {
         (None, None) => Ok(None),
@@ -139,7 +139,7 @@ fn memory(env: &BTreeMap<&str, &str>) -> Result<Option<Memory>, Finding> {
             Ok(milli @ 1..=1000) => Ok(Some(Memory::Milli(milli))),
             _ => Err(bad(MILLI, text, "1 to 1000 thousandths of a card")),
         },
-        _ => Err(cause::BAD_VARIABLE.found(format!("{MEMORY} and {MILLI} are both set"))),
+        _ => Err(cause::BAD_NVIDIA_VARIABLE.found(format!("{MEMORY} and {MILLI} are both set"))),
     }
 }
 

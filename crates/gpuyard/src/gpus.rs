@@ -44,7 +44,11 @@ pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode>
     let (gpus, findings): (_, Vec<Finding>) = match inventory {
         Ok(inventory) => (
             inventory.gpus,
-            inventory.unreadable.iter().map(|error| cause::GPU_UNREADABLE.found(error)).collect(),
+            inventory
+                .unreadable
+                .iter()
+                .map(|error| cause::GPU_HARDWARE_INIT_FAILURE.found(error))
+                .collect(),
         ),
         Err(finding) if finding.cause == cause::NO_GPU.id => Default::default(),
         Err(finding) => (Vec::new(), vec![finding]),

@@ -2,6 +2,8 @@
 
 mod card;
 mod cdi;
+mod doctor;
+mod explain;
 mod gpus;
 mod inspect;
 mod options;
@@ -30,6 +32,12 @@ use gpuyard_host::{shim, worker};
 enum Command {
     /// List this machine's GPUs
     Gpus(gpus::Args),
+    /// Find where this machine's GPUs break; through kubectl, gather every node's findings
+    Doctor(doctor::Args),
+    /// Name the cause in an error or a log
+    Explain(explain::Args),
+    /// Say why a pod has no GPU
+    Why(explain::Why),
     /// Prove this machine's GPUs, and the limits on a share, with a CUDA program
     Selftest(selftest::Args),
     /// Show each card in the cluster, and who holds it
@@ -69,7 +77,7 @@ fn main() -> ExitCode {
             .found("the container asked for GPUs, but did not run on the nvidia runtime")
             .into()),
         Some(inspect::NAME) => inspect::run(Parser::parse()).map(|()| ExitCode::SUCCESS),
-        _ => run(Command::parse()),
+        name => run(Command::parse(), name == Some("kubectl-gpuyard")),
     };
     outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
         // A reader such as `head` may leave early.
@@ -79,9 +87,12 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(command: Command) -> anyhow::Result<ExitCode> {
+fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
     match command {
         Command::Gpus(args) => return gpus::run(args),
+        Command::Doctor(args) => return doctor::run(args, is_plugin),
+        Command::Explain(args) => return explain::run(args),
+        Command::Why(args) => return explain::why(args),
         Command::Selftest(args) => return selftest::run(args),
         Command::Probe { request } => gpuyard_host::selftest::serve(&request)?,
         Command::Status(args) => status::run(args)?,

@@ -96,7 +96,11 @@ fn test_machine(
     let seen = format!("driver {} has {} GPU(s)", inventory.driver_version, inventory.gpus.len());
     report(None, "inventory", Outcome::Passed(seen));
     for error in &inventory.unreadable {
-        report(None, "inventory", Outcome::Failed(cause::GPU_UNREADABLE.found(error).to_string()));
+        report(
+            None,
+            "inventory",
+            Outcome::Failed(cause::GPU_HARDWARE_INIT_FAILURE.found(error).to_string()),
+        );
     }
     for gpu in inventory
         .gpus

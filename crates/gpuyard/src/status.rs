@@ -26,7 +26,9 @@ pub(crate) fn run(Args { output }: Args) -> Result<()> {
                 .iter()
                 .flat_map(|node| node.cards.iter().map(move |card| row(node, card)));
             let findings = overview.nodes.iter().flat_map(|node| {
-                node.findings.iter().map(move |finding| format!("\n{}: {finding}\n", node.name))
+                node.findings.iter().map(move |finding| {
+                    format!("\n{}: {}\n", node.name, table::plain(&finding.to_string()))
+                })
             });
             table::render(["NODE", "GPU", "MODEL", "USE", "MEMORY (MiB)", "COMPUTE", "PODS"], rows)
                 + &findings.collect::<String>()

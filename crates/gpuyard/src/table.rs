@@ -22,3 +22,8 @@ pub(crate) fn align(rows: &[Vec<String>], gap: usize) -> String {
     };
     rows.iter().map(line).collect()
 }
+
+/// Others' text must not steer the terminal.
+pub(crate) fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

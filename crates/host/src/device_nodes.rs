@@ -48,7 +48,7 @@ pub fn ensure(
     let majors = || root.read("/proc/devices").unwrap_or_default();
     if devices::major_of(&majors(), "nvidia-uvm").is_none() {
         kernel::load_module(root, driver_root, "nvidia-uvm").map_err(|error| {
-            cause::UVM_MISSING.found(format!("cannot load nvidia-uvm: {error:#}"))
+            cause::UVM_DEVICE_NODES_MISSING.found(format!("cannot load nvidia-uvm: {error:#}"))
         })?;
         tracing::info!("loaded nvidia-uvm");
     }

@@ -5,6 +5,7 @@ mod files;
 mod install;
 mod plan;
 mod service;
+mod survey;
 
 use std::{
     fs,
@@ -17,6 +18,7 @@ use self::service::Verdict;
 pub(crate) use self::{
     defaults::trust,
     install::{WRAPPED, is_ours},
+    survey::survey,
 };
 pub use self::{
     defaults::{default_is_shim, leftover_default_runtime},

@@ -1,11 +1,11 @@
 //! What the kernel says of the NVIDIA modules.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
-use gpuyard_core::version::Version;
+use gpuyard_core::{module::Kernel, version::Version};
 
-use crate::{Root, programs};
+use crate::{Root, kernel_log, programs};
 
 const PROC: &str = "/proc/driver/nvidia";
 
@@ -19,6 +19,36 @@ fn version_in(text: &str) -> Option<Version> {
         .split_whitespace()
         .filter(|word| word.contains('.'))
         .find_map(Version::parse)
+}
+
+pub(crate) fn is_open(root: &Root) -> Option<bool> {
+    Some(root.read(format!("{PROC}/version")).ok()?.contains("Open Kernel Module"))
+}
+
+pub(crate) fn release(root: &Root) -> Option<String> {
+    Some(root.read("/proc/sys/kernel/osrelease").ok()?.trim().to_owned())
+}
+
+pub(crate) fn survey(root: &Root) -> Kernel {
+    const SECURE_BOOT: &str =
+        "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c";
+    let release = release(root).unwrap_or_default();
+    let modules = Path::new("/lib/modules").join(&release);
+    // Debian's has its flavour in its name.
+    let lists_it = |text: String| {
+        ["nvidia", "nvidia-current", "nvidia-current-open", "nvidia-tesla"]
+            .iter()
+            .any(|name| text.contains(&format!("/{name}.ko")))
+    };
+    Kernel {
+        has_module: root.read(modules.join("modules.dep")).ok().map(lists_it),
+        has_headers: root.exists(modules.join("build")),
+        has_source: !root.glob("/var/lib/dkms/nvidia*").is_empty(),
+        is_secure_boot: fs::read(root.local(SECURE_BOOT))
+            .is_ok_and(|variable| variable.last() == Some(&1)),
+        log: kernel_log::on_nvidia(root).unwrap_or_default(),
+        release,
+    }
 }
 
 pub(crate) fn card_count(root: &Root) -> usize {

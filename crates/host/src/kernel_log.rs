@@ -3,12 +3,16 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, ErrorKind, Read},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     thread::sleep,
     time::Duration,
 };
 
-use rustix::time::{ClockId, clock_gettime};
+use gpuyard_core::health::log::Record;
+use rustix::{
+    fs::OFlags,
+    time::{ClockId, clock_gettime},
+};
 
 use crate::Root;
 
@@ -25,28 +29,48 @@ pub fn now_micros() -> u64 {
 }
 
 /// Returns only when the log cannot be read.
-pub fn follow(root: &Root, mut each: impl FnMut(&str)) -> io::Error {
-    let mut read = || {
-        let found = root.local(PATH).metadata()?;
-        // Some link it to the console, whose input is not ours to take.
-        if !found.is_file() && found.rdev() != rustix::fs::makedev(1, 11) {
-            return Err(io::Error::other("it is not the kernel's log"));
-        }
-        let mut log = BufReader::with_capacity(MAX_RECORD, File::open(root.local(PATH))?);
-        let mut line = Vec::new();
-        loop {
-            match log.by_ref().take((MAX_RECORD - line.len()) as u64).read_until(b'\n', &mut line) {
-                // The kernel has overwritten lines that we had not read. It goes on at the oldest left.
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-                Err(error) => return Err(error),
-                Ok(_) if line.ends_with(b"\n") || line.len() == MAX_RECORD => {
-                    each(&String::from_utf8_lossy(&line));
-                    line.clear();
-                }
-                Ok(_) => sleep(AT_THE_END),
-            }
+pub fn follow(root: &Root, each: impl FnMut(&str)) -> io::Error {
+    read(root, true, each).err().unwrap_or(ErrorKind::UnexpectedEof.into())
+}
+
+/// The messages so far that may bear on NVIDIA's cards. Often only root may read them.
+pub(crate) fn on_nvidia(root: &Root) -> Option<String> {
+    const MAX_BYTES: usize = 4 << 20;
+    let mut text = String::new();
+    let keep = |line: &str| {
+        let message = Record::parse(line).map_or("", |record| record.message);
+        if text.len() < MAX_BYTES
+            && ["NVRM", "nvidia", "nouveau", "is rejected"]
+                .iter()
+                .any(|word| message.contains(word))
+        {
+            text += message;
         }
     };
-    let Err(error): io::Result<std::convert::Infallible> = read();
-    error
+    read(root, false, keep).ok().map(|()| text)
+}
+
+fn read(root: &Root, waits: bool, mut each: impl FnMut(&str)) -> io::Result<()> {
+    let found = root.local(PATH).metadata()?;
+    // Some link it to the console, whose input is not ours to take.
+    if !found.is_file() && found.rdev() != rustix::fs::makedev(1, 11) {
+        return Err(io::Error::other("it is not the kernel's log"));
+    }
+    let flags = if waits { OFlags::empty() } else { OFlags::NONBLOCK };
+    let file =
+        File::options().read(true).custom_flags(flags.bits() as i32).open(root.local(PATH))?;
+    let (mut log, mut line) = (BufReader::with_capacity(MAX_RECORD, file), Vec::new());
+    loop {
+        match log.by_ref().take((MAX_RECORD - line.len()) as u64).read_until(b'\n', &mut line) {
+            // The kernel has overwritten lines that we had not read. It goes on at the oldest left.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+            Ok(_) if line.ends_with(b"\n") || line.len() == MAX_RECORD => {
+                each(&String::from_utf8_lossy(&line));
+                line.clear();
+            }
+            _ if waits => sleep(AT_THE_END),
+            _ => return Ok(()),
+        }
+    }
 }

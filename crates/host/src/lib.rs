@@ -3,6 +3,7 @@
 pub mod agent_socket;
 pub mod cdi;
 pub mod device_nodes;
+pub mod doctor;
 pub mod driver_files;
 pub mod engine;
 pub mod governor;
@@ -32,6 +33,7 @@ use gpuyard_core::{
     driver::Driver,
     edits::Supply,
     gpu::Inventory,
+    module,
     pci::PciCard,
 };
 
@@ -50,7 +52,7 @@ pub fn observe(
 ) -> Result<Supply, Finding> {
     let search = driver_files::Search::new(root, driver_root);
     let Some(loaded) = kernel::loaded_version(root) else {
-        return Err(diagnose::no_module(cards, &search.installed_versions()));
+        return Err(module::absent(cards, &search.installed_versions(), &kernel::survey(root)));
     };
     let Some(driver) = search.driver(&loaded) else {
         return Err(diagnose::no_libraries(&loaded, &search.installed_versions(), driver_root));

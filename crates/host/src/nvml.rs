@@ -51,7 +51,7 @@ pub(crate) fn inventory(nvml: &Nvml, with_links: bool, hung: &[u32]) -> Result<I
         }
     }
     if cards.is_empty() && hung.is_empty() {
-        return Err(cause::GPU_UNREADABLE
+        return Err(cause::GPU_HARDWARE_INIT_FAILURE
             .found(unreadable.first().map_or("NVML sees no GPU", String::as_str)));
     }
     Ok(Inventory {

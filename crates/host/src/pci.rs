@@ -10,11 +10,13 @@ const DEVICES: &str = "/sys/bus/pci/devices";
 
 /// In PCI order, without NVSwitches, audio functions and cards passed to virtual machines.
 pub fn cards(root: &Root) -> Vec<PciCard> {
-    let cards = root
-        .list(DEVICES)
+    all_cards(root).filter(PciCard::is_for_this_host).collect()
+}
+
+pub(crate) fn all_cards(root: &Root) -> impl Iterator<Item = PciCard> {
+    root.list(DEVICES)
         .into_iter()
-        .filter_map(|address| device(root, address, &[PciCard::CLASS_VGA, PciCard::CLASS_3D]));
-    cards.filter(PciCard::is_for_this_host).collect()
+        .filter_map(|address| device(root, address, &[PciCard::CLASS_VGA, PciCard::CLASS_3D]))
 }
 
 /// Other than one that is passed to a virtual machine.
@@ -43,6 +45,7 @@ fn device(root: &Root, address: String, classes: &[u32]) -> Option<PciCard> {
     }
     Some(PciCard {
         class,
+        product: hex("device").unwrap_or(0),
         // -1 means that the firmware does not say.
         numa_node: text("numa_node").and_then(|node| node.trim().parse().ok()),
         driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())),

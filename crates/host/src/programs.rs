@@ -84,12 +84,13 @@ pub(crate) fn wait(
         meanwhile();
         thread::sleep(Duration::from_millis(5));
     }
-    end(child);
+    end(child, ());
     bail!("it did not end in {deadline:?}")
 }
 
-pub(crate) fn end(mut child: Child) {
+/// `token` is dropped when it has gone.
+pub(crate) fn end(mut child: Child, token: impl Send + 'static) {
     _ = child.kill();
     // A process that is stuck in the kernel may never die.
-    thread::spawn(move || child.wait());
+    thread::spawn(move || (child.wait(), token));
 }

@@ -31,6 +31,11 @@ const SHARE_PERCENT: u32 = 30;
 /// Wide, since the run is short.
 const TOLERANCE_POINTS: f64 = 7.0;
 
+/// Whether a failure only means that the card is busy, or its fabric is still coming up.
+pub fn may_pass_later(failure: &str) -> bool {
+    [2, 46, 802].iter().any(|code| failure.contains(&format!("CUDA error {code} (")))
+}
+
 /// Each check says what it saw, or what was wrong.
 pub struct Bench<'a> {
     /// A folder of the driver's libraries.
@@ -39,6 +44,11 @@ pub struct Bench<'a> {
 }
 
 impl Bench<'_> {
+    /// Makes no context, so it takes nothing from the card's users.
+    pub fn start(&self) -> Result<()> {
+        run(self.command(Probe::Start)?, || {}).map(|[]| ())
+    }
+
     pub fn kernel(&self) -> Result<String> {
         let [threads] = run(self.command(Probe::Kernel)?, || {})?;
         Ok(format!("{threads} threads gave the right results"))

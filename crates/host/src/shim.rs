@@ -46,6 +46,10 @@ pub fn mark_served(root: &Root) -> Result<()> {
     )
 }
 
+pub(crate) fn is_served(root: &Root) -> bool {
+    root.exists(SERVED)
+}
+
 /// Returns only with a failure, which by then is also in the engine's log file.
 pub fn run(arguments: &[OsString]) -> anyhow::Error {
     let invocation = Invocation::parse(arguments);
@@ -90,7 +94,7 @@ fn find_runtime(root: &Root, prefers_crun: bool) -> Result<PathBuf> {
         .chain(names.into_iter().flat_map(places))
         .find(|path| !is_ours(root, path));
     Ok(found.ok_or_else(|| {
-        cause::NO_OCI_RUNTIME.found("neither runc nor crun is on this host's PATH")
+        cause::OCI_RUNTIME_MISSING.found("neither runc nor crun is on this host's PATH")
     })?)
 }
 

@@ -12,6 +12,7 @@ use std::{
     },
     path::Path,
     process::{Child, Command, Stdio},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -29,8 +30,11 @@ pub const SUBCOMMAND: &str = "driver-worker";
 /// Without persistence mode, eight cards can take 20 s to start.
 pub const DEADLINE: Duration = Duration::from_secs(45);
 
+/// Each keeps its memory until the node is rebooted.
+const MAX_STUCK: usize = 3;
+
 /// Dropping it ends the process, and with it every handle on the driver.
-pub struct Worker(Option<Child>);
+pub struct Worker(Option<Child>, Weak<()>);
 
 /// This program again. `libraries` holds the driver's libraries and nothing else: they load each
 /// other by bare name, and the host's own folder would bring its glibc along.
@@ -52,6 +56,10 @@ impl Worker {
         libraries: &Path,
         switchboard: &Switchboard,
     ) -> Result<Self, Finding> {
+        if Arc::weak_count(&switchboard.census) >= MAX_STUCK {
+            return Err(cause::DRIVER_HUNG
+                .found("earlier calls to NVML are stuck in the kernel, and cannot be ended"));
+        }
         let mut start = || {
             let (ours, theirs) = UnixStream::pair()?;
             let child = command
@@ -62,7 +70,7 @@ impl Worker {
                 .stderr(Stdio::null())
                 .spawn()?;
             switchboard.connect(ours);
-            io::Result::Ok(Self(Some(child)))
+            io::Result::Ok(Self(Some(child), Arc::downgrade(&switchboard.census)))
         };
         start().map_err(|error| {
             cause::NVML_FAILED.found(format!("cannot start the driver worker: {error}"))
@@ -84,6 +92,8 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(programs::end);
+        if let Some(child) = self.0.take() {
+            programs::end(child, self.1.clone());
+        }
     }
 }

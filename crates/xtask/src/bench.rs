@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: the figures in `docs/figures.md`.
 
 pub mod agent;
+mod diagnosis;
 pub mod health;
 mod limiter;
 mod packing;
@@ -19,6 +20,7 @@ pub enum Bench {
     Packing,
     Limiter,
     Health,
+    Diagnosis,
 }
 
 /// Runs one, or all.
@@ -30,6 +32,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Packing => packing::run(),
         Bench::Limiter => limiter::run(),
         Bench::Health => health::run(),
+        Bench::Diagnosis => diagnosis::run(),
     })
 }
 

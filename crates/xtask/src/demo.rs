@@ -59,6 +59,19 @@ pub fn run(keep: bool) -> Result<()> {
     cluster.wait_until("gpunode/node1", "{.status.cards[3].fault.cure}", "Reboot")?;
     show("gpuyard status")?;
 
+    let missing = "mkdir /run/away; mv /usr/lib/x86_64-linux-gnu/libcuda.so* /run/away";
+    println!("\nnode1$ {missing}\nnode1$ nvidia-smi -L; gpuyard doctor");
+    cluster.fault("node1", "3", "clear")?;
+    let on_node = |script: &str| cluster.on("node1")?.args(["sh", "-c", script]).run();
+    on_node(&format!("{missing}; nvidia-smi -L; ! gpuyard doctor"))?;
+    let driver = r#"{.status.conditions[?(@.type=="GpuDriverReady")].reason}"#;
+    cluster.wait_until("node/node1", driver, "LibcudaMissingOnHost")?;
+    show("get gpunodes")?;
+    println!("\nWith the library back, the node serves again by itself:");
+    on_node("mv /run/away/* /usr/lib/x86_64-linux-gnu")?;
+    cluster.wait_until("gpunode/node1", "{.status.offered}", "3")?;
+    show("get gpunodes")?;
+
     println!();
     if !keep {
         step("taking the cluster down; --keep leaves it up");

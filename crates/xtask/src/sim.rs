@@ -21,5 +21,9 @@ pub fn lay_out(dir: &Path, machine: &Machine, layout: Layout, binaries: &Binarie
         kernel::load(dir, true)?;
         kernel::make_nodes(dir)?;
     }
+    if machine.gpus.iter().any(|gpu| gpu.nvlinks > 0) {
+        fs::create_dir(dir.join("proc/900"))?;
+        fs::write(dir.join("proc/900/comm"), "nv-fabricmanage\n")?;
+    }
     Ok(())
 }

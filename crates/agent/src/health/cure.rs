@@ -8,7 +8,10 @@ use gpuyard_core::{
     gpu::Gpu,
     health::{Action, Stage},
 };
-use gpuyard_host::{remedy, selftest::Bench};
+use gpuyard_host::{
+    remedy,
+    selftest::{self, Bench},
+};
 use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
@@ -65,7 +68,12 @@ pub(crate) async fn cure(node: &Node) -> Infallible {
             }
             Some((gpu, Task::Test)) => {
                 let outcome = blocking(node, &gpu, test).await;
-                node.shared.update(|state| state.ledger.health.tested(&gpu.uuid, outcome, now()));
+                node.shared.update(|state| match outcome {
+                    Err(why) if selftest::may_pass_later(&why) => {
+                        state.ledger.health.postpone_test(&gpu.uuid)
+                    }
+                    outcome => state.ledger.health.tested(&gpu.uuid, outcome, now()),
+                });
             }
             None => {}
         }
@@ -82,7 +90,7 @@ async fn treat(
         node.shared.update(|state| {
             match (state.ledger.health.faults.get_mut(&gpu.uuid), outcome) {
                 (Some(fault), Ok(stage)) => fault.stage = stage,
-                (Some(fault), Err(why)) => fault.fail(&why),
+                (Some(fault), Err(why)) => fault.hinder(&why),
                 (None, _) => {}
             }
         });

@@ -14,7 +14,7 @@ use gpuyard_core::{
 use gpuyard_host::{process, worker::Line};
 
 use super::{foreign::Strangers, now};
-use crate::{Node, state::State};
+use crate::Node;
 
 const EVERY: Duration = Duration::from_secs(5);
 /// A slower answer is collected in a later round.
@@ -48,9 +48,8 @@ pub(super) fn run(node: &Node) -> ! {
                 is_complete = false;
                 continue;
             };
-            // Before Hopper, a card does not tell whether its fabric is up.
             if let Reading::Vitals(vitals) = &mut reading
-                && gpu.compute_capability.as_ref().is_some_and(|version| version.number(0) < 9)
+                && gpu.hides_its_fabric()
                 && *has_nvswitch
             {
                 fabric_manager = process::fabric_manager(&node.config.root, fabric_manager);
@@ -82,24 +81,28 @@ impl Watched {
 
     /// Nothing where the trouble, if any, is not known to be this card's.
     fn read(&mut self, node: &Node, gpu: &Gpu) -> Option<Reading> {
-        let without_asking = |state: &State| match state.supply.as_ref()? {
-            _ if state.cards.iter().any(|card| card.address == gpu.pci && card.is_silent) => {
-                Some(Some(Reading::Lost))
-            }
-            Ok(_) => Some(None),
-            // NVML can read no card at all.
-            Err(finding) => (finding.cause == cause::GPU_UNREADABLE.id)
-                .then(|| Some(Reading::Unreadable("it lists no readable card".into()))),
-        };
         let start = Instant::now();
-        let answer = node
-            .shared
-            .read(without_asking)
-            .map(|known| known.map_or_else(|| self.line.reading(&gpu.uuid), Ok));
-        let reading = match answer {
-            Some(Ok(reading)) => Some(reading),
-            Some(Err(finding)) if finding.cause == cause::DRIVER_HUNG.id => Some(Reading::Silent),
-            _ => None,
+        let (has_gone, broken) = node.shared.read(|state| {
+            let has_gone = state.cards.iter().any(|card| card.address == gpu.pci && card.is_silent);
+            Some((
+                has_gone,
+                state.supply.as_ref()?.as_ref().err().map(|finding| finding.cause.clone()),
+            ))
+        })?;
+        let reading = match broken.as_deref() {
+            _ if has_gone => Some(Reading::Lost),
+            Some(id) if id == cause::GPU_HARDWARE_INIT_FAILURE.id => {
+                Some(Reading::Unreadable("it lists no readable card".into()))
+            }
+            Some(id) if id == cause::DRIVER_HUNG.id => Some(Reading::Silent),
+            Some(_) => None,
+            None => match self.line.reading(&gpu.uuid) {
+                // A new worker says nothing until NVML has started, which can be slow.
+                Err(finding) => (finding.cause == cause::DRIVER_HUNG.id
+                    && node.switchboard.has_answered())
+                .then_some(Reading::Silent),
+                reading => reading.ok(),
+            },
         };
         if matches!(reading, None | Some(Reading::Vitals(_))) {
             self.unread_since = None;
@@ -115,7 +118,8 @@ impl Watched {
         let history = History { is_long_unread, most_nvlinks: self.most_nvlinks };
         let Examination { symptoms, mut warnings } =
             node.shared.read(|state| examine(reading, history, &state.ledger.policy.health));
-        if let Some(slowed) = warnings.pop_if(|warning| warning.cause == cause::SLOWED_DOWN.id) {
+        if let Some(slowed) = warnings.pop_if(|warning| warning.cause == cause::GPU_SLOWED_DOWN.id)
+        {
             self.slowed = Some((slowed, Instant::now()));
         }
         self.slowed.take_if(|(_, at)| at.elapsed() > SLOWDOWN_LASTS);
@@ -131,6 +135,10 @@ impl Watched {
             warning.evidence = format!("{}: {}", gpu.label(), warning.evidence);
         }
         node.shared.update(|state| {
+            match reading {
+                Reading::Silent => state.ledger.health.hung.insert(gpu.uuid.clone()),
+                _ => state.ledger.health.hung.remove(&gpu.uuid),
+            };
             state.ledger.health.observe(&gpu.uuid, symptoms, now());
             set(&mut state.foreign, gpu, foreign.map(|(mib, _)| mib));
             set(&mut state.warnings, gpu, Some(warnings).filter(|warnings| !warnings.is_empty()));

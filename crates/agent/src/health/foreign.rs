@@ -63,7 +63,7 @@ impl Strangers {
         names.extend((strangers.len() > MAX_NAMED).then(|| "others".into()));
         Some((
             mib,
-            cause::FOREIGN_MEMORY.found(format!(
+            cause::GPU_MEMORY_HELD_OUTSIDE_GRANTS.found(format!(
                 "about {mib} MiB are held without a grant, by {}",
                 names.join(", ")
             )),

@@ -57,7 +57,8 @@ fn read_log(node: &Node, sender: &SyncSender<Heard>) {
             _ = sender.send(Heard { report, micros, line: Some(number) });
         }
     });
-    node.shared.report(&cause::LOG_UNREADABLE, Some(format!("cannot read /dev/kmsg: {error}")));
+    node.shared
+        .report(&cause::KERNEL_LOG_UNREADABLE, Some(format!("cannot read /dev/kmsg: {error}")));
 }
 
 fn hear_nvml(node: &Node, sender: &SyncSender<Heard>) -> ! {

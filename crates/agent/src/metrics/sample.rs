@@ -46,8 +46,13 @@ fn read(node: &Node, line: &mut Line, owners: &mut Owners, gpu: &Gpu, is_kept: b
     let Ok(readings) = line.meter(&gpu.uuid) else { return };
     let now = SystemTime::now();
     let samples = line.samples(&gpu.uuid, micros(now - EVERY)).ok();
-    let percents =
-        usage::mean_percents(samples.as_deref().unwrap_or_default(), EVERY.as_micros() as u64);
+    let percents = node.meters.change(&gpu.uuid, |meter| {
+        usage::mean_percents(
+            samples.as_deref().unwrap_or_default(),
+            EVERY.as_micros() as u64,
+            &mut meter.is_by_period,
+        )
+    });
     let processes = line.processes(&gpu.uuid).ok().map(|processes| {
         Vec::from_iter(processes.into_iter().map(|usage::Process { pid, bytes }| {
             let membership = owners.membership(&node.config.root, pid);

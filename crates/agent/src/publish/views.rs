@@ -5,7 +5,7 @@ use gpuyard_api::{
     gpu_node::{Card, GpuNodeStatus, SharingStatus},
 };
 use gpuyard_core::{
-    cause::{Finding, Severity},
+    cause::{self, Finding, Severity},
     gpu::Gpu,
 };
 use k8s_openapi::{
@@ -59,14 +59,26 @@ pub(super) fn changed_conditions(
         Err(finding) => Verdict::Broken(finding.cause.clone()),
     };
     let fault = state.gpus().iter().find_map(|gpu| state.ledger.health.faults.get(&gpu.uuid));
+    // A card that NVML has never read has no UUID to keep a fault under.
+    let unknown = state
+        .node_findings()
+        .into_iter()
+        .find(|finding| finding.cause == cause::GPU_HARDWARE_INIT_FAILURE.id);
     let health = match (fault, supply) {
         (Some(fault), _) => Verdict::Broken(fault.cause.clone()),
+        _ if let Some(finding) = &unknown => Verdict::Broken(finding.cause.clone()),
         (None, Ok(_)) => Verdict::Fine("NoFault", "no GPU has a fault".into()),
         (None, Err(_)) => Verdict::Unknown,
     };
     let wanted = [
         condition(DRIVER_CONDITION, driver, state.node_findings(), current, now),
-        condition(HEALTH_CONDITION, health, state.card_findings().collect(), current, now),
+        condition(
+            HEALTH_CONDITION,
+            health,
+            state.card_findings().chain(unknown).collect(),
+            current,
+            now,
+        ),
     ];
     (!wanted.iter().all(|condition| current.contains(condition))).then_some(wanted)
 }
@@ -133,12 +145,12 @@ mod tests {
             state.supply = Some(Err(cause.found("seen")));
             changed_conditions(&state, current, Timestamp::from_second(second).unwrap())
         };
-        let first = conditions(&cause::LIBCUDA_MISSING, &[], 1).unwrap();
+        let first = conditions(&cause::LIBCUDA_MISSING_ON_HOST, &[], 1).unwrap();
         assert_eq!(
             (&*first[0].status, first[0].reason.as_deref()),
             ("False", Some("LibcudaMissingOnHost"))
         );
-        assert_eq!(conditions(&cause::LIBCUDA_MISSING, &first, 2), None);
+        assert_eq!(conditions(&cause::LIBCUDA_MISSING_ON_HOST, &first, 2), None);
         let second = conditions(&cause::DRIVER_HUNG, &first, 3).unwrap();
         assert_eq!(second[0].last_transition_time, first[0].last_transition_time);
     }

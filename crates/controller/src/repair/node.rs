@@ -23,6 +23,8 @@ use serde_json::{Map, Value, json};
 const COMPONENT: &str = "gpuyard-controller";
 /// A whole card's grant has no UID and ends a little late, so a younger pod may only have its name.
 const GRANT_LAG_SECONDS: i64 = 8;
+/// Past its grace period. A process that hangs in the driver ends only with the reboot.
+const STUCK_SECONDS: i64 = 120;
 
 pub(super) struct Target<'a> {
     pub(super) client: &'a Client,
@@ -87,7 +89,13 @@ impl Target<'_> {
     async fn evict(&self, must_go: impl Fn(&Pod) -> bool) -> kube::Result<bool> {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={},{LIVE}", self.name));
         let mut pods = Api::<Pod>::all(self.client.clone()).list(&on_node).await?.items;
-        pods.retain(must_go);
+        let is_stuck = |pod: &Pod| {
+            pod.metadata
+                .deletion_timestamp
+                .as_ref()
+                .is_some_and(|due| due.0.as_second() + STUCK_SECONDS < Timestamp::now().as_second())
+        };
+        pods.retain(|pod| must_go(pod) && !is_stuck(pod));
         for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
             let pod = PodName {
                 namespace: pod.namespace().unwrap_or_default(),

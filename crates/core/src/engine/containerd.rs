@@ -61,6 +61,12 @@ impl<'a> Config<'a> {
         Some((file, program.as_str().filter(|program| !program.is_empty())?))
     }
 
+    /// The program of the runtime `nvidia` if there is one, and whether that is the default.
+    pub fn runtime(&self) -> (Option<String>, bool) {
+        let program = self.text(&["containerd", "runtimes", RUNTIME, "options", "BinaryName"]);
+        (program.map(Into::into), self.default_name() == RUNTIME)
+    }
+
     pub fn check_after_removal(&self) -> Result<()> {
         check_default_survives(
             Some(self.default_name()),

@@ -19,6 +19,12 @@ pub fn default_program(files: &[TomlFile]) -> Option<(&TomlFile, &str)> {
     last(files, &runtime(last(files, &DEFAULT)?.1, &["runtime_path"]))
 }
 
+/// The program of the runtime `nvidia` if there is one, and whether that is the default.
+pub fn runtime_of(files: &[TomlFile]) -> (Option<String>, bool) {
+    let text = |keys: &[&str]| last(files, keys).map(|(_, text)| text);
+    (text(&runtime(RUNTIME, &["runtime_path"])).map(Into::into), text(&DEFAULT) == Some(RUNTIME))
+}
+
 pub fn check_after_removal(files: &[TomlFile]) -> Result<()> {
     let has_runtime = last(files, &runtime(RUNTIME, &["runtime_path"])).is_some();
     check_default_survives(last(files, &DEFAULT).map(|(_, name)| name), has_runtime)

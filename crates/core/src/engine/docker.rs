@@ -57,6 +57,11 @@ pub fn default_program(config: &Value) -> Option<&str> {
     config["runtimes"][config[DEFAULT].as_str()?]["path"].as_str()
 }
 
+/// The program of the runtime `nvidia` if there is one, and whether that is the default.
+pub fn runtime(config: &Value) -> (Option<String>, bool) {
+    (config["runtimes"][RUNTIME]["path"].as_str().map(Into::into), config[DEFAULT] == RUNTIME)
+}
+
 fn own_program(config: &Value) -> Option<&str> {
     config["runtimes"][RUNTIME]["path"].as_str().filter(|path| path.ends_with(SHIM))
 }

@@ -53,7 +53,7 @@ impl Report {
         if self.is_switch { Blame::Hardware } else { xid::describe(self.code).blame }
     }
 
-    fn cure(&self, rules: &HealthRules) -> Option<Cure> {
+    pub(crate) fn cure(&self, rules: &HealthRules) -> Option<Cure> {
         match xid::describe(self.code).cure {
             _ if rules.ignored_xids.contains(&self.code) => None,
             // Every card hangs on every switch.
@@ -75,14 +75,19 @@ impl Report {
 }
 
 impl Burst {
-    fn tell(&mut self, pid: Option<u32>) -> Verdict {
+    /// `later` names a process. The first line is that one's only if it names none, and is untold.
+    fn tell(&mut self, later: Option<&Report>) -> Verdict {
+        let pid = later.and_then(|report| report.pid);
+        let report = later.filter(|_| self.is_told).unwrap_or(&self.first);
+        let cause = if report.blame() == Blame::Application {
+            &cause::APPLICATION_XID
+        } else {
+            &cause::PASSING_XID
+        };
+        let finding = cause.found(report.evidence());
         self.is_told = true;
         self.pids.extend(pid);
-        let cause = match self.first.blame() {
-            Blame::Application => &cause::APPLICATION_XID,
-            _ => &cause::PASSING_XID,
-        };
-        Verdict::Tell(cause.found(self.first.evidence()), pid)
+        Verdict::Tell(finding, pid)
     }
 
     fn symptom(&mut self, report: &Report, cure: Cure) -> Symptom {
@@ -96,7 +101,7 @@ impl Burst {
             evidence += &format!("; then {}", report.evidence());
         }
         let cause = match report.is_switch {
-            true => &cause::NVLINK_FAILED,
+            true => &cause::NVLINK_FAILURE,
             false => xid::cause(if by_driver { first.code } else { report.code }),
         };
         (self.is_told, self.has_isolated) = (true, true);
@@ -126,8 +131,8 @@ impl Bursts {
             return Some(Verdict::Isolate(burst.symptom(report, cure)));
         }
         let is_news = |pid: &u32| !burst.pids.contains(pid) && burst.pids.len() < MAX_PIDS;
-        let pid = report.pid.filter(|pid| !burst.has_isolated && is_news(pid))?;
-        Some(burst.tell(Some(pid)))
+        report.pid.filter(|pid| !burst.has_isolated && is_news(pid))?;
+        Some(burst.tell(Some(report)))
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Cure, Fault, Order, Stage};
+use super::{Action, Cure, Fault, MAX_TRIES, Order, Stage};
 use crate::policy::Remediation;
 
 /// After this many seconds, a node that gets nowhere lets a waiting one go first.
@@ -42,10 +42,14 @@ pub struct Patient<'a> {
 impl Patient<'_> {
     fn action(&self, allowed: Remediation) -> Option<Action> {
         let may_reboot = allowed == Remediation::Reboot;
-        match self.fault.cure {
+        let Fault { cure, failed_tries, hindered_tries, .. } = *self.fault;
+        match cure {
+            _ if hindered_tries >= MAX_TRIES => None,
             // A reset that has failed once will hardly do better.
-            Cure::Reset if may_reboot && self.fault.failed_tries > 0 => Some(Action::Reboot),
-            Cure::Reset if allowed >= Remediation::Reset => Some(Action::Reset),
+            Cure::Reset if may_reboot && failed_tries + hindered_tries > 0 => Some(Action::Reboot),
+            Cure::Reset if allowed >= Remediation::Reset && hindered_tries == 0 => {
+                Some(Action::Reset)
+            }
             Cure::Reboot if may_reboot => Some(Action::Reboot),
             _ => None,
         }
@@ -122,8 +126,8 @@ pub fn budget(max_unavailable: &str, nodes: usize) -> usize {
     count.unwrap_or(1).max(1)
 }
 
-/// A turn ends with its node's need, whatever the budget. A node that is down keeps it however long
-/// that takes, so that reboots which break nodes stop after the first few.
+/// A turn ends with its node's need, whatever the budget. A node that is down, or not yet proven,
+/// keeps it however long that takes, so that reboots which break nodes stop after the first few.
 pub fn turns(
     current: &[Turn],
     needs: &BTreeMap<String, Need>,
@@ -139,7 +143,10 @@ pub fn turns(
     let room = budget.saturating_sub(turns.len()).min(waiting.len());
     let admitted = Vec::from_iter(waiting.drain(..room));
     for turn in &mut turns {
-        if now > turn.since + PATIENCE && needs[&turn.node] != Need::Down && !waiting.is_empty() {
+        if now > turn.since + PATIENCE
+            && !matches!(needs[&turn.node], Need::Down | Need::Outcome)
+            && !waiting.is_empty()
+        {
             // Round and round by name, so that each gets its chance.
             let next = waiting.iter().position(|node| *node > turn.node).unwrap_or(0);
             *turn = Turn { node: waiting.remove(next), since: now };
@@ -158,7 +165,16 @@ mod tests {
 
     fn need_of(cure: Cure, failed_tries: u32, has_pods: bool, allowed: Remediation) -> String {
         let (cause, evidence, stage) = (String::new(), String::new(), Stage::Isolated);
-        let fault = Fault { id: 1, cause, evidence, cure, by_driver: false, stage, failed_tries };
+        let fault = Fault {
+            id: 1,
+            cause,
+            evidence,
+            cure,
+            by_driver: false,
+            stage,
+            failed_tries,
+            hindered_tries: 0,
+        };
         let need = need(&[Patient { card: "a", fault: &fault, has_pods, order: None }], allowed);
         need.map_or("nothing".into(), |need| format!("{need:?}").split('(').take(1).collect())
     }

@@ -88,9 +88,9 @@ fn a_burst_is_blamed_on_its_first_line_and_the_driver_names_the_cure() {
 
 #[test]
 fn the_policy_overrules_the_catalogue() {
-    let rules = HealthRules { ignored_xids: vec![109], fatal_xids: vec![31], ..Default::default() };
+    let rules = HealthRules { ignored_xids: vec![119], fatal_xids: vec![31], ..Default::default() };
     let mut node = Node { rules, ..Node::default() };
-    assert_eq!([node.logs(&["109"]).cure(), node.logs(&["31"]).cure()], [None, Some(Cure::Reset)]);
+    assert_eq!([node.logs(&["119"]).cure(), node.logs(&["31"]).cure()], [None, Some(Cure::Reset)]);
 }
 
 #[test]
@@ -117,6 +117,30 @@ fn an_order_counts_for_one_try() {
     assert!(node.health.faults[CARD].is_due(&order));
     assert!(!node.reboots().health.faults[CARD].is_due(&order));
     assert!(!node.logs(&["79"]).health.faults[CARD].is_due(&order));
+}
+
+#[test]
+fn a_card_found_worn_on_the_way_down_is_not_rebooted_again() {
+    let mut node = Node::default();
+    let fault = node.logs(&["79"]).health.faults.get_mut(CARD).unwrap();
+    let order = fault.order(Action::Reboot);
+    fault.stage = Stage::Rebooting;
+    node.reads(Vitals { has_remap_failed: true, ..Vitals::default() }).reboots();
+    assert!(!node.health.faults[CARD].is_due(&order));
+}
+
+#[test]
+fn a_reset_that_cannot_run_leaves_the_card_curable() {
+    let mut node = Node::default();
+    (0..5).for_each(|_| node.logs(&["119"]).health.faults.get_mut(CARD).unwrap().hinder("in use"));
+    assert_eq!(node.reboots().passes().cure(), None);
+}
+
+#[test]
+fn each_process_is_told_of_its_own_line() {
+    let mut node = Node::default();
+    node.logs(&["31, pid=7, name=a", "13, pid=8, name=b"]);
+    assert!(node.told[1].0.starts_with("Xid 13") && node.told[1].1 == Some(8));
 }
 
 #[test]

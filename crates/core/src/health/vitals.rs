@@ -80,7 +80,7 @@ impl Examination {
         let unless_correctable = |counts: Counts, cure| (counts.uncorrectable > 0).then_some(cure);
         if vitals.has_remap_failed {
             self.note(
-                &cause::MEMORY_WORN,
+                &cause::GPU_MEMORY_WORN,
                 Some(Cure::Replace),
                 "a row of memory could not be remapped",
             );
@@ -91,7 +91,7 @@ impl Examination {
         ] {
             if counts.total() > most {
                 let cure = unless_correctable(counts, Cure::Replace);
-                self.note(&cause::MEMORY_WORN, cure, format!("it has more than {most} {what}"));
+                self.note(&cause::GPU_MEMORY_WORN, cure, format!("it has more than {most} {what}"));
             }
         }
         if let count @ 1.. = vitals.recent.uncorrectable {
@@ -102,11 +102,15 @@ impl Examination {
         if vitals.is_repair_pending {
             let cure = unless_correctable(vitals.remapped_rows, Cure::Reset)
                 .or(unless_correctable(vitals.retired_pages, Cure::Reset));
-            self.note(&cause::REPAIR_PENDING, cure, "bad memory stays in use until the next reset");
+            self.note(
+                &cause::GPU_MEMORY_REPAIR_PENDING,
+                cure,
+                "bad memory stays in use until the next reset",
+            );
         }
         if let Some(error) = &vitals.remap_error {
             let evidence = format!("NVML cannot read its remapped rows: {error}");
-            self.note(&cause::GPU_UNREADABLE, Some(Cure::Wait), evidence);
+            self.note(&cause::GPU_HARDWARE_INIT_FAILURE, Some(Cure::Wait), evidence);
         }
     }
 
@@ -115,20 +119,24 @@ impl Examination {
         if let Some(cure) = xid::recovery(vitals.recovery_action)
             && !rules.ignored_xids.contains(&xid::RECOVERY_ACTION)
         {
-            let what = if cure == Cure::Reboot { "reboot" } else { "reset" };
+            let what = match cure {
+                Cure::Reboot => "reboot",
+                Cure::Wait => "stop of peer-to-peer traffic",
+                _ => "reset",
+            };
             let finding = cause::GPU_FAULT.found(format!("the driver asks for a {what}"));
             self.symptoms.push(Symptom { finding, cure, by_driver: true });
         }
         if let Some(Err(why)) = &vitals.fabric {
-            self.note(&cause::FABRIC_NOT_READY, Some(Cure::Wait), why);
+            self.note(&cause::FABRIC_MANAGER_NOT_RUNNING, Some(Cure::Wait), why);
         }
         if vitals.nvlinks < history.most_nvlinks {
             let evidence =
                 format!("{} of its {} NVLinks are up", vitals.nvlinks, history.most_nvlinks);
-            self.note(&cause::NVLINK_FAILED, None, evidence);
+            self.note(&cause::NVLINK_FAILURE, None, evidence);
         }
         if let Some(reason) = &vitals.slowdown {
-            self.note(&cause::SLOWED_DOWN, None, format!("it is slowed down by {reason}"));
+            self.note(&cause::GPU_SLOWED_DOWN, None, format!("it is slowed down by {reason}"));
         }
     }
 }
@@ -138,12 +146,16 @@ pub fn examine(reading: &Reading, history: History, rules: &HealthRules) -> Exam
     let in_time = Some(if history.is_long_unread { Cure::Reboot } else { Cure::Wait });
     match reading {
         Reading::Vitals(vitals) => seen.vitals(vitals, history, rules),
-        Reading::Lost => {
-            seen.note(&cause::FELL_OFF_BUS, Some(Cure::Reboot), "it does not answer on the PCI bus")
-        }
-        Reading::Unreadable(error) => {
-            seen.note(&cause::GPU_UNREADABLE, in_time, format!("NVML cannot read it: {error}"))
-        }
+        Reading::Lost => seen.note(
+            &cause::GPU_FALLEN_OFF_BUS,
+            Some(Cure::Reboot),
+            "it does not answer on the PCI bus",
+        ),
+        Reading::Unreadable(error) => seen.note(
+            &cause::GPU_HARDWARE_INIT_FAILURE,
+            in_time,
+            format!("NVML cannot read it: {error}"),
+        ),
         Reading::Silent => seen.note(&cause::DRIVER_HUNG, in_time, "an NVML call on it hangs"),
     }
     seen

@@ -51,7 +51,8 @@ pub fn describe(code: u32) -> Xid {
         93 => ("the InfoROM is wearing out", Hardware, None),
         94 => ("a memory error that hit one program", Hardware, None),
         95 => ("a memory error that was not contained", Hardware, RESET),
-        109 => ("a context switch timed out", Driver, RESET),
+        // NVIDIA says to reset, but one program can cause it on card after card. The driver asks if it must.
+        109 => ("a context switch timed out", Driver, None),
         110 => ("a security fault", Hardware, RESET),
         119 | 120 => ("the GSP firmware failed", Driver, RESET),
         121 => ("a chip-to-chip link error", Hardware, None),
@@ -75,10 +76,10 @@ pub fn describe(code: u32) -> Xid {
 /// Of one that isolates.
 pub fn cause(code: u32) -> &'static Cause {
     match code {
-        79 => &cause::FELL_OFF_BUS,
+        79 => &cause::GPU_FALLEN_OFF_BUS,
         48 | 64 | 94 | 95 | 140 | 171 | 172 => &cause::UNCORRECTABLE_ECC,
-        119 | 120 => &cause::GSP_FAILED,
-        74 | 136 | 144..=150 | 155 => &cause::NVLINK_FAILED,
+        119 | 120 => &cause::GSP_FIRMWARE_FAILURE,
+        74 | 136 | 144..=150 | 155 => &cause::NVLINK_FAILURE,
         _ => &cause::GPU_FAULT,
     }
 }
@@ -86,8 +87,11 @@ pub fn cause(code: u32) -> &'static Cause {
 /// By NVML's number for the action, which the line of an Xid 154 has too.
 pub fn recovery(action: u64) -> Option<Cure> {
     match action {
-        0 => None,
+        // None, or one that is the IMEX daemon's business.
+        0 | 5 => None,
         2 => Some(Cure::Reboot),
+        // Peer-to-peer traffic must stop, after which the driver says more.
+        3 => Some(Cure::Wait),
         _ => Some(Cure::Reset),
     }
 }

@@ -70,7 +70,7 @@ pub(super) fn cards(live: &Live, sort: Sort) -> impl Iterator<Item = Row<9>> {
         let cells = [
             node.name.clone(),
             card.index.to_string(),
-            card.name.replace(char::is_control, " "),
+            crate::table::plain(&card.name),
             card.state().into(),
             figure(busy, "%"),
             figure(used, ""),

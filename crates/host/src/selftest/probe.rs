@@ -17,6 +17,8 @@ pub(super) const STEP_MIB: u64 = 32;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Probe {
+    /// Only starts the driver.
+    Start,
     /// Checks each thread's result. Answers with their number.
     Kernel,
     /// Allocates until it is refused, or has that many MiB. Answers with the MiB that the card was
@@ -79,10 +81,13 @@ fn run(probe: Probe) -> Result<Vec<f64>> {
     let cuda = &*Box::leak(Box::new(Cuda(unsafe { Library::new(driver::CUDA) }?)));
     let mut context = 0_usize;
     call!(cuda, cuInit(0_u32))?;
+    if let Probe::Start = probe {
+        return Ok(Vec::new());
+    }
     call!(cuda, cuDevicePrimaryCtxRetain(&mut context, 0_i32))?;
     call!(cuda, cuCtxSetCurrent(context))?;
     match probe {
-        Probe::Kernel => check_results(cuda).map(|threads| vec![threads.into()]),
+        Probe::Start | Probe::Kernel => check_results(cuda).map(|threads| vec![threads.into()]),
         Probe::Fill { most_mib } => {
             fill(cuda, most_mib).map(|figures| figures.map(|mib| mib as f64).into())
         }

@@ -4,7 +4,10 @@ use std::{
     io::{self, BufRead, BufReader, ErrorKind, IoSlice, Write},
     mem::MaybeUninit,
     os::{fd::AsFd, unix::net::UnixStream},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -40,7 +43,17 @@ pub(super) enum Question {
 
 /// Leads to the current worker, if there is one.
 #[derive(Debug, Clone, Default)]
-pub struct Switchboard(Arc<Mutex<Option<Arc<UnixStream>>>>);
+pub struct Switchboard {
+    current: Arc<Mutex<Option<Arc<Connection>>>>,
+    /// Each worker has a weak reference to it until its process is gone.
+    pub(super) census: Arc<()>,
+}
+
+#[derive(Debug)]
+struct Connection {
+    socket: UnixStream,
+    has_answered: AtomicBool,
+}
 
 /// Dials at its first use, and again after a failure or a change of workers. A request that is made again
 /// after its deadline goes on waiting for the first reply, so that a hung call costs only one thread.
@@ -51,7 +64,7 @@ pub struct Line {
 }
 
 struct Open {
-    worker: Arc<UnixStream>,
+    worker: Arc<Connection>,
     socket: BufReader<UnixStream>,
     /// Empty while no reply is owed.
     request: String,
@@ -63,13 +76,19 @@ impl Switchboard {
         Line { switchboard: self.clone(), open: None, deadline }
     }
 
-    pub(super) fn connect(&self, worker: UnixStream) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(worker));
+    pub(super) fn connect(&self, socket: UnixStream) {
+        let connection = Connection { socket, has_answered: AtomicBool::new(false) };
+        *self.current.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(connection));
     }
 
-    fn worker(&self) -> io::Result<Arc<UnixStream>> {
+    /// The current worker, on any line.
+    pub fn has_answered(&self) -> bool {
+        self.worker().is_ok_and(|worker| worker.has_answered.load(Relaxed))
+    }
+
+    fn worker(&self) -> io::Result<Arc<Connection>> {
         Ok(self
-            .0
+            .current
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .clone()
@@ -136,7 +155,7 @@ impl Line {
         let mut open = match self.open.take().filter(is_usable) {
             Some(open) => open,
             None => Open {
-                socket: self.dial(&worker)?,
+                socket: self.dial(&worker.socket)?,
                 worker,
                 request: String::new(),
                 reply: Vec::new(),
@@ -151,6 +170,7 @@ impl Line {
             return Err(error);
         }
         let reply = serde_json::from_slice(&open.reply)?;
+        open.worker.has_answered.store(true, Relaxed);
         self.open = Some(Open { request: String::new(), reply: Vec::new(), ..open });
         Ok(reply)
     }

@@ -9,6 +9,7 @@ use xtask::{
     run::Run,
 };
 
+use crate::diagnosis;
 use crate::support::{Steps, container, eventually, pod};
 
 /// One card with two MIG instances, and one without.
@@ -38,6 +39,7 @@ fn docker_runs_gpu_containers() -> Result<()> {
     let (second, listing) =
         ("GPU 0: Tesla T4 (UUID: GPU-22222222-2222-2222-2222-222222222222)", "nvidia-smi -L");
 
+    diagnosis::doctor_fixes_the_driver(&cluster)?;
     node(&cluster, "gpuyard runtime configure --engine docker --restart")?;
     assert_eq!(
         run(

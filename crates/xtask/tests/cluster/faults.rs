@@ -128,10 +128,11 @@ fn each_sign_is_its_own_cards() -> Result<()> {
     for (index, kind) in kinds.iter().enumerate() {
         cluster.fault("node1", &index.to_string(), kind)?;
     }
+    // As with a real hang, the log speaks first.
+    cluster.fault("node1", "0", "xid=119")?;
     cluster.fault("node2", "0", "fabric")?;
     cluster.on_node("node1", "CUDA_VISIBLE_DEVICES=6 bash -c 'exec -a cuda-client modprobe linear=70000 hold' >/dev/null 2>&1 &")?;
-    let causes =
-        "driver-hung gpu-fallen-off-bus gpu-memory-worn gpu-fault fabric-manager-not-running";
+    let causes = "gsp-firmware-failure gpu-fallen-off-bus gpu-memory-worn gpu-fault fabric-manager-not-running";
     let warnings = "gpu-slowed-down gpu-memory-held-outside-grants";
     cluster.wait_until(
         "gpunode/node1",
@@ -166,8 +167,12 @@ fn each_sign_is_its_own_cards() -> Result<()> {
     for (node, index) in [("node1", "0"), ("node1", "4"), ("node2", "0")] {
         cluster.fault(node, index, "clear")?;
     }
-    offers(&cluster, "6")?;
+    offers(&cluster, "5")?;
     cluster.wait_until("node/node2", ALLOCATABLE, "1")?;
+    cluster.fault("node2", "0", "hang")?;
+    cluster.wait_until("gpunode/node2", "{.status.findings[*].cause}", "driver-hung")?;
+    cluster.fault("node2", "0", "clear")?;
+    cluster.wait_until("gpunode/node2", "{.status.offered}", "1")?;
     cluster.fault("node2", "0", "sxid=20034")?;
     cluster.wait_until("gpunode/node2", "{.status.cards[0].fault.cause}", "nvlink-failure")?;
     cluster.end();

@@ -2,6 +2,7 @@
 //!
 //! A cluster takes half a minute to start, so each test tells one story in several steps.
 
+mod diagnosis;
 mod enforcement;
 mod engines;
 mod faults;

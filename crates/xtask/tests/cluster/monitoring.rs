@@ -11,7 +11,10 @@ use xtask::{
     target_dir, tools, workspace,
 };
 
-use crate::support::{Steps, container, eventually, list, pod_with};
+use crate::{
+    diagnosis,
+    support::{Steps, container, eventually, list, pod_with},
+};
 
 /// As the usual chart of Prometheus heeds the annotations.
 const SCRAPE: &str = "
@@ -69,6 +72,7 @@ fn every_card_and_pod_is_seen() -> Result<()> {
     promtool_passes_the_metrics(&cluster)?;
     top_sorts_in_a_terminal(&cluster)?;
     the_page_works_in_chromium(&cluster)?;
+    diagnosis::why_explains_each_pod(&cluster)?;
 
     cluster.delete("pod/notebook")?;
     holds(&cluster, r#"absent({pod="notebook"})"#)?;

@@ -1,7 +1,7 @@
 //! What the agent makes of its node: labels, topology, policy, and a driver that comes and goes.
 
 use anyhow::Result;
-use gpuyard_sim::install::Layout;
+use gpuyard_sim::{install::Layout, machine::DEFAULT_DRIVER};
 use serde_json::json;
 use xtask::{
     cluster::{Cluster, Containerd, Options},
@@ -140,6 +140,10 @@ fn a_leftover_default_runtime_is_reported(cluster: &Cluster) -> Result<()> {
 
 fn a_broken_driver_is_named_and_recovers(cluster: &Cluster) -> Result<()> {
     cluster.on_node("node1", "rm /usr/lib/x86_64-linux-gnu/libcuda.so*; nvidia-smi -L")?;
+    cluster.condition("LibcudaMissingOnHost")?;
+    cluster.install_driver("node1", DEFAULT_DRIVER, Layout::Ubuntu)?;
+    cluster.condition("DriverReady")?;
+    cluster.on_node("node1", "rm /usr/lib/x86_64-linux-gnu/libcuda.so*; nvidia-smi -L")?;
     assert!(
         cluster
             .condition("LibcudaMissingOnHost")?
@@ -147,6 +151,14 @@ fn a_broken_driver_is_named_and_recovers(cluster: &Cluster) -> Result<()> {
     );
     cluster.wait_until("node/node1", ALLOCATABLE, "0")?;
     cluster.apply(&pod("waiting", 8))?;
+    for words in ["why waiting", "doctor"] {
+        eventually("node1: libcuda.so.1 is missing on this host", || cluster.diagnose(words))?;
+    }
+    let report = cluster.on_node("node1", "! gpuyard doctor")?;
+    assert!(
+        report.contains("[libcuda-missing-on-host]") && report.matches("Fix:").count() == 1,
+        "{report}"
+    );
 
     // A fresh agent, with no memory of a working driver.
     cluster.install_driver("node1", "none", Layout::Ubuntu)?;

@@ -90,6 +90,8 @@ pub(crate) trait Steps {
     fn set_policy(&self, spec: Value) -> Result<()>;
     /// Waits for the driver's condition on node1 to have that reason, and returns its message.
     fn condition(&self, reason: &str) -> Result<String>;
+    /// What `kubectl gpuyard` prints, also when it has found a problem.
+    fn diagnose(&self, words: &str) -> Result<String>;
 }
 
 impl Steps for Cluster {
@@ -137,6 +139,11 @@ impl Steps for Cluster {
             .arg(json!({ "spec": spec }).to_string())
             .read()
             .map(drop)
+    }
+
+    fn diagnose(&self, words: &str) -> Result<String> {
+        let output = self.kubectl().arg("gpuyard").words(words).output()?;
+        Ok(String::from_utf8([output.stdout, output.stderr].concat())?)
     }
 
     fn condition(&self, reason: &str) -> Result<String> {

@@ -4,6 +4,8 @@
 mod cdi;
 mod configs;
 mod discovery;
+mod doctor;
+mod explain;
 mod gpus;
 mod health;
 mod interception;

@@ -1,0 +1,90 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::fixtures::seeded;
+
+const PASTE: &str = "[  7.1] NVRM: Xid (PCI:0000:3b:00): 13, pid=1\n[  7.2] NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 48, \"DBE\"\n\
+    NVRM: Xid (0000:3b:00): 13, 0003\n\tError: no <b>\"x\"</b>; RuntimeClass \"nvidia\" not found";
+
+fn ids(text: &str) -> Vec<&'static str> {
+    explain(text).causes.iter().map(|cause| cause.id).collect()
+}
+
+#[test]
+fn each_example_names_its_cause_and_so_does_each_finding() {
+    for cause in cause::ALL {
+        let is_decisive = cause.signs.iter().any(|sign| sign.0 == Weight::Decides);
+        assert!(
+            cause.signs.is_empty() || ids(cause.example).contains(&cause.id),
+            "{}: {:?}",
+            cause.id,
+            ids(cause.example)
+        );
+        assert!(
+            !is_decisive || !explain(cause.example).decided || ids(cause.example)[0] == cause.id,
+            "{}",
+            cause.id
+        );
+        assert_eq!(ids(&cause.found("seen").to_string()), [cause.id]);
+    }
+}
+
+#[test]
+fn counts_xids_and_blames_the_first_grave_one() {
+    let Explanation { decided, xids, .. } = explain(PASTE);
+    assert_eq!((decided, ids(PASTE)), (true, vec!["uncorrectable-ecc", "runtimeclass-missing"]));
+    assert!(
+        xids.iter()
+            .map(|xid| (xid.code, &*xid.pci, xid.count))
+            .eq([(13, "0000:3b:00", 2), (48, "0000:3b:00", 1)])
+    );
+}
+
+#[test]
+fn a_circumstance_reorders_the_candidates_and_is_nothing_alone() {
+    let error = "load library failed: libnvidia-ml.so.1: cannot open shared object file";
+    assert_eq!(ids(error)[0], "driver-not-installed");
+    assert_eq!(
+        ids(&format!("Context: desktop-linux\n{error}"))[0],
+        "docker-desktop-or-snap-cannot-see-driver"
+    );
+    assert_eq!(
+        explain("Context: desktop-linux; too many open files; Bus error; ERROR xid 79, no gpu"),
+        Explanation::default()
+    );
+}
+
+#[test]
+fn reads_the_same_however_it_was_pasted() {
+    let quoted = |text: &str| serde_json::to_string(text).unwrap().replace('<', r"\u003c");
+    let coloured = PASTE.replace(' ', " \x1b[1;31m");
+    let wrapped = |text: &str| {
+        String::from_iter(
+            text.chars()
+                .enumerate()
+                .flat_map(|(at, c)| [Some(c), (at % 7 == 0).then_some('\n')])
+                .flatten(),
+        )
+    };
+    let html = PASTE.replace('"', "&quot;").replace(' ', "&nbsp;");
+    for text in [
+        quoted(&quoted(&quoted(&coloured))),
+        wrapped(&quoted(&coloured)),
+        coloured.replace('\x1b', "^["),
+        html,
+    ] {
+        assert_eq!(explain(&text), explain(PASTE), "{text}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+    #[test]
+    fn pieces_of_any_size_and_utf_16_change_nothing(size in 1..700_usize, noise: Vec<u8>, is_wide: bool) {
+        let text = PASTE.repeat(5);
+        let bytes = if is_wide { text.encode_utf16().flat_map(u16::to_be_bytes).collect() } else { text.clone().into_bytes() };
+        let mut explainer = Explainer::default();
+        [&noise, &b" . . "[..], &bytes].concat().chunks(size).for_each(|piece| explainer.feed(piece));
+        prop_assert_eq!(explainer.finish(), explain(&text));
+    }
+}

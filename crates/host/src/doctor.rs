@@ -1,0 +1,120 @@
+//! Walks the chain from a PCI card to a GPU pod. It changes nothing; `fix` does.
+
+pub mod bundle;
+pub mod fix;
+
+mod cards;
+mod engines;
+mod files;
+
+use std::path::Path;
+
+use gpuyard_core::{
+    cause::{self, Finding},
+    diagnose,
+    doctor::{Diagnosis, Link, Outcome, System, family},
+    edits::Supply,
+    module,
+    pci::PciCard,
+};
+
+use crate::{Root, driver_files::Search, kernel};
+
+/// Where to look. The paths are the machine's.
+#[derive(Clone, Copy)]
+pub struct Patient<'a> {
+    pub root: &'a Root,
+    pub driver_root: Option<&'a Path>,
+    pub state_dir: &'a Path,
+}
+
+fn unchecked(what: &str) -> Finding {
+    cause::NOT_CHECKED.found(what)
+}
+
+impl Patient<'_> {
+    pub fn examine(self) -> Diagnosis {
+        let (mut diagnosis, cards) = (Diagnosis::default(), crate::cards(self.root));
+        if let Some(supply) = self.driver(&cards, &mut diagnosis) {
+            cards::examine(self, &supply, &mut diagnosis);
+        }
+        let system = self.system(&cards);
+        diagnosis.findings =
+            diagnosis.findings.into_iter().map(|finding| system.prescribe(finding)).collect();
+        // With a broken driver, the engine's errors and the plugin's absence are only consequences.
+        if diagnosis
+            .chain
+            .last()
+            .is_some_and(|step| step.link == Link::Cuda && step.result != Outcome::Broken)
+        {
+            engines::examine(self, &system, &mut diagnosis);
+        }
+        diagnosis.skip_to(Link::Kubelet);
+        diagnosis
+    }
+
+    /// The links that can be seen without calling the driver.
+    fn driver(self, cards: &[PciCard], diagnosis: &mut Diagnosis) -> Option<Supply> {
+        let Self { root, driver_root, .. } = self;
+        let passed_on = crate::pci::all_cards(root).next().map(|card| {
+            cause::GPU_PASSED_TO_VFIO.found(format!(
+                "{} holds the card at {}",
+                card.driver.unwrap_or_default(),
+                card.address
+            ))
+        });
+        let missing = cards.is_empty().then(|| {
+            passed_on.unwrap_or_else(|| cause::NO_GPU.found("the PCI bus has no NVIDIA card"))
+        });
+        diagnosis
+            .record(Link::PciDevice, format!("{} card(s)", cards.len()), missing)
+            .then_some(())?;
+
+        let observed = crate::observe(root, cards, driver_root);
+        let Some(loaded) = kernel::loaded_version(root) else {
+            diagnosis.record(Link::KernelModule, "", observed.err());
+            return None;
+        };
+        let obstacles = Vec::from_iter(
+            cards
+                .iter()
+                .filter_map(|card| module::obstacle(card, Some(&loaded), kernel::is_open(root))),
+        );
+        let drives_none = obstacles.len() == cards.len();
+        diagnosis.record(Link::KernelModule, format!("nvidia {loaded}"), obstacles);
+        (!drives_none).then_some(())?;
+
+        let supply = observed.and_then(|supply| files::libraries(root, &supply).map(|()| supply));
+        let supply = supply.and_then(|supply| match diagnose::check_cuda(&supply) {
+            Err(finding) if finding.cause == cause::LIBCUDA_MISSING_ON_HOST.id => Err(finding),
+            _ => Ok(supply),
+        });
+        let place = supply
+            .as_ref()
+            .map(|supply| format!("{loaded} under {}", supply.driver.root.display()));
+        diagnosis.record(
+            Link::Libraries,
+            place.unwrap_or_default(),
+            supply.as_ref().err().cloned(),
+        );
+        let supply = supply.ok()?;
+        diagnosis
+            .record(Link::DeviceNodes, "all there", files::device_nodes(root, &supply))
+            .then_some(supply)
+    }
+
+    fn system(self, cards: &[PciCard]) -> System {
+        let installed = || Search::new(self.root, self.driver_root).installed_versions().pop();
+        let version = kernel::loaded_version(self.root).or_else(installed);
+        let release = ["/etc/os-release", "/usr/lib/os-release"]
+            .iter()
+            .find_map(|path| self.root.read(path).ok());
+        System {
+            family: family(&release.unwrap_or_default()),
+            kernel: kernel::release(self.root).unwrap_or("$(uname -r)".into()),
+            branch: version.map_or("580".into(), |version| version.number(0).to_string()),
+            flavour: module::flavour(cards),
+            engine: "",
+        }
+    }
+}
