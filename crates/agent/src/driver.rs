@@ -3,16 +3,17 @@
 use std::{
     sync::{Arc, Mutex, PoisonError},
     thread::{self, Thread},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use gpuyard_core::{
     cause::{self, Finding},
     diagnose,
-    driver::STAGED_LIBRARIES,
+    driver::{CUDA, NVML, STAGED_LIBRARIES},
     edits::Supply,
     gpu::Inventory,
     pci::PciCard,
+    policy::NodePolicy,
 };
 use gpuyard_host::{
     cdi, device_nodes, engine, kernel,
@@ -28,6 +29,8 @@ use crate::{
 
 /// Files are polled, since inotify sees nothing of `/proc` and its limits are often used up.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// While the driver works and [`stamps`] holds still, since a whole look takes hundreds of calls.
+const SCAN_EVERY: Duration = Duration::from_secs(30);
 const ASK_EVERY: Duration = Duration::from_secs(30);
 
 /// NVML's last answer, and the machine that it was given on.
@@ -74,8 +77,20 @@ pub(crate) async fn watchdog(shared: &Shared, mut rounds: watch::Receiver<()>) {
 /// `examiner` is woken whenever there is a new worker or a new card to examine.
 pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<()>) -> ! {
     let boot_id = kernel::boot_id(&node.config.root);
+    let mut last = None::<(Instant, _)>;
     loop {
-        if let Ok(mut answer) = node.hold.0.try_lock() {
+        let stamps = stamps(node);
+        let is_still = last.as_ref().is_some_and(|(at, before)| {
+            stamps.is_some() && stamps == *before && at.elapsed() < SCAN_EVERY
+        });
+        if let Ok(mut answer) = node.hold.0.try_lock()
+            && !(is_still
+                && answer
+                    .as_mut()
+                    .and_then(|answer| answer.worker.as_mut())
+                    .is_some_and(Worker::is_alive))
+        {
+            last = Some((Instant::now(), stamps));
             let view =
                 |state: &State| (state.supply.clone(), state.cards.clone(), state.gpus().to_vec());
             let before = (answer.is_some(), node.shared.read(view));
@@ -87,6 +102,24 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
         rounds.send_replace(());
         thread::sleep(LOOK_EVERY);
     }
+}
+
+/// What changes when a working driver stops working, or its surroundings change. Nothing for a broken one.
+fn stamps(
+    Node { config, shared, .. }: &Node,
+) -> Option<(Vec<Option<SystemTime>>, String, NodePolicy)> {
+    let (mut paths, policy) = shared.read(|state| {
+        let driver = &state.supply.as_ref()?.as_ref().ok()?.driver;
+        let folders =
+            [NVML, CUDA].map(|name| Some(driver.library(name)?.path.parent()?.to_owned()));
+        Some((Vec::from_iter(folders.into_iter().flatten()), state.ledger.policy.clone()))
+    })?;
+    paths.extend(["/dev", "/etc/containerd/config.toml", "/etc/cdi", "/run/cdi"].map(Into::into));
+    paths.push(config.state_dir.join("driver").join(STAGED_LIBRARIES));
+    let changed = paths
+        .iter()
+        .map(|path| config.root.unresolved(path).metadata().and_then(|file| file.modified()).ok());
+    Some((changed.collect(), config.root.read("/proc/devices").ok()?, policy))
 }
 
 fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {

@@ -21,14 +21,14 @@ use crate::{
     shares,
 };
 
-const TICKS_A_CHECK: u64 = 5;
+const TICKS_A_CHECK: u64 = 25;
 /// Within the limiter's patience, so that a card that hangs does not let the others' shares go.
 const DEADLINE: Duration = Duration::from_millis(500);
 /// In checks: a context that turns out too large is over the limit until it has been undone.
-const OVERRUN_AFTER: u32 = 3;
+const OVERRUN_AFTER: u32 = 2;
 /// A disruption budget may refuse the eviction.
-const EVICT_EVERY: u32 = 15;
-const REPORT_EVERY: u32 = 900;
+const EVICT_EVERY: u32 = 2;
+const REPORT_EVERY: u32 = 180;
 
 /// One container on one card.
 struct Share {

@@ -50,9 +50,9 @@ impl State {
 
     /// The pods that are granted the card, or a share of it.
     pub(crate) fn holders(&self, card: &str) -> Vec<PodName> {
-        let grants = self.ledger.grants.iter().filter(|grant| grant.card == card);
+        let grants = Vec::from_iter(self.ledger.grants.iter().filter(|grant| grant.card == card));
         self.tenants()
-            .filter(|tenant| grants.clone().any(|grant| tenant.holds(grant)))
+            .filter(|tenant| grants.iter().any(|grant| tenant.holds(grant)))
             .map(pod_name)
             .collect()
     }

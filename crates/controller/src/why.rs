@@ -82,14 +82,24 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
             .iter()
             .filter_map(|container| container.resources.as_ref()?.limits.as_ref())
             .flatten();
-        let finding = match limits
-            .map(|(name, _)| name)
-            .find(|name| name.contains("gpu") || name.starts_with("nvidia.com/"))
-        {
-            Some(name) => cause::GPU_NOT_REQUESTED.found(format!(
-                "its limit {name} is none that gpuyard grants; a share needs gpuyard's controller"
+        let is_ours = |name: &&String| {
+            ["nvidia.com/", "aliyun.com/gpu", "volcano.sh/gpu"]
+                .iter()
+                .any(|start| name.starts_with(start))
+        };
+        let finding = match limits.map(|(name, _)| name).find(is_ours) {
+            _ if spec.resource_claims.is_some() => {
+                return Ok((standing, placed(client, pod, &spec, None).await));
+            }
+            Some(name) if name.starts_with("nvidia.com/mig") => {
+                return Ok((standing, placed(client, pod, &spec, None).await));
+            }
+            Some(name) => cause::SHARING_UNAVAILABLE.found(format!(
+                "gpuyard's webhook has not seen its limit {name}; is the controller on?"
             )),
-            None => cause::GPU_NOT_REQUESTED.found("no container of it has a GPU in its limits"),
+            None => {
+                cause::GPU_NOT_REQUESTED.found("no container of it has an NVIDIA GPU in its limits")
+            }
         };
         return Ok((standing, settled(vec![finding])));
     }
@@ -114,6 +124,11 @@ async fn unplaced(
     let nodes = HashMap::<_, _>::from_iter(
         nodes.context("cannot list the nodes")?.into_iter().map(|node| (node.name_any(), node)),
     );
+    if let Some(name) = nodes.keys().min().filter(|_| gpu_nodes.is_empty()) {
+        return Ok(settled(vec![cause::DEVICE_PLUGIN_NOT_RUNNING.found(format!(
+            "{name} is labelled as having a GPU, but no gpuyard agent has reported on it"
+        ))]));
+    }
     let card = |card: &overview::Card| {
         let free =
             card.sellable_mib.saturating_sub(card.granted_mib + card.foreign_mib.unwrap_or(0));
@@ -154,7 +169,6 @@ async fn placed(
     let concerns_it = |finding: &&Finding| {
         finding.severity == Severity::Error
             && (!finding.evidence.contains("(GPU-")
-                || cards.is_empty()
                 || cards.iter().any(|card| finding.evidence.contains(&card.uuid)))
     };
     let mut findings =
@@ -211,14 +225,8 @@ async fn placed(
         .causes
         .iter()
         .any(|suspect| suspect.id == cause::CUDA_COMPAT_SHADOWS_HOST_DRIVER.id);
-    findings.extend(compat.filter(|_| suspects_compat || explanation.causes.is_empty()).map(
-        |path| {
-            cause::CUDA_COMPAT_SHADOWS_HOST_DRIVER.found(format!("its LD_LIBRARY_PATH is {path}"))
-        },
-    ));
-    if findings.is_empty() {
-        explanation
-    } else {
-        Explanation { decided: suspects_compat, ..settled(findings) }
-    }
+    findings.extend(compat.filter(|_| suspects_compat).map(|path| {
+        cause::CUDA_COMPAT_SHADOWS_HOST_DRIVER.found(format!("its LD_LIBRARY_PATH is {path}"))
+    }));
+    if findings.is_empty() { explanation } else { settled(findings) }
 }

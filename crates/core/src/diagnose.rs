@@ -9,6 +9,7 @@ use crate::{
     edits::Supply,
     gpu::{Gpu, Inventory},
     ledger::Offer,
+    module,
     policy::NodePolicy,
     version::Version,
 };
@@ -72,6 +73,9 @@ pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy)
     // An unreadable card has no address to match.
     let unlisted = (supply.cards.iter().filter(|_| inventory.unreadable.is_empty()))
         .filter(|card| card.driver.as_ref().is_none_or(|driver| driver == "nvidia"))
+        .filter(|card| {
+            module::last_branch(card).is_none_or(|last| last >= supply.driver.version.number(0))
+        })
         .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci != card.address))
         .map(|card| {
             cause::GPU_HARDWARE_INIT_FAILURE.found(format!(

@@ -24,6 +24,8 @@ use crate::{
 const MAX_CAUSES: usize = 5;
 /// In squashed bytes: what `…` may stand for, and how much of an Xid's line is read.
 const GAP: usize = 200;
+/// What `~` may stand for.
+const SHORT_GAP: usize = 60;
 const MAX_XIDS: usize = 4096;
 
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -72,7 +74,8 @@ struct Signs {
 struct Part {
     /// Its place among all parts. The one before it in its sign has the place before.
     step: usize,
-    is_first: bool,
+    /// How far it may be from the one before. Absent for a sign's first.
+    gap: Option<usize>,
     /// For a sign's last part, with the cause's place in the catalogue.
     proves: Option<(usize, Weight)>,
 }
@@ -83,17 +86,19 @@ static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
         // gpuyard's own messages have the id in brackets.
         let own = format!("[{}]", cause.id);
         for (weight, sign) in cause.signs.iter().copied().chain([(Weight::Decides, &*own)]) {
-            let count = sign.split('…').count();
-            for (number, text) in sign.split('…').enumerate() {
+            let mut gap = None;
+            for text in sign.split_inclusive(['…', '~']) {
+                let next_gap =
+                    text.ends_with('…').then_some(GAP).or(text.ends_with('~').then_some(SHORT_GAP));
                 for digit in if text.contains('#') { 1..=9 } else { 0..=0 } {
                     patterns.push(squash::whole(&text.replace('#', &digit.to_string())));
                     parts.push(Part {
                         step,
-                        is_first: number == 0,
-                        proves: (number + 1 == count).then_some((at, weight)),
+                        gap,
+                        proves: next_gap.is_none().then_some((at, weight)),
                     });
                 }
-                step += 1;
+                (step, gap) = (step + 1, next_gap);
             }
         }
     }
@@ -157,11 +162,12 @@ impl Explainer {
             let (start, end) = (self.offset + found.start(), self.offset + found.end());
             match SIGNS.parts.get(found.pattern().as_usize()) {
                 _ if end <= self.searched => {}
-                Some(&Part { step, is_first, proves }) => {
-                    if is_first
-                        || self.ends[step - 1]
-                            .is_some_and(|before| (before..=before + GAP).contains(&start))
-                    {
+                Some(&Part { step, gap, proves }) => {
+                    let follows = |gap| {
+                        self.ends[step - 1]
+                            .is_some_and(|before| (before..=before + gap).contains(&start))
+                    };
+                    if gap.is_none_or(follows) {
                         self.ends[step] = Some(end);
                         self.proven.extend(proves.map(|proof| (step, proof)));
                     }
@@ -224,7 +230,8 @@ impl Explainer {
         if decided.is_empty() && points.is_empty() {
             decided.extend(blamed(false));
         }
-        decided.sort_unstable();
+        // A card's first grave Xid is the cause of whatever is said of it later.
+        decided.sort_unstable_by_key(|at| (blamed(true).all(|first| first != *at), *at));
         decided.dedup();
         let mut candidates = Vec::from_iter(points.keys().copied());
         candidates.sort_by_key(|at| Reverse(points[at] + support.get(at).unwrap_or(&0)));

@@ -208,6 +208,13 @@ impl Health {
         fault.or_else(|| self.isolated.get(card).map(by_admin))
     }
 
+    /// Whether a clean reading would change nothing.
+    pub fn is_clear(&self, card: &str) -> bool {
+        !(self.faults.contains_key(card)
+            || self.hung.contains(card)
+            || self.excused.contains_key(card))
+    }
+
     pub fn suffer(&mut self, card: &str, symptom: Symptom, now: u64) {
         match self.faults.get_mut(card) {
             Some(_) if symptom.cure == Cure::Wait => return,

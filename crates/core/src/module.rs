@@ -82,6 +82,19 @@ pub fn absent(cards: &[PciCard], installed: &[Version], kernel: &Kernel) -> Find
     let Some(card) = cards.first() else {
         return cause::NO_GPU.found("the PCI bus has no NVIDIA card");
     };
+    let has_no_driver =
+        installed.is_empty() && !kernel.has_source && kernel.has_module != Some(true);
+    // Its packages put nouveau out of the way themselves, and until then that is the only driver.
+    if has_no_driver {
+        let holder =
+            card.driver.as_ref().map(|name| format!("; {name} holds it until one is installed"));
+        let evidence = format!(
+            "there is an NVIDIA card at {}, but no NVIDIA driver{}",
+            card.address,
+            holder.unwrap_or_default()
+        );
+        return cause::DRIVER_NOT_INSTALLED.found(evidence);
+    }
     if let Some(finding) = cards.iter().find_map(|card| obstacle(card, installed.first(), None)) {
         return finding;
     }
@@ -94,10 +107,7 @@ pub fn absent(cards: &[PciCard], installed: &[Version], kernel: &Kernel) -> Find
             && cause.id != cause::DRIVER_LIBRARY_MISMATCH.id
     };
     match kernel.has_module {
-        None | Some(false) if installed.is_empty() && !kernel.has_source => {
-            cause::DRIVER_NOT_INSTALLED.found(format!("there is an NVIDIA card at {}, but no driver", card.address))
-        }
-        Some(false) if kernel.has_source && !kernel.has_headers => cause::KERNEL_HEADERS_UNAVAILABLE
+                Some(false) if kernel.has_source && !kernel.has_headers => cause::KERNEL_HEADERS_UNAVAILABLE
             .found(format!("{driver} is installed, but kernel {release} has neither its module nor the headers to build it")),
         Some(false) => cause::KERNEL_UPGRADED_MODULE_MISSING.found(format!("{driver} is installed, but has no module for kernel {release}")),
         _ if let Some(finding) = logged(&kernel.log, is_about_loading) => finding,

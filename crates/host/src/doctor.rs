@@ -10,7 +10,7 @@ mod files;
 use std::path::Path;
 
 use gpuyard_core::{
-    cause::{self, Finding},
+    cause::{self, Finding, Severity},
     diagnose,
     doctor::{Diagnosis, Link, Outcome, System, family},
     edits::Supply,
@@ -81,7 +81,17 @@ impl Patient<'_> {
                 .filter_map(|card| module::obstacle(card, Some(&loaded), kernel::is_open(root))),
         );
         let drives_none = obstacles.len() == cards.len();
-        diagnosis.record(Link::KernelModule, format!("nvidia {loaded}"), obstacles);
+        // An old card for the display is often left aside on purpose.
+        let weigh =
+            |finding: Finding| match drives_none || finding.cause == cause::GPU_FALLEN_OFF_BUS.id {
+                true => finding,
+                false => Finding { severity: Severity::Warning, ..finding },
+            };
+        diagnosis.record(
+            Link::KernelModule,
+            format!("nvidia {loaded}"),
+            obstacles.into_iter().map(weigh),
+        );
         (!drives_none).then_some(())?;
 
         let supply = observed.and_then(|supply| files::libraries(root, &supply).map(|()| supply));

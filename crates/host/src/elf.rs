@@ -35,3 +35,9 @@ pub(crate) fn soname(path: &Path) -> Option<String> {
     // It becomes a file name.
     (name.starts_with("lib") && !name.contains('/')).then(|| name.to_owned())
 }
+
+pub(crate) fn is_32_bit(path: &Path) -> bool {
+    let mut start = [0; 5];
+    File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut start)).is_ok()
+        && start == *b"\x7fELF\x01"
+}

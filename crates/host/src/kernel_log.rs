@@ -10,7 +10,7 @@ use std::{
 
 use gpuyard_core::health::log::Record;
 use rustix::{
-    fs::OFlags,
+    fs::{OFlags, inotify},
     time::{ClockId, clock_gettime},
 };
 
@@ -19,7 +19,7 @@ use crate::Root;
 const PATH: &str = "/dev/kmsg";
 /// The device gives one record a read, and fails a read that is too short for it.
 const MAX_RECORD: usize = 16 << 10;
-/// Machines that are containers have a plain file there, which cannot be waited on.
+/// Machines that are containers have a plain file there, which is polled if inotify is used up.
 const AT_THE_END: Duration = Duration::from_millis(25);
 
 /// By the clock that stamps the lines.
@@ -39,11 +39,11 @@ pub(crate) fn on_nvidia(root: &Root) -> Option<String> {
     let mut text = String::new();
     let keep = |line: &str| {
         let message = Record::parse(line).map_or("", |record| record.message);
-        if text.len() < MAX_BYTES
-            && ["NVRM", "nvidia", "nouveau", "is rejected"]
-                .iter()
-                .any(|word| message.contains(word))
-        {
+        // By its start: the kernel's command line and audit records can name the driver, and a password.
+        let is_meant = ["NVRM", "nvidia", "nouveau", "Loading of "]
+            .iter()
+            .any(|start| message.starts_with(start));
+        if is_meant && text.len() < MAX_BYTES {
             text += message;
         }
     };
@@ -59,6 +59,13 @@ fn read(root: &Root, waits: bool, mut each: impl FnMut(&str)) -> io::Result<()> 
     let flags = if waits { OFlags::empty() } else { OFlags::NONBLOCK };
     let file =
         File::options().read(true).custom_flags(flags.bits() as i32).open(root.local(PATH))?;
+    let growth = (waits && found.is_file()).then(|| {
+        let watch = inotify::init(inotify::CreateFlags::CLOEXEC).ok()?;
+        inotify::add_watch(&watch, root.local(PATH), inotify::WatchFlags::MODIFY)
+            .ok()
+            .map(|_| File::from(watch))
+    });
+    let growth = growth.flatten();
     let (mut log, mut line) = (BufReader::with_capacity(MAX_RECORD, file), Vec::new());
     loop {
         match log.by_ref().take((MAX_RECORD - line.len()) as u64).read_until(b'\n', &mut line) {
@@ -69,6 +76,7 @@ fn read(root: &Root, waits: bool, mut each: impl FnMut(&str)) -> io::Result<()> 
                 each(&String::from_utf8_lossy(&line));
                 line.clear();
             }
+            _ if let Some(mut growth) = growth.as_ref() => _ = growth.read(&mut [0; 1024])?,
             _ if waits => sleep(AT_THE_END),
             _ => return Ok(()),
         }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 const XID_EVENT: u64 = 8;
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetTotalEccErrors(

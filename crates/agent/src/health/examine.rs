@@ -14,7 +14,7 @@ use gpuyard_core::{
 use gpuyard_host::{process, worker::Line};
 
 use super::{foreign::Strangers, now};
-use crate::Node;
+use crate::{Node, state::State};
 
 const EVERY: Duration = Duration::from_secs(5);
 /// A slower answer is collected in a later round.
@@ -61,7 +61,7 @@ pub(super) fn run(node: &Node) -> ! {
             }
             card.record(node, gpu, &reading);
         }
-        if is_complete {
+        if is_complete && !node.shared.read(|state| state.ledger.health.is_examined) {
             node.shared.update(|state| state.ledger.health.is_examined = true);
         }
     }
@@ -133,6 +133,13 @@ impl Watched {
         warnings.extend(foreign.iter().map(|(_, finding)| finding.clone()));
         for warning in &mut warnings {
             warning.evidence = format!("{}: {}", gpu.label(), warning.evidence);
+        }
+        // The usual case, which is not worth a copy of the state.
+        let is_clear = |state: &State| {
+            state.ledger.health.is_clear(&gpu.uuid) && !state.warnings.contains_key(&gpu.uuid)
+        };
+        if symptoms.is_empty() && warnings.is_empty() && node.shared.read(is_clear) {
+            return;
         }
         node.shared.update(|state| {
             match reading {

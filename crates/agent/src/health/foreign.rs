@@ -31,18 +31,16 @@ impl Strangers {
         gpu: &Gpu,
     ) -> Option<(u64, Finding)> {
         let root = &node.config.root;
-        node.shared
-            .read(|state| state.residents.is_some() && state.knows_whole_grants)
-            .then_some(())?;
+        let entitled = node.shared.read(|state| entitled(state, gpu))?;
         let mut strangers = Vec::new();
         for process in line.processes(&gpu.uuid).unwrap_or_default() {
             let membership = self.owners.membership(root, process.pid);
-            node.shared.read(|state| {
-                let pod = state.owner(membership).map(|owner| owner.pod);
-                if !pod.as_ref().is_some_and(|pod| may_use(state, &pod.uid, gpu)) {
-                    strangers.push((process, pod));
-                }
-            });
+            if !membership.pod_uid.as_ref().is_some_and(|uid| entitled.contains(uid)) {
+                strangers.push((
+                    process,
+                    node.shared.read(|state| state.owner(membership)).map(|owner| owner.pod),
+                ));
+            }
         }
         self.owners.age();
         let before = std::mem::replace(
@@ -71,11 +69,12 @@ impl Strangers {
     }
 }
 
-fn may_use(state: &State, pod_uid: &str, gpu: &Gpu) -> bool {
+/// The UIDs of the pods that may use the card, once that is known.
+fn entitled(state: &State, gpu: &Gpu) -> Option<Vec<String>> {
+    let residents = state.residents.as_ref().filter(|_| state.knows_whole_grants)?;
     // The kubelet never lists an init container's cards.
-    let may_be_unlisted = |is_pending: bool, whole: u32| is_pending && whole > 0;
-    let mut residents =
-        state.residents.iter().flatten().filter(|resident| resident.tenant.uid == pod_uid);
-    residents.any(|resident| may_be_unlisted(resident.is_pending, resident.tenant.demand.whole))
-        || state.holders(&gpu.uuid).iter().any(|holder| holder.uid == pod_uid)
+    let unlisted =
+        residents.iter().filter(|resident| resident.is_pending && resident.tenant.demand.whole > 0);
+    let holders = state.holders(&gpu.uuid).into_iter().map(|pod| pod.uid);
+    Some(holders.chain(unlisted.map(|resident| resident.tenant.uid.clone())).collect())
 }

@@ -14,9 +14,11 @@ use crate::{Node, owners::Owners};
 
 /// Within the few seconds of samples that the driver keeps.
 const EVERY: Duration = Duration::from_secs(5);
+/// While no card does any work.
+const AT_REST: Duration = Duration::from_secs(10);
 /// A slower answer is collected in a later round.
 const WAIT: Duration = Duration::from_millis(500);
-/// Ten minutes, at every second reading.
+/// Ten minutes, at one point for each [`AT_REST`].
 const HISTORY: usize = 60;
 
 pub(crate) fn sample(node: &Node) -> ! {
@@ -26,7 +28,6 @@ pub(crate) fn sample(node: &Node) -> ! {
         let is_known = |uuid: &String| gpus.iter().any(|gpu| gpu.uuid == *uuid);
         lines.retain(|uuid, _| is_known(uuid));
         node.meters.lock().retain(|uuid, _| is_known(uuid));
-        is_kept = !is_kept;
         for gpu in &gpus {
             let line = lines.entry(gpu.uuid.clone()).or_insert_with(|| node.switchboard.line(WAIT));
             read(node, line, &mut owners, gpu, is_kept);
@@ -34,7 +35,14 @@ pub(crate) fn sample(node: &Node) -> ! {
         owners.age();
         // The first readings should not wait for a whole round.
         let is_starting = node.shared.read(|state| !state.is_examined());
-        sleep(if is_starting { WAIT } else { EVERY.saturating_sub(start.elapsed()).max(WAIT) });
+        let is_resting = node
+            .meters
+            .lock()
+            .values()
+            .all(|meter| meter.read_at.is_some() && meter.readings.busy_percent == Some(0.0));
+        is_kept = is_resting || !is_kept;
+        let period = if is_resting { AT_REST } else { EVERY };
+        sleep(if is_starting { WAIT } else { period.saturating_sub(start.elapsed()).max(WAIT) });
     }
 }
 

@@ -14,7 +14,7 @@ use gpuyard_core::{
 use super::{Meter, Process};
 use crate::{Node, owners::Owner, state::State};
 
-const STALE_AFTER: Duration = Duration::from_secs(15);
+const STALE_AFTER: Duration = Duration::from_secs(20);
 /// A dashboard that knows nothing of the mark must not show old figures for ever.
 const DROPPED_AFTER: Duration = Duration::from_secs(120);
 const XID_PASSES_AFTER: Duration = Duration::from_secs(600);

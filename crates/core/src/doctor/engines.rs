@@ -24,13 +24,16 @@ pub struct Surroundings {
     /// gpuyard's agent needs no runtime.
     pub has_agent: bool,
     pub runs_pods: bool,
+    /// A plugin that serves has got its GPUs somehow: by a RuntimeClass, or CDI.
+    pub has_plugin: bool,
 }
 
 impl Engine {
     pub fn judge(&self, around: Surroundings) -> Option<Finding> {
         let Self { name, config, .. } = self;
         let is_docker = *name == "docker";
-        let is_needed = !around.has_agent && (is_docker || around.runs_pods);
+        let is_needed =
+            !around.has_agent && (is_docker || (around.runs_pods && !around.has_plugin));
         let warning = |finding| Finding { severity: Severity::Warning, ..finding };
         Some(match &self.runtime {
             Some((program, false)) if self.is_default => Finding {
@@ -52,7 +55,7 @@ impl Engine {
                 cause::RUNTIME_NOT_DEFAULT
                     .found(format!("{config} has the runtime nvidia, but not as the default")),
             ),
-            None if around.has_cdi_spec && is_docker => return None,
+            None if around.has_cdi_spec => return None,
             None if around.has_toolkit => {
                 cause::RUNTIME_NOT_REGISTERED.found(format!("{config} has no runtime nvidia"))
             }

@@ -1,6 +1,11 @@
 //! The last two links: container engines, and the kubelet with its device plugin.
 
-use std::{fs, io::ErrorKind, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    fs,
+    io::ErrorKind,
+    os::unix::{fs::MetadataExt, net::UnixStream},
+    path::Path,
+};
 
 use gpuyard_core::{
     cause::{self, Finding},
@@ -14,6 +19,7 @@ use super::{Patient, unchecked};
 use crate::{Root, engine, programs};
 
 const PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+const DRA_DRIVER: &str = "/var/lib/kubelet/plugins/gpu.nvidia.com";
 const TOOLKIT_CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
 
 pub(super) fn surroundings(root: &Root) -> Surroundings {
@@ -26,6 +32,7 @@ pub(super) fn surroundings(root: &Root) -> Surroundings {
         has_cdi_spec: !crate::cdi::specs(root).is_empty(),
         has_agent: crate::shim::is_served(root),
         runs_pods: root.exists("/var/lib/kubelet"),
+        has_plugin: plugin(root).is_ok(),
     }
 }
 
@@ -44,11 +51,11 @@ pub(super) fn examine(Patient { root, .. }: Patient, system: &System, diagnosis:
         .extend(settings.into_iter().chain(specs(root)).map(|finding| system.prescribe(finding)));
     findings.extend(unread.iter().map(|why| unchecked(why)));
     let names = Vec::from_iter(engines.iter().map(|engine| engine.name)).join(", ");
-    if !diagnosis.record(
-        Link::Engine,
-        if names.is_empty() { "none is installed" } else { &names },
-        findings,
-    ) {
+    // NVIDIA's plugin dies without its runtime.
+    let stops_plugin = !around.has_plugin
+        && findings.iter().any(|finding| finding.cause == cause::RUNTIME_NOT_DEFAULT.id);
+    let detail = if names.is_empty() { "none is installed" } else { &names };
+    if !diagnosis.record(Link::Engine, detail, findings) || stops_plugin {
         return;
     }
     match plugin(root) {
@@ -89,17 +96,26 @@ fn toolkit_settings(root: &Root) -> Option<Finding> {
 }
 
 fn specs(root: &Root) -> impl Iterator<Item = Finding> {
-    crate::cdi::specs(root).into_iter().filter_map(|(path, _, text)| {
-        if let Some(gone) = cdi::host_paths(&text).find(|path| !root.exists(path)) {
-            let stale = cause::CDI_SPEC_STALE
-                .found(format!("{} names {gone}, which does not exist", path.display()));
-            return Some(Finding { severity: cause::Severity::Error, ..stale });
-        }
-        let is_private = root.local(&path).metadata().is_ok_and(|file| file.mode() & 0o4 == 0);
-        is_private.then(|| {
-            cause::CDI_SPEC_UNREADABLE.found(format!("only its owner can read {}", path.display()))
+    let plugins = root
+        .glob("/run/cdi/k8s.device-plugin.nvidia.com*")
+        .into_iter()
+        .filter_map(|path| Some((root.read(&path).ok()?, path)));
+    crate::cdi::specs(root)
+        .into_iter()
+        .map(|(path, _, text)| (text, path))
+        .chain(plugins)
+        .filter_map(|(text, path)| {
+            if let Some(gone) = cdi::host_paths(&text).find(|path| !root.exists(path)) {
+                let stale = cause::CDI_SPEC_STALE
+                    .found(format!("{} names {gone}, which does not exist", path.display()));
+                return Some(Finding { severity: cause::Severity::Error, ..stale });
+            }
+            let is_private = root.local(&path).metadata().is_ok_and(|file| file.mode() & 0o4 == 0);
+            is_private.then(|| {
+                cause::CDI_SPEC_UNREADABLE
+                    .found(format!("only its owner can read {}", path.display()))
+            })
         })
-    })
 }
 
 fn plugin(root: &Root) -> Result<String, Finding> {
@@ -108,11 +124,19 @@ fn plugin(root: &Root) -> Result<String, Finding> {
     {
         return Err(unchecked("the kubelet's plugins cannot be listed"));
     }
-    let sockets = root.list_where(PLUGINS, |name| name.ends_with(".sock"));
-    let found = sockets
-        .into_iter()
-        .find(|name| ["gpuyard-", "nvidia"].iter().any(|start| name.starts_with(start)));
+    let is_a_gpus = |name: &str| {
+        name.ends_with(".sock")
+            && ["gpuyard-", "nvidia"].iter().any(|start| name.starts_with(start))
+    };
+    // A plugin that was killed leaves its socket behind.
+    let is_live = |name: &String| {
+        UnixStream::connect(root.local(PLUGINS).join(name))
+            .err()
+            .is_none_or(|error| error.kind() != ErrorKind::ConnectionRefused)
+    };
+    let dra = root.exists(DRA_DRIVER).then(|| "of NVIDIA's DRA driver".into());
+    let found = root.list_where(PLUGINS, is_a_gpus).into_iter().find(is_live).or(dra);
     found.ok_or_else(|| {
-        cause::DEVICE_PLUGIN_NOT_RUNNING.found(format!("{PLUGINS} has no socket of a GPU plugin"))
+        cause::DEVICE_PLUGIN_NOT_RUNNING.found(format!("no GPU plugin listens in {PLUGINS}"))
     })
 }

@@ -12,7 +12,7 @@ use gpuyard_core::{
     edits::Supply,
 };
 
-use crate::{Root, kernel};
+use crate::{Root, elf, kernel};
 
 /// gpuyard finds the driver's files by their version, but every other program goes by these names.
 pub(super) fn libraries(root: &Root, supply: &Supply) -> Result<(), Finding> {
@@ -25,11 +25,25 @@ pub(super) fn libraries(root: &Root, supply: &Supply) -> Result<(), Finding> {
     let standard = [format!("/usr/lib/{ARCH}-linux-gnu"), "/usr/lib64".into()].map(PathBuf::from);
     let folders = listed.iter().filter(|folder| folder.is_absolute()).chain(&standard);
     let loaded = &supply.driver.version;
-    for name in [driver::NVML, driver::CUDA] {
+    for (name, missing) in [
+        (driver::NVML, cause::LIBNVIDIA_ML_MISSING_ON_HOST),
+        (driver::CUDA, cause::LIBCUDA_MISSING_ON_HOST),
+    ] {
+        // The loader passes over a 32-bit twin.
+        let is_native = |path: &PathBuf| root.exists(path) && !elf::is_32_bit(&root.local(path));
+        let beside = supply.driver.library(name).map(|file| file.path.with_file_name(name));
         let Some(path) =
-            folders.clone().map(|folder| folder.join(name)).find(|path| root.exists(path))
+            folders.clone().map(|folder| folder.join(name)).chain(beside.clone()).find(is_native)
         else {
-            continue;
+            let Some(link) = beside else { continue };
+            let unlinked = missing.found(format!(
+                "the driver's library is there, but not its link {}",
+                link.display()
+            ));
+            return Err(Finding {
+                fix: format!("run `ldconfig`; if that does not make it, {}", unlinked.fix),
+                ..unlinked
+            });
         };
         let real = root.resolve(&path);
         let seen = format!("{} leads to {}", path.display(), real.display());

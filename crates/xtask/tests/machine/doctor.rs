@@ -122,6 +122,8 @@ const BROKEN: &[(&str, &str, Damage)] = &[
     ("driver-library-mismatch", "t4", |sim| sim.put("/proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15")),
     ("libnvidia-ml-missing-on-host", "t4", |sim| { sim.remove_library("libnvidia-ml"); sim }),
     ("libcuda-missing-on-host", "t4", |sim| { sim.remove_library("libcuda"); sim.remove("dev/nvidia-uvm") }),
+    ("libcuda-missing-on-host", "t4", |sim| sim.remove(&format!("{LIBRARIES}/libcuda.so.1"))),
+    ("driver-not-installed", "t4", |sim| sim.uninstalled().held_by("nouveau")),
     ("cuda-stub-library-loaded", "t4", |sim| sim.put("/opt/cuda/stubs/libcuda.so", "").link(&format!("{LIBRARIES}/libcuda.so.1"), "/opt/cuda/stubs/libcuda.so")),
     ("cuda-compat-shadows-host-driver", "t4", |sim| sim.put("/opt/compat/libcuda.so.535.54.03", "").link("opt/compat/libcuda.so.1", "libcuda.so.535.54.03").put("/etc/ld.so.conf.d/00.conf", "/opt/compat\n")),
     ("device-nodes-missing", "t4*2", |sim| sim.remove("dev/nvidia1")),
@@ -209,6 +211,7 @@ fn a_bundle_has_the_evidence_and_no_secret() {
     let path = folder.path().join("ticket.tar.gz");
     for config in [NVIDIAS_DEFAULT, &NVIDIAS_DEFAULT.replace("}}", "")] {
         sim.put(DOCKER, config)
+            .logging("Kernel command line: nvidia-drm.modeset=1 password=hunter2")
             .suffering("xid=31")
             .findings(&format!(" --bundle {}", path.display()));
         let text = Command::new("tar").arg("-xzOf").arg(&path).read().unwrap();
