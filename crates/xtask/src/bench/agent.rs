@@ -17,7 +17,7 @@ use serde_json::json;
 use super::{driver_start, median, summary};
 use crate::{
     build::Profile,
-    cluster::{Cluster, Containerd, Options},
+    cluster::{Cluster, Containerd, Lease, Options},
     image,
     run::{Run, wait_for},
 };
@@ -34,17 +34,42 @@ pub enum OnNode {
 }
 
 pub(super) fn run() -> Result<()> {
+    // Each on a fresh cluster: the kubelet is busy long after 80 pods have gone.
+    time_starts()?;
+    weigh()
+}
+
+fn start() -> Result<Lease> {
     let options =
         Options { profile: Profile::Dist, ..Options::new(Containerd::V2, &["h100*8", "none"]) };
-    let cluster = Cluster::named("bench")?.start(&options)?;
-    cluster.install_for_shares("--set controller.replicas=1")?;
-    let measure = |node: &str| {
-        let mut command = cluster.xtask_on(node)?;
-        command.arg("bench-agent");
-        anyhow::Ok(command)
-    };
+    Cluster::named("bench")?.start(&options)
+}
+
+fn measure(cluster: &Cluster, node: &str) -> Result<Command> {
+    let mut command = cluster.xtask_on(node)?;
+    command.arg("bench-agent");
+    Ok(command)
+}
+
+fn time_starts() -> Result<()> {
+    let cluster = start()?;
+    cluster.install_chart("--set controller.enabled=false")?;
     println!("\nResident memory, no GPU");
-    measure("node2")?.arg("memory").run()?;
+    measure(&cluster, "node2")?.arg("memory").run()?;
+    // Started by hand from here on, so that the clock can start at exec.
+    cluster
+        .kubectl()
+        .words("--namespace gpuyard delete daemonset gpuyard-agent --cascade=foreground")
+        .read()?;
+    println!("From exec until the kubelet has stored all 8 devices");
+    measure(&cluster, "node1")?.arg("starts").arg(cluster.kubeconfig()).run()?;
+    cluster.end();
+    Ok(())
+}
+
+fn weigh() -> Result<()> {
+    let cluster = start()?;
+    cluster.install_for_shares("--set controller.replicas=1")?;
     let limits = json!({ "gpuyard.io/gpu-milli": 100 });
     let container = json!({ "name": "main", "image": image::WORKLOAD, "command": ["cuda-client", "hold"], "resources": { "limits": limits } });
     let labels = json!({ "app": "share" });
@@ -56,18 +81,8 @@ pub(super) fn run() -> Result<()> {
     cluster.kubectl().words("rollout status --timeout 10m deployment/shares").read()?;
     let agent = cluster.get("--namespace gpuyard pods --selector app.kubernetes.io/component=agent --field-selector spec.nodeName=node1", "{.items[0].status.podIP}")?;
     println!("With 8 GPUs and {SHARES} shares, each holding a context");
-    measure("node1")?.args(["idle", &agent]).run()?;
-    measure("node1")?.arg("memory").run()?;
-    cluster.kubectl().words("delete deployment/shares --cascade=foreground").read()?;
-    cluster.wait_until("gpunode/node1", "{.status.grants}", "[]")?;
-
-    // Started by hand from here on, so that the clock can start at exec.
-    cluster
-        .kubectl()
-        .words("--namespace gpuyard delete daemonset gpuyard-agent --cascade=foreground")
-        .read()?;
-    println!("From exec until the kubelet has stored all 8 devices");
-    measure("node1")?.arg("starts").arg(cluster.kubeconfig()).run()?;
+    measure(&cluster, "node1")?.args(["idle", &agent]).run()?;
+    measure(&cluster, "node1")?.arg("memory").run()?;
     cluster.end();
     Ok(())
 }
