@@ -23,6 +23,8 @@ const IN_COMPANY: Trust = Trust { horizon: 8.0, memory: 0.98, haste: 0.2, credit
 const STARVED: Trust = Trust { haste: 0.5, ..IN_COMPANY };
 /// A credit or a debt that no run of samples explains.
 const BEYOND_NOISE: f64 = 0.6;
+/// A card this busy has a queue. More launches would only lengthen that, and look cheap meanwhile.
+const SATURATED: f64 = 0.97;
 
 const MAX_CREDIT: f64 = 2.0;
 const MAX_IDLE_CREDIT: f64 = 0.05;
@@ -102,7 +104,13 @@ impl Pacer {
         launches != self.started || self.idle_for < RESERVED_FOR
     }
 
-    fn learn(&mut self, Reading { launches, busy }: Reading, span: f64, trust: &Trust) {
+    fn learn(
+        &mut self,
+        Reading { launches, busy }: Reading,
+        span: f64,
+        trust: &Trust,
+        is_saturated: bool,
+    ) {
         let started = launches.min(self.ceiling());
         let new = started.saturating_sub(std::mem::replace(&mut self.started, started));
         let is_idle = new == 0 && launches == started && busy == 0.0;
@@ -114,7 +122,8 @@ impl Pacer {
             self.launches = self.launches * trust.memory + sampled as f64;
         }
         if sampled > 0 {
-            self.cost += (self.time / self.launches - self.cost) * trust.haste;
+            let change = (self.time / self.launches - self.cost) * trust.haste;
+            self.cost += if is_saturated { change.max(0.0) } else { change };
         }
     }
 
@@ -144,12 +153,14 @@ pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
     let active =
         containers.iter().filter(|(pacer, reading)| pacer.is_active(reading.launches)).count();
     let trust = if active > 1 { &IN_COMPANY } else { &ALONE };
+    let busy: f64 = containers.iter().map(|(_, reading)| reading.busy).sum();
+    let is_saturated = active > 1 && busy > SATURATED * span;
     for (pacer, reading) in containers.iter_mut() {
         if span > STALLED || reading.launches < pacer.started {
             **pacer = Pacer::new(pacer.percent, reading.launches);
         }
         let is_starved = active > 1 && reading.busy == 0.0 && pacer.credit > BEYOND_NOISE;
-        pacer.learn(*reading, span, if is_starved { &STARVED } else { trust });
+        pacer.learn(*reading, span, if is_starved { &STARVED } else { trust }, is_saturated);
     }
     let span = span.min(STALLED);
     let (mut reserved, mut loads) = (0.0, Vec::new());
@@ -161,7 +172,9 @@ pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
         }
         let rate = pacer.charge(f64::from(pacer.percent) / 100.0, reading.busy, span, trust);
         if pacer.percent < 100 {
-            pacer.allow(rate * span);
+            pacer.allow(
+                if is_saturated { rate.min(f64::from(pacer.percent) / 100.0) } else { rate } * span,
+            );
         }
         reserved += if is_at_work { rate.max(f64::EPSILON) } else { 0.0 };
     }

@@ -14,7 +14,8 @@ type Load = (u64, usize);
 const BUSY: Load = (1400, 600);
 const SYNCHRONISING: Load = (1400, 1);
 
-/// Each program's percent of the card's time. The agent looks `late` nanoseconds after each sample.
+/// Each program's percent of the card's time, with what it has left in its queue, which it would run
+/// unhindered once its neighbour had gone. The agent looks `late` nanoseconds after each sample.
 fn run(programs: &[(u32, Load)], late: u64) -> Vec<f64> {
     let mut card = Card::default();
     card.seats_used = programs.len();
@@ -49,11 +50,10 @@ fn run(programs: &[(u32, Load)], late: u64) -> Vec<f64> {
             is_waiting[at] = queue.len() < depth;
         }
     }
-    Vec::from_iter(
-        card.seats[..programs.len()]
-            .iter()
-            .map(|seat| seat.done as f64 / (SECONDS * 10_000_000) as f64),
-    )
+    Vec::from_iter(card.seats[..programs.len()].iter().map(|seat| {
+        100.0 * seat.submitted as f64
+            / (SECONDS * 1_000_000_000 + seat.submitted - seat.done) as f64
+    }))
 }
 
 #[test]
