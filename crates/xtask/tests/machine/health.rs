@@ -1,6 +1,6 @@
 //! The health rules, on real kernel logs and on real captures read through the driver worker.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path, thread, time::Duration};
 
 use gpuyard_core::{
     health::{
@@ -112,4 +112,24 @@ fn polling_finds_each_fault() {
         ["clear", kind].iter().for_each(|kind| inject(sim.dir(), "1", kind).unwrap());
         assert_eq!(examine_all(&sim), wanted, "{kind}");
     }
+}
+
+#[test]
+fn nvml_tells_of_an_xid_even_on_a_card_that_has_gone() {
+    let sim = Sim::new("t4*2", Layout::Ubuntu);
+    let (_worker, mut line) = sim.worker();
+    let mut hear = |card: &str, kind: &str| {
+        thread::scope(|scope| {
+            let heard = scope.spawn(|| line.xids().unwrap());
+            // The first call subscribes, and misses what came before.
+            while !heard.is_finished() {
+                inject(sim.dir(), card, kind).unwrap();
+                thread::sleep(Duration::from_millis(100));
+            }
+            heard.join().unwrap()
+        })
+    };
+    assert_eq!(hear("0", "xid=31"), [("0000:1a:00.0".into(), 31)]);
+    let heard = [(); 2].map(|()| hear("1", "xid=79")).concat();
+    assert!(heard.contains(&("0000:21:00.0".into(), 79)), "{heard:?}");
 }

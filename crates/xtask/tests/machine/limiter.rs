@@ -259,3 +259,18 @@ fn a_program_that_is_linked_with_the_driver_is_capped() {
         "gpuyard: refused 2048 MiB of GPU memory: this container holds 2574 MiB of its share of 3072 MiB\n"
     );
 }
+
+#[test]
+fn the_driver_is_asked_to_cap_a_cgroup_from_615_on() {
+    use gpuyard_sim::{install, kernel};
+    let sim = crate::Sim::new("t4", install::Layout::Ubuntu);
+    let is_capped = || {
+        let (_worker, mut line) = sim.worker();
+        let card = line.cards().unwrap().gpus.remove(0).uuid;
+        line.cap_cgroup(&card, "/sys/fs/cgroup/pod", 1 << 30).unwrap()
+    };
+    assert!(!is_capped());
+    install::install(sim.dir(), &crate::BUILT.sim, install::Layout::Ubuntu, "615.71.09").unwrap();
+    kernel::unload(sim.dir()).and_then(|()| kernel::load(sim.dir(), true)).unwrap();
+    assert!(is_capped());
+}
