@@ -30,10 +30,12 @@ runtime:
   # the default runtime of a GPU node that has no NRI, and restart that node's container runtime once.
   configure: false
 
-# The webhook and the scheduler for shares, and remediation. Whole GPUs need none of them.
+# The webhook and the scheduler for shares, driver changes and remediation. Whole GPUs need none of them.
 controller:
   enabled: true
   replicas: 2
+  # Lets it make DaemonSets in its namespace, which policy.driver needs.
+  runsDrivers: true
   # Serves gpushare's extender routes, with no authentication, on node port 32766, and leaves pods with
   # aliyun.com/gpu-mem to the scheduler that calls them.
   gpushareRoutes: false
@@ -79,6 +81,19 @@ runtimeClass:
 
 # The spec of the GpuPolicy.
 policy:
+  # For nodes that have no driver of their own. docs/drivers.md has the other fields.
+  driver:
+    enabled: true
+    version: 595.91.07
+  # none, single or mixed.
+  migStrategy: none
+  # Such as resources: [{replicas: 4}].
+  timeSlicing: {}
+  # Cards that Kubernetes does not get, and cards that are given only whole.
+  excludedCards: []
+  unsharedCards: []
+  # Nodes that differ: each has a name, a nodeSelector, and any of the fields above or extraDevices.
+  pools: []
   # Any of infiniband, gdrcopy and imex.
   extraDevices: []
   sharing:

@@ -27,6 +27,14 @@ spec:
     - jsonPath: .status.findings[?(@.severity!="info")].cause
       name: Problem
       type: string
+    - jsonPath: .status.installation.phase
+      name: Phase
+      priority: 1
+      type: string
+    - jsonPath: .status.pool
+      name: Pool
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -37,6 +45,10 @@ spec:
         properties:
           spec:
             properties:
+              driver:
+                description: The recipe of the driver that the controller wants the node to have.
+                nullable: true
+                type: string
               isolated:
                 additionalProperties:
                   type: string
@@ -79,6 +91,9 @@ spec:
                 default: []
                 items:
                   properties:
+                    excluded:
+                      description: The policy keeps it out, or another plugin serves it. It is never remedied.
+                      type: boolean
                     fault:
                       description: Why one card is not offered.
                       nullable: true
@@ -141,6 +156,13 @@ spec:
                       format: uint32
                       minimum: 0.0
                       type: integer
+                    instancesMiB:
+                      additionalProperties:
+                        format: uint64
+                        minimum: 0.0
+                        type: integer
+                      description: The memory of each MIG instance, by its UUID.
+                      type: object
                     memoryMiB:
                       format: uint64
                       minimum: 0.0
@@ -163,17 +185,29 @@ spec:
                       enum:
                       - Whole
                       - Shared
+                      - TimeSliced
+                      - MIG
                       - null
                       nullable: true
                       type: string
                     pci:
                       type: string
+                    pieces:
+                      additionalProperties:
+                        format: uint32
+                        minimum: 0.0
+                        type: integer
+                      description: Its replicas or MIG instances, counted by resource.
+                      type: object
                     reservedMiB:
                       description: The part of the memory that the driver keeps for itself.
                       format: uint64
                       minimum: 0.0
                       nullable: true
                       type: integer
+                    unshared:
+                      description: It takes no new shares.
+                      type: boolean
                     uuid:
                       type: string
                   required:
@@ -190,6 +224,10 @@ spec:
                 type: string
               driverVersion:
                 description: The driver that last worked.
+                nullable: true
+                type: string
+              farewell:
+                description: "Set once the agent has undone its work for an uninstall: empty, or what went wrong."
                 nullable: true
                 type: string
               findings:
@@ -230,11 +268,25 @@ spec:
                       type: string
                     container:
                       type: string
+                    device:
+                      description: The kubelet's device, unless that is the card itself, as nvidia.com/gpu.
+                      nullable: true
+                      properties:
+                        id:
+                          type: string
+                        resource:
+                          type: string
+                      required:
+                      - id
+                      - resource
+                      type: object
                     kind:
                       description: How much of the card is held.
                       enum:
                       - Whole
                       - Shared
+                      - TimeSliced
+                      - MIG
                       type: string
                     namespace:
                       type: string
@@ -286,12 +338,68 @@ spec:
                   - pod
                   type: object
                 type: array
+              installation:
+                description: How a node stands with its driver.
+                nullable: true
+                properties:
+                  hasOwn:
+                    default: false
+                    description: Whether the machine has a driver that is not gpuyard's, sound or not.
+                    type: boolean
+                  ordered:
+                    description: The last spec.driver that the agent has seen.
+                    nullable: true
+                    type: string
+                  phase:
+                    default: Validating
+                    enum:
+                    - Missing
+                    - Draining
+                    - Installing
+                    - Validating
+                    - Ready
+                    - Failed
+                    type: string
+                  platform:
+                    default:
+                      os: ""
+                      kernel: ""
+                    properties:
+                      kernel:
+                        default: ""
+                        type: string
+                      os:
+                        default: ""
+                        description: "As the images' tags have it: ubuntu24.04, rhel9."
+                        type: string
+                    type: object
+                  running:
+                    description: The recipe of the driver container that is up.
+                    nullable: true
+                    type: string
+                type: object
               offered:
                 default: 0
                 description: How many cards are offered to pods, granted ones included.
                 format: uint32
                 minimum: 0.0
                 type: integer
+              overruns:
+                description: >-
+                  The UIDs of pods that hold more than their shares, where the policy has those
+                  evicted.
+                items:
+                  type: string
+                type: array
+              policyGeneration:
+                description: The generation of the policy that the agent has applied.
+                format: int64
+                nullable: true
+                type: integer
+              pool:
+                description: The policy's pool that the node is in.
+                nullable: true
+                type: string
               sharing:
                 description: Absent while the node cannot apply shares; the findings say why.
                 nullable: true

@@ -21,6 +21,15 @@ spec:
     - jsonPath: .spec.extraDevices
       name: Extra devices
       type: string
+    - jsonPath: .status.nodes
+      name: Nodes ready
+      type: string
+    - jsonPath: .spec.driver.version
+      name: Driver
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="DriversCurrent")].reason
+      name: Rollout
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -31,6 +40,66 @@ spec:
         properties:
           spec:
             properties:
+              driver:
+                default:
+                  enabled: false
+                  version: "595.91.07"
+                  repository: nvcr.io/nvidia/driver
+                  precompiled: false
+                  kernelModuleType: auto
+                  imagePullSecrets: []
+                  env: {}
+                description: >-
+                  The driver for nodes that have none of their own. Any change rolls over them,
+                  node by node.
+                properties:
+                  enabled:
+                    default: false
+                    description: Off, it installs and changes nothing; the drivers that it has installed stay.
+                    type: boolean
+                  env:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: For the driver's container, such as HTTPS_PROXY.
+                    type: object
+                  imagePullSecrets:
+                    default: []
+                    description: Names of Secrets in gpuyard's namespace.
+                    items:
+                      type: string
+                    type: array
+                  kernelModuleType:
+                    default: auto
+                    enum:
+                    - auto
+                    - open
+                    - proprietary
+                    type: string
+                  precompiled:
+                    default: false
+                    description: Takes the image that has modules for the node's very kernel, and builds none.
+                    type: boolean
+                  repository:
+                    default: nvcr.io/nvidia/driver
+                    description: The image without its tag.
+                    pattern: ^[a-zA-Z0-9.-]+(:[0-9]+)?(/[a-z0-9._-]+)*$
+                    type: string
+                  version:
+                    default: "595.91.07"
+                    description: Such as 580.95.05. Precompiled images go by the branch alone.
+                    pattern: ^[0-9]{3,4}(\.[0-9]{1,4}){0,2}$
+                    type: string
+                type: object
+              excludedCards:
+                default: []
+                description: "Cards that Kubernetes does not get: all, or by index, UUID, PCI address or part of the model's name."
+                items:
+                  maximum: 1023.0
+                  minimum: 0.0
+                  pattern: \S
+                  x-kubernetes-int-or-string: true
+                type: array
               extraDevices:
                 default: []
                 description: Devices that GPU pods created from now on get beside their cards.
@@ -98,6 +167,153 @@ spec:
                 nullable: true
                 pattern: ^(100|[1-9][0-9]?)%$
                 x-kubernetes-int-or-string: true
+              migStrategy:
+                default: none
+                description: How the instances of cards in MIG mode are offered.
+                enum:
+                - none
+                - single
+                - mixed
+                type: string
+              pools:
+                default: []
+                description: A node is in the first pool that selects it.
+                items:
+                  description: >-
+                    Each field that a pool has replaces the policy's; its driver does so field by
+                    field.
+                  properties:
+                    driver:
+                      description: What a pool has otherwise than the policy's driver.
+                      nullable: true
+                      properties:
+                        enabled:
+                          nullable: true
+                          type: boolean
+                        env:
+                          additionalProperties:
+                            type: string
+                          nullable: true
+                          type: object
+                        imagePullSecrets:
+                          items:
+                            type: string
+                          nullable: true
+                          type: array
+                        kernelModuleType:
+                          enum:
+                          - auto
+                          - open
+                          - proprietary
+                          - null
+                          nullable: true
+                          type: string
+                        precompiled:
+                          nullable: true
+                          type: boolean
+                        repository:
+                          nullable: true
+                          pattern: ^[a-zA-Z0-9.-]+(:[0-9]+)?(/[a-z0-9._-]+)*$
+                          type: string
+                        version:
+                          nullable: true
+                          pattern: ^[0-9]{3,4}(\.[0-9]{1,4}){0,2}$
+                          type: string
+                      type: object
+                    excludedCards:
+                      items:
+                        maximum: 1023.0
+                        minimum: 0.0
+                        pattern: \S
+                        x-kubernetes-int-or-string: true
+                      nullable: true
+                      type: array
+                    extraDevices:
+                      items:
+                        enum:
+                        - infiniband
+                        - gdrcopy
+                        - imex
+                        type: string
+                      nullable: true
+                      type: array
+                    migStrategy:
+                      enum:
+                      - none
+                      - single
+                      - mixed
+                      - null
+                      nullable: true
+                      type: string
+                    name:
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    nodeSelector:
+                      additionalProperties:
+                        type: string
+                      description: Its nodes have all these labels.
+                      type: object
+                    timeSlicing:
+                      description: Offers a card several times over, with no limit on any of its pods.
+                      nullable: true
+                      properties:
+                        failRequestsGreaterThanOne:
+                          default: false
+                          description: >-
+                            Fails a container that asks for several replicas, which would not get it more
+                            of a card.
+                          type: boolean
+                        renameByDefault:
+                          default: false
+                          description: Adds .shared to the name of the replicas' resource.
+                          type: boolean
+                        resources:
+                          default: []
+                          description: The first that matches a card counts.
+                          items:
+                            properties:
+                              cards:
+                                default: []
+                                description: Named as in excludedCards. Empty means all.
+                                items:
+                                  maximum: 1023.0
+                                  minimum: 0.0
+                                  pattern: \S
+                                  x-kubernetes-int-or-string: true
+                                type: array
+                              name:
+                                default: nvidia.com/gpu
+                                description: The resource that the card, or its MIG instance, would be otherwise.
+                                pattern: ^nvidia\.com/(gpu|mig-[a-z0-9.-]+)$
+                                type: string
+                              replicas:
+                                description: With 1, the cards are left as they are.
+                                format: uint32
+                                maximum: 256.0
+                                minimum: 1.0
+                                type: integer
+                            required:
+                            - replicas
+                            type: object
+                          type: array
+                      type: object
+                    unsharedCards:
+                      items:
+                        maximum: 1023.0
+                        minimum: 0.0
+                        pattern: \S
+                        x-kubernetes-int-or-string: true
+                      nullable: true
+                      type: array
+                  required:
+                  - name
+                  - nodeSelector
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               scheduling:
                 default:
                   strategy: least-fragmentation
@@ -150,10 +366,96 @@ spec:
                     description: Only nodes with all these labels share their cards.
                     type: object
                 type: object
+              timeSlicing:
+                default:
+                  renameByDefault: false
+                  failRequestsGreaterThanOne: false
+                  resources: []
+                description: Offers a card several times over, with no limit on any of its pods.
+                properties:
+                  failRequestsGreaterThanOne:
+                    default: false
+                    description: >-
+                      Fails a container that asks for several replicas, which would not get it more
+                      of a card.
+                    type: boolean
+                  renameByDefault:
+                    default: false
+                    description: Adds .shared to the name of the replicas' resource.
+                    type: boolean
+                  resources:
+                    default: []
+                    description: The first that matches a card counts.
+                    items:
+                      properties:
+                        cards:
+                          default: []
+                          description: Named as in excludedCards. Empty means all.
+                          items:
+                            maximum: 1023.0
+                            minimum: 0.0
+                            pattern: \S
+                            x-kubernetes-int-or-string: true
+                          type: array
+                        name:
+                          default: nvidia.com/gpu
+                          description: The resource that the card, or its MIG instance, would be otherwise.
+                          pattern: ^nvidia\.com/(gpu|mig-[a-z0-9.-]+)$
+                          type: string
+                        replicas:
+                          description: With 1, the cards are left as they are.
+                          format: uint32
+                          maximum: 256.0
+                          minimum: 1.0
+                          type: integer
+                      required:
+                      - replicas
+                      type: object
+                    type: array
+                type: object
+              unsharedCards:
+                default: []
+                description: Cards that take neither shares nor replicas, named likewise.
+                items:
+                  maximum: 1023.0
+                  minimum: 0.0
+                  pattern: \S
+                  x-kubernetes-int-or-string: true
+                type: array
             type: object
           status:
             nullable: true
             properties:
+              conditions:
+                default: []
+                description: NodesReady and DriversCurrent.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      default: ""
+                      type: string
+                    message:
+                      default: ""
+                      type: string
+                    observedGeneration:
+                      default: 0
+                      format: int64
+                      type: integer
+                    reason:
+                      default: ""
+                      type: string
+                    status:
+                      default: ""
+                      type: string
+                    type:
+                      default: ""
+                      type: string
+                  type: object
+                type: array
+              nodes:
+                default: ""
+                description: "The GPU nodes that are ready, of all: 2/3."
+                type: string
               turns:
                 default: []
                 description: The nodes that are being disturbed, within maxUnavailable.

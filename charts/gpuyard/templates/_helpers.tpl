@@ -14,7 +14,24 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "gpuyard.controller.name" -}}
-{{ .Release.Name }}-controller
+{{ include "gpuyard.prefix" . }}-controller
+{{- end }}
+
+{{/* The release's name, unless that could not begin a Service's. */}}
+{{- define "gpuyard.prefix" -}}
+{{ regexMatch "^[a-z][-a-z0-9]{0,51}$" .Release.Name | ternary .Release.Name (printf "gpuyard-%s" (sha256sum .Release.Name | trunc 8)) }}
+{{- end }}
+
+{{- define "gpuyard.unprivileged" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+runAsNonRoot: true
+runAsUser: 65532
+runAsGroup: 65532
+capabilities:
+  drop: [ALL]
+seccompProfile:
+  type: RuntimeDefault
 {{- end }}
 
 {{- define "gpuyard.image" -}}

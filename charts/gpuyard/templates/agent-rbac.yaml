@@ -22,7 +22,7 @@ rules:
     resources: [nodes/status]
     verbs: [patch]
   - apiGroups: [""]
-    resources: [events, pods/eviction]
+    resources: [events]
     verbs: [create]
   - apiGroups: [gpuyard.io]
     resources: [gpunodes]

@@ -1,4 +1,4 @@
-{{- if include "gpuyard.shares" . }}
+{{- if .Values.controller.enabled }}
 {{- $name := include "gpuyard.controller.name" . }}
 apiVersion: v1
 kind: ServiceAccount
@@ -62,6 +62,11 @@ rules:
     resources: [leases]
     resourceNames: [{{ $name }}]
     verbs: [get, update]
+  {{- if ne (toString .Values.controller.runsDrivers) "false" }}
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list, create, delete]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,5 +1,7 @@
-{{- if include "gpuyard.shares" . }}
+{{- if .Values.controller.enabled }}
 {{- $name := include "gpuyard.controller.name" . }}
+{{- $shares := include "gpuyard.shares" . }}
+{{- if $shares }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -37,6 +39,7 @@ data:
         weight: 1
         nodeCacheCapable: true
         httpTimeout: 30s
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -69,12 +72,6 @@ spec:
           labelSelector:
             matchLabels: {{- include "gpuyard.selector" . | nindent 14 }}
               app.kubernetes.io/component: controller
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
       containers:
         - name: controller
           image: {{ include "gpuyard.image" . }}
@@ -82,6 +79,9 @@ spec:
           args:
             - controller
             - --name={{ $name }}
+            {{- if not $shares }}
+            - --no-shares
+            {{- end }}
             {{- if .Values.controller.gpushareRoutes }}
             - --gpushare-routes
             {{- end }}
@@ -92,21 +92,18 @@ spec:
               containerPort: 8443
           readinessProbe:
             tcpSocket:
-              port: webhook
+              port: {{ if $shares }}webhook{{ else }}metrics{{ end }}
             periodSeconds: 2
           resources: {{ toJson .Values.controller.resources }}
-          securityContext: &unprivileged
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+          securityContext: {{- include "gpuyard.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+        {{- if $shares }}
         - name: scheduler
           {{- $tag := .Values.scheduler.image.tag | default (regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) }}
           image: {{ printf "%s:%s" .Values.scheduler.image.repository $tag | quote }}
           command: [kube-scheduler, --config=/etc/gpuyard/scheduler.yaml, --secure-port=0]
           resources: {{ toJson .Values.scheduler.resources }}
-          securityContext: *unprivileged
+          securityContext: {{- include "gpuyard.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - name: config
@@ -115,12 +112,13 @@ spec:
         - name: config
           configMap:
             name: {{ $name }}
-{{- if .Values.controller.gpushareRoutes }}
+        {{- end }}
+{{- if and $shares .Values.controller.gpushareRoutes }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}-gpushare
+  name: {{ include "gpuyard.prefix" . }}-gpushare
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
 spec:

@@ -4,7 +4,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}-metrics
+  name: {{ include "gpuyard.prefix" . }}-metrics
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
     app.kubernetes.io/component: metrics
@@ -18,7 +18,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ .Release.Name }}-metrics
+  name: {{ include "gpuyard.prefix" . }}-metrics
   namespace: {{ .Release.Namespace | quote }}
   labels: {{ toJson $labels }}
 spec:

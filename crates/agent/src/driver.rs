@@ -3,7 +3,7 @@
 use std::{
     sync::{Arc, Mutex, PoisonError},
     thread::{self, Thread},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use gpuyard_core::{
@@ -12,11 +12,9 @@ use gpuyard_core::{
     driver::{CUDA, NVML, STAGED_LIBRARIES},
     edits::Supply,
     gpu::Inventory,
-    pci::PciCard,
-    policy::NodePolicy,
 };
 use gpuyard_host::{
-    cdi, device_nodes, engine, kernel,
+    cdi, device_nodes, engine, installer, kernel,
     stage::stage,
     worker::{self, Worker},
 };
@@ -31,6 +29,8 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// While the driver works and [`stamps`] holds still, since a whole look takes hundreds of calls.
 const SCAN_EVERY: Duration = Duration::from_secs(30);
+/// For a driver to arrive, or an order to let go of one.
+const GLANCE_EVERY: Duration = Duration::from_millis(50);
 const ASK_EVERY: Duration = Duration::from_secs(30);
 
 /// NVML's last answer, and the machine that it was given on.
@@ -79,11 +79,12 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
     let boot_id = kernel::boot_id(&node.config.root);
     let mut last = None::<(Instant, _)>;
     loop {
-        let stamps = stamps(node);
+        let (signs, stamps) = (signs(node), stamps(node));
         let is_still = last.as_ref().is_some_and(|(at, before)| {
             stamps.is_some() && stamps == *before && at.elapsed() < SCAN_EVERY
         });
         if let Ok(mut answer) = node.hold.0.try_lock()
+            && !node.shared.read(|state| state.is_leaving)
             && !(is_still
                 && answer
                     .as_mut()
@@ -100,16 +101,28 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
             }
         }
         rounds.send_replace(());
-        thread::sleep(LOOK_EVERY);
+        let start = Instant::now();
+        // A node that serves is worth no more than a look now and then.
+        let is_serving = node
+            .shared
+            .read(|state| matches!(state.supply, Some(Ok(_))) && !state.is_changing_driver());
+        while start.elapsed() < LOOK_EVERY && (is_serving || signs == self::signs(node)) {
+            thread::sleep(if is_serving { LOOK_EVERY } else { GLANCE_EVERY });
+        }
     }
 }
 
+/// What calls for a look at once.
+fn signs(Node { config, shared, .. }: &Node) -> impl PartialEq + use<> {
+    let wishes = shared.read(|state| (state.ledger.driver_order.clone(), state.is_vacant()));
+    (wishes, kernel::loaded_version(&config.root), installer::running(&config.root))
+}
+
 /// What changes when a working driver stops working, or its surroundings change. Nothing for a broken one.
-fn stamps(
-    Node { config, shared, .. }: &Node,
-) -> Option<(Vec<Option<SystemTime>>, String, NodePolicy)> {
+fn stamps(Node { config, shared, .. }: &Node) -> Option<impl PartialEq + use<>> {
     let (mut paths, policy) = shared.read(|state| {
         let driver = &state.supply.as_ref()?.as_ref().ok()?.driver;
+        (!state.is_changing_driver()).then_some(())?;
         let folders =
             [NVML, CUDA].map(|name| Some(driver.library(name)?.path.parent()?.to_owned()));
         Some((Vec::from_iter(folders.into_iter().flatten()), state.ledger.policy.clone()))
@@ -119,15 +132,32 @@ fn stamps(
     let changed = paths
         .iter()
         .map(|path| config.root.unresolved(path).metadata().and_then(|file| file.modified()).ok());
-    Some((changed.collect(), config.root.read("/proc/devices").ok()?, policy))
+    Some((
+        Vec::from_iter(changed),
+        config.root.read("/proc/devices").ok()?,
+        policy,
+        installer::running(&config.root),
+    ))
 }
 
 fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     let Node { config, shared, .. } = node;
     let cards = gpuyard_host::cards(&config.root);
-    let prepared = prepare(config, shared, &cards);
+    let observed = gpuyard_host::observe(&config.root, &cards, config.driver_root.as_deref());
+    // Second, so that a root which is mounted in between does not look like one left behind.
+    let survey = installer::survey(&config.root, config.driver_root.as_deref());
+    let awaited = shared.read(|state| {
+        let is_changing =
+            state.ledger.driver_order.is_some() && state.ledger.driver_order != survey.running;
+        (is_changing && (observed.is_err() || state.is_vacant())).then(|| state.awaited_driver())
+    });
+    // Before anyone hears of it, since the modules are then unloaded.
+    if let Some(worker) = answer.take_if(|_| awaited.is_some()).and_then(|answer| answer.worker) {
+        worker.stop();
+    }
+    let prepared = awaited.map_or(observed, Err).and_then(|supply| prepare(config, shared, supply));
     shared.update(|state| {
-        state.cards = cards;
+        (state.cards, state.survey) = (cards, survey);
         // After a mere restart of the agent, NVML will say what it said before: do not wait for it.
         let known = state.ledger.inventory.as_ref().map(|inventory| &inventory.driver_version);
         if let (None, Ok(supply)) = (&state.supply, &prepared)
@@ -172,8 +202,7 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
 
 /// All that can be done without calling the driver. On a failure the staged files stay as they are,
 /// for the containers that use them.
-fn prepare(config: &Config, shared: &Shared, cards: &[PciCard]) -> Result<Supply, Finding> {
-    let mut supply = gpuyard_host::observe(&config.root, cards, config.driver_root.as_deref())?;
+fn prepare(config: &Config, shared: &Shared, mut supply: Supply) -> Result<Supply, Finding> {
     let extras = shared.read(|state| state.ledger.policy.extra_devices.clone());
     supply.nodes = device_nodes::ensure(&config.root, &supply.driver.root, &extras)?;
     diagnose::check_cuda(&supply)?;
@@ -202,7 +231,6 @@ fn inventory(node: &Node) -> Result<Inventory, Finding> {
 }
 
 fn ask(node: &Node, supply: Supply, last: Option<Answer>) -> Answer {
-    let Node { config, switchboard, .. } = node;
     let (mut kept, mut retry_in) = (None, LOOK_EVERY);
     if let Some(mut last) = last.filter(|last| last.supply == supply) {
         let died = last.worker.take_if(|worker| !worker.is_alive()).is_some();
@@ -216,9 +244,8 @@ fn ask(node: &Node, supply: Supply, last: Option<Answer>) -> Answer {
         kept = last.worker;
     }
 
-    let libraries = config.root.unresolved(&config.staged_dir().join(STAGED_LIBRARIES));
     let is_new = kept.is_none();
-    let asked = kept.map_or_else(|| Worker::start(&libraries, switchboard), Ok);
+    let asked = kept.map_or_else(|| Worker::start(&node.libraries(), &node.switchboard), Ok);
     let asked = asked.and_then(|worker| Ok((inventory(node)?, worker)));
     let at = Instant::now();
     match asked {
@@ -250,7 +277,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_stuck_look_is_a_hung_driver() {
-        let (shared, (_sender, rounds)) = (Shared::new(Default::default()), watch::channel(()));
+        let (shared, (_sender, rounds)) =
+            (Shared::new(Default::default(), None), watch::channel(()));
         timeout(Duration::from_secs(61), watchdog(&shared, rounds)).await.unwrap_err();
         assert_eq!(shared.read(|state| state.findings())[0].cause, "driver-hung");
     }

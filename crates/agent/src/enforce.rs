@@ -26,8 +26,7 @@ const TICKS_A_CHECK: u64 = 25;
 const DEADLINE: Duration = Duration::from_millis(500);
 /// In checks: a context that turns out too large is over the limit until it has been undone.
 const OVERRUN_AFTER: u32 = 2;
-/// A disruption budget may refuse the eviction.
-const EVICT_EVERY: u32 = 2;
+
 const REPORT_EVERY: u32 = 180;
 
 /// One container on one card.
@@ -196,6 +195,16 @@ impl Enforcer<'_> {
                 share.judge(node, uuid, bytes);
             }
         }
+        // The controller evicts them, since no rule could keep an agent to its own node's pods.
+        let evicts = node.shared.read(|state| state.ledger.policy.sharing.evict_overruns);
+        let over = cards
+            .values()
+            .flat_map(|card| &card.shares)
+            .filter(|share| evicts && share.checks_over >= OVERRUN_AFTER);
+        let over = BTreeSet::from_iter(over.map(|share| share.owner.pod.uid.clone()));
+        if node.shared.read(|state| state.overruns != over) {
+            node.shared.update(|state| state.overruns = over);
+        }
     }
 }
 
@@ -236,11 +245,6 @@ impl Share {
             ));
             tracing::warn!("{}/{}: {finding}", pod.namespace, pod.name);
             node.outbox.send(Notice::warning(Some(pod), "GpuShareOverrun", finding));
-        }
-        if checks % EVICT_EVERY == 0
-            && node.shared.read(|state| state.ledger.policy.sharing.evict_overruns)
-        {
-            node.outbox.send(Notice::Evict(pod.clone()));
         }
     }
 }

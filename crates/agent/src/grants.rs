@@ -1,14 +1,13 @@
-//! Copies the kubelet's whole-card grants into the ledger.
+//! Copies the kubelet's grants into the ledger.
 
 use std::{convert::Infallible, time::Duration};
 
 use anyhow::Result;
-use gpuyard_api::{
-    GPU_RESOURCE,
-    kubelet::{Empty, pod_resources as wire},
-};
+use gpuyard_api::kubelet::{Empty, pod_resources as wire};
 use gpuyard_core::{
-    ledger::{Grant, Offer},
+    gpu::Inventory,
+    ledger::Grant,
+    offer::{self, Listing},
     placement::books::Tenant,
 };
 use tokio::{
@@ -18,7 +17,7 @@ use tokio::{
 
 use crate::{
     Config, grpc,
-    state::{Shared, State},
+    state::{self, Shared, State},
 };
 
 /// The API has no watch, and nothing tells a plugin of a release.
@@ -27,6 +26,8 @@ const POLL: Duration = Duration::from_secs(3);
 const AFTER_ALLOCATE: Duration = Duration::from_millis(200);
 
 pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify) -> Infallible {
+    // Only the inventory tells which card a MIG instance is on.
+    state::until(&mut shared.subscribe(), |state| state.supply.is_some()).await;
     let mut failures = 0_u64;
     loop {
         match list(config).await {
@@ -51,14 +52,14 @@ pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify)
 }
 
 fn record(state: &mut State, pods: &wire::PodList) {
-    let grants = grants(pods);
+    let grants = grants(pods, state.ledger.inventory.as_ref());
     // The kubelet never lists an init container's cards, so until all are accounted for, any may be one.
     let unlisted = |tenant: &Tenant| {
         grants.iter().filter(|grant| tenant.holds(grant)).count() < tenant.demand.whole as usize
     };
     let is_complete = !state.tenants().any(unlisted);
-    state.just_allocated.retain(|card, at| {
-        let is_listed = grants.iter().any(|grant| grant.card == *card);
+    state.just_allocated.retain(|listing, (_, at)| {
+        let is_listed = grants.iter().any(|grant| grant.listing().as_ref() == Some(listing));
         at.elapsed() < POLL || !(is_listed || is_complete)
     });
     state.ledger.record_whole_grants(grants);
@@ -70,18 +71,29 @@ async fn list(config: &Config) -> Result<wire::PodList> {
     grpc::Client::connect(&socket).await?.call(wire::LIST, Empty {}).await
 }
 
-fn grants(list: &wire::PodList) -> Vec<Grant> {
+fn grants(list: &wire::PodList, inventory: Option<&Inventory>) -> Vec<Grant> {
     let mut grants = Vec::new();
-    for pod in &list.pods {
-        for container in &pod.containers {
-            let ours = container.devices.iter().filter(|devices| devices.resource == GPU_RESOURCE);
-            grants.extend(ours.flat_map(|devices| &devices.ids).map(|id| Grant {
-                card: id.clone(),
-                kind: Offer::Whole,
-                namespace: pod.namespace.clone(),
-                pod: pod.name.clone(),
-                container: container.name.clone(),
-                share: None,
+    for (pod, container) in list
+        .pods
+        .iter()
+        .flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)))
+    {
+        for devices in
+            container.devices.iter().filter(|devices| offer::is_resource(&devices.resource))
+        {
+            grants.extend(devices.ids.iter().map(|id| {
+                let listing = Listing { resource: devices.resource.clone(), id: id.clone() };
+                let known = inventory.and_then(|inventory| inventory.device(id));
+                let card = known.map_or(listing.target(), |device| &device.gpu.uuid).to_owned();
+                Grant {
+                    kind: listing.kind(),
+                    device: Some(listing).filter(|listing| *listing != Listing::whole(&card)),
+                    card,
+                    namespace: pod.namespace.clone(),
+                    pod: pod.name.clone(),
+                    container: container.name.clone(),
+                    share: None,
+                }
             }));
         }
     }

@@ -4,11 +4,12 @@ mod announce;
 mod cure;
 mod examine;
 mod foreign;
+mod prove;
 mod reports;
 
 use std::{thread::Thread, time::SystemTime};
 
-pub(crate) use self::{announce::announce, cure::cure};
+pub(crate) use self::{announce::announce, cure::cure, prove::prove};
 use crate::Node;
 
 /// Returns the thread that polls, which looks again at once when it is unparked.

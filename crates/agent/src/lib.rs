@@ -8,6 +8,7 @@ mod enforce;
 mod grants;
 mod grpc;
 mod health;
+mod leave;
 mod metrics;
 mod notices;
 mod nri;
@@ -29,7 +30,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::{cause, ledger::Ledger};
+use gpuyard_core::{cause, driver::STAGED_LIBRARIES, ledger::Ledger};
 use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::Switchboard};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -84,6 +85,11 @@ impl Node {
         let node = self.clone();
         thread::spawn(move || work(&node)).thread().clone()
     }
+
+    /// The staged libraries, as this process finds them.
+    fn libraries(&self) -> PathBuf {
+        self.config.root.unresolved(&self.config.staged_dir().join(STAGED_LIBRARIES))
+    }
 }
 
 /// Runs until it is told to stop.
@@ -118,14 +124,17 @@ async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let loaded = file.load();
-    let shared = Shared::new(loaded.as_ref().cloned().unwrap_or_default());
+    let shared = Shared::new(
+        loaded.as_ref().cloned().unwrap_or_default(),
+        kernel::product_name(&config.root),
+    );
     let keep_ledger = async {
         let error = match loaded {
-            Ok(saved) => return save_ledger(file, saved, &shared).await,
+            Ok(saved) => return save_ledger(&file, saved, &shared).await,
             Err(error) => error,
         };
         shared.report(&cause::LEDGER_NOT_SAVED, Some(format!("{error:#}")));
-        std::future::pending().await
+        state::until(&mut shared.subscribe(), |state| state.is_leaving).await;
     };
 
     // Driver calls block, for as long as the worker's deadline.
@@ -152,7 +161,8 @@ async fn serve(
         () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
         () = async { stop.await; shares::drain(&shared).await } => Ok(()),
         never = runtime::serve(shares::Desk { config: config.clone(), shared: shared.clone() }) => match never {},
-        never = keep_ledger => match never {},
+        () = async { keep_ledger.await; leave::leave(&node).await } => Ok(()),
+        never = health::prove(&node) => match never {},
         never = announcements => match never {},
         never = health::cure(&node) => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
@@ -192,10 +202,17 @@ async fn wait_for_a_gpu(root: &Root, ledger: &LedgerFile) {
     }
 }
 
-async fn save_ledger(file: LedgerFile, mut saved: Ledger, shared: &Shared) -> Infallible {
+/// Returns when gpuyard is leaving the node.
+async fn save_ledger(file: &LedgerFile, mut saved: Ledger, shared: &Shared) {
     let mut changes = shared.subscribe();
     loop {
-        let ledger = state::until(&mut changes, |state| state.ledger != saved).await.ledger.clone();
+        let ledger =
+            match state::until(&mut changes, |state| state.ledger != saved || state.is_leaving)
+                .await
+            {
+                state if state.is_leaving => return,
+                state => state.ledger.clone(),
+            };
         let file = file.clone();
         let written = spawn_blocking(move || file.save(&ledger).map(|()| ledger)).await;
         let written = written.unwrap_or_else(|error| Err(error.into()));

@@ -1,4 +1,4 @@
-//! Queues events and evictions for the API server.
+//! Queues events for the API server.
 
 use std::convert::Infallible;
 

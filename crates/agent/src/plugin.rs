@@ -1,9 +1,11 @@
 //! Keeps the device plugin registered with the kubelet.
 
 mod replies;
+mod rival;
 mod service;
 
 use std::{
+    collections::BTreeSet,
     convert::Infallible,
     fs,
     path::{Path, PathBuf},
@@ -12,19 +14,24 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use futures::{StreamExt, stream::FuturesUnordered};
 use gpuyard_api::{
     GPU_RESOURCE,
     kubelet::{Empty, device_plugin as wire},
 };
-use gpuyard_core::cause;
+use gpuyard_core::{cause, installer::Phase};
 use gpuyard_host::shim;
-use tokio::{net::UnixListener, sync::Notify, time::sleep};
+use tokio::{
+    net::UnixListener,
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tokio_stream::wrappers::UnixListenerStream;
 
 use self::service::Service;
 use crate::{
     Config, grpc,
-    state::{self, Shared},
+    state::{self, Shared, State},
 };
 
 const KUBELET_SOCKET: &str = "kubelet.sock";
@@ -34,22 +41,67 @@ const RETRY: Duration = Duration::from_millis(50);
 /// An absence this long is more than a restart.
 const PATIENCE: Duration = Duration::from_secs(15);
 
+/// For the first list not to be one of unhealthy cards.
+const PROOF_PATIENCE: Duration = Duration::from_secs(3);
+
 pub(crate) async fn run(config: &Config, shared: &Shared, allocated: &Arc<Notify>) -> Infallible {
-    state::until(&mut shared.subscribe(), |state| state.is_examined() && !state.gpus().is_empty())
-        .await;
+    rival::look(config, shared);
+    tokio::select! {
+        never = rival::watch(config, shared) => never,
+        never = serve_all(config, shared, allocated) => never,
+    }
+}
+
+/// A resource that the policy has done with is served on, with no devices, so that its count falls to 0.
+async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) -> Infallible {
+    let mut changes = shared.subscribe();
+    state::until(&mut changes, |state| {
+        state.is_examined() && !state.gpus().is_empty() && !state.stands_back()
+    })
+    .await;
+    let is_proven = |state: &State| state.installation().phase != Phase::Validating;
+    _ = timeout(PROOF_PATIENCE, state::until(&mut changes, is_proven)).await;
     if let Err(error) = shim::mark_served(&config.root) {
         tracing::warn!("the shim will go on obeying pods' variables: {error:#}");
     }
+    remove_sockets(&folder(config), SOCKET_PREFIX);
+    let (mut served, mut servers) = (BTreeSet::new(), FuturesUnordered::new());
+    loop {
+        let listed = shared.read(|state| {
+            BTreeSet::from_iter(state.listings().map(|(listing, ..)| listing.resource.clone()))
+        });
+        for resource in listed.into_iter().chain([GPU_RESOURCE.into()]) {
+            if served.insert(resource.clone()) {
+                servers.push(serve(config, shared, allocated, resource, served.len()));
+            }
+        }
+        tokio::select! {
+            Some(never) = servers.next() => return never,
+            _ = changes.changed() => {}
+        }
+    }
+}
+
+async fn serve(
+    config: &Config,
+    shared: &Shared,
+    allocated: &Arc<Notify>,
+    resource: String,
+    number: usize,
+) -> Infallible {
     let mut last_served = Instant::now();
     loop {
+        rival::look(config, shared);
+        state::until(&mut shared.subscribe(), |state| !state.stands_back()).await;
         let service = Service {
+            resource: resource.as_str().into(),
             shared: shared.clone(),
             staged: config.staged_dir().into(),
             allocated: allocated.clone(),
             hung_up: Arc::default(),
         };
-        let outcome = session(&folder(config), service).await;
-        shared.update(|state| state.is_registered = false);
+        let outcome = session(&folder(config), &format!("{SOCKET_PREFIX}{number}-"), service).await;
+        shared.update(|state| _ = state.registered.remove(&resource));
         match outcome {
             Ok(()) => {
                 tracing::info!("the kubelet hung up; registering again");
@@ -78,14 +130,14 @@ fn folder(config: &Config) -> PathBuf {
 }
 
 /// Registers, and serves until the kubelet lets go.
-async fn session(folder: &Path, service: Service) -> Result<()> {
+async fn session(folder: &Path, prefix: &str, service: Service) -> Result<()> {
     // A starting kubelet deletes every socket here before it listens, so connect before binding.
     let mut kubelet = grpc::Client::connect(&folder.join(KUBELET_SOCKET)).await?;
     let (listener, endpoint) =
-        listen(folder).with_context(|| format!("cannot listen in {}", folder.display()))?;
+        listen(folder, prefix).with_context(|| format!("cannot listen in {}", folder.display()))?;
     let socket = folder.join(&endpoint);
 
-    let Service { shared, hung_up, .. } = service.clone();
+    let Service { resource, shared, hung_up, .. } = service.clone();
     let server = tonic::transport::Server::builder().serve_with_incoming(
         tower::service_fn(move |request| service.clone().route(request)),
         UnixListenerStream::new(listener),
@@ -94,11 +146,11 @@ async fn session(folder: &Path, service: Service) -> Result<()> {
         let registration = wire::Registration {
             version: wire::VERSION.into(),
             endpoint,
-            resource: GPU_RESOURCE.into(),
+            resource: resource.to_string(),
             options: Some(replies::OPTIONS),
         };
         let Empty {} = kubelet.call(wire::REGISTER, registration).await?;
-        tracing::info!("serving {GPU_RESOURCE} to the kubelet");
+        tracing::info!("serving {resource} to the kubelet");
         shared.report(&cause::KUBELET_UNREACHABLE, None);
         while socket.exists() {
             sleep(Duration::from_secs(1)).await;
@@ -109,16 +161,26 @@ async fn session(folder: &Path, service: Service) -> Result<()> {
         outcome = server => bail!("the plugin's server stopped: {outcome:?}"),
         outcome = register => outcome,
         () = hung_up.notified() => Ok(()),
+        () = rival::come_and_go(&shared) => Ok(()),
     }
 }
 
 /// A fresh name each time, since the kubelet refuses one that it believes is still connected.
-fn listen(folder: &Path) -> Result<(UnixListener, String)> {
-    for entry in fs::read_dir(folder)?.flatten() {
-        if entry.file_name().to_string_lossy().starts_with(SOCKET_PREFIX) {
+fn listen(folder: &Path, prefix: &str) -> Result<(UnixListener, String)> {
+    remove_sockets(folder, prefix);
+    let name = format!("{prefix}{:x}.sock", SystemTime::UNIX_EPOCH.elapsed()?.as_micros());
+    Ok((UnixListener::bind(folder.join(&name))?, name))
+}
+
+fn remove_sockets(folder: &Path, prefix: &str) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(prefix) {
             _ = fs::remove_file(entry.path());
         }
     }
-    let name = format!("{SOCKET_PREFIX}{:x}.sock", SystemTime::UNIX_EPOCH.elapsed()?.as_micros());
-    Ok((UnixListener::bind(folder.join(&name))?, name))
+}
+
+/// When gpuyard leaves the node.
+pub(crate) fn remove_all_sockets(config: &Config) {
+    remove_sockets(&folder(config), SOCKET_PREFIX);
 }

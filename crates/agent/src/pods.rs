@@ -3,9 +3,12 @@
 use std::{convert::Infallible, pin::pin};
 
 use futures::StreamExt;
-use gpuyard_api::pod::{LIVE, Pod};
+use gpuyard_api::{
+    DRIVER_LABEL,
+    pod::{LIVE, Pod},
+};
 use kube::{
-    Api, Client,
+    Api, Client, ResourceExt,
     runtime::{WatchStreamExt, reflector, watcher},
 };
 
@@ -15,6 +18,7 @@ use crate::{
 };
 
 pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> Infallible {
+    let namespace = client.default_namespace().to_owned();
     let (store, writer) = reflector::store::<Pod>();
     let selection =
         watcher::Config::default().fields(&format!("spec.nodeName={},{LIVE}", config.node_name));
@@ -36,7 +40,14 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                     is_pending: pod.status.phase == "Pending",
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
                 });
-                shared.update(|state| state.residents = Some(residents.collect()));
+                let living = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+                let failure =
+                    living.filter(|pod| pod.namespace().as_deref() == Some(&namespace)).find_map(
+                        |pod| Some((pod.labels().get(DRIVER_LABEL)?.clone(), pod.failure()?)),
+                    );
+                shared.update(|state| {
+                    (state.residents, state.driver_failure) = (Some(residents.collect()), failure)
+                });
             }
             Some(Err(error)) => tracing::warn!("cannot watch this node's pods: {error}"),
             None => return std::future::pending().await,

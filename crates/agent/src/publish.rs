@@ -4,18 +4,15 @@
 mod resources;
 mod views;
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use gpuyard_api::{
-    gpu_node::GpuNode,
+    AGENT_MANAGER,
+    gpu_node::{GpuNode, GpuNodeSpec},
     gpu_policy::{self, GpuPolicy},
 };
-use gpuyard_core::{
-    labels::{self, Labels},
-    policy::NodePolicy,
-};
-use gpuyard_host::kernel;
+use gpuyard_core::labels::{self, Labels};
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -24,10 +21,10 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use self::resources::WholeCards;
+use self::resources::Counts;
 use crate::{
     Config,
-    state::{Shared, State},
+    state::{Briefing, Shared, State},
     watch,
 };
 
@@ -37,14 +34,13 @@ const BETWEEN_WRITES: Duration = Duration::from_millis(50);
 
 struct Publisher {
     client: Client,
-    machine: Option<String>,
     pod_uid: String,
     node: Option<Node>,
     gpu_node: Option<GpuNode>,
     /// What we last applied. Only an apply takes away the labels that have gone from it.
     labels: Option<Labels>,
-    /// The whole cards that we last saw fit to tell the scheduler of.
-    whole_cards: Option<WholeCards>,
+    /// The devices that we last saw fit to tell the scheduler of.
+    counts: Counts,
 }
 
 pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Infallible {
@@ -52,39 +48,43 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
     let mut policies = pin!(watch::object::<GpuPolicy>(&client, gpu_policy::NAME));
     let mut nodes = pin!(watch::object::<Node>(&client, &config.node_name));
     let mut gpu_nodes = pin!(watch::object::<GpuNode>(&client, &config.node_name));
-    let machine = kernel::product_name(&config.root);
     let mut publisher = Publisher {
         client,
-        machine,
         pod_uid: config.pod_uid.clone(),
         node: None,
         gpu_node: None,
         labels: None,
-        whole_cards: None,
+        counts: Counts::new(),
     };
-    let (mut has_policy, mut failed) = (false, false);
+    let (mut policy, mut has_gpu_node, mut failed) = (None, false, false);
     loop {
         tokio::select! {
-            Some(policy) = policies.next() => shared.update(|state| {
-                let spec = policy.map(|policy| policy.spec).unwrap_or_default();
-                state.ledger.policy = NodePolicy { extra_devices: spec.extra_devices, sharing: spec.sharing, health: spec.health };
-                has_policy = true;
-            }),
+            Some(new) = policies.next() => {
+                shared.update(|state| match new.as_ref().map(GpuPolicy::is_leaving) {
+                    Some(true) => state.is_leaving = true,
+                    Some(false) => state.is_recalled = state.is_leaving,
+                    None => {}
+                });
+                policy = Some(new.map(|new| (new.spec, new.metadata.generation)).unwrap_or_default());
+            }
             Some(node) = nodes.next() => publisher.node = node,
             Some(gpu_node) = gpu_nodes.next() => {
-                if let Some(GpuNode { spec, .. }) = gpu_node.clone() {
-                    shared.update(|state| (state.ledger.health.isolated, state.orders) = (spec.isolated, spec.orders));
+                if let Some(gpu_node) = gpu_node.clone() {
+                    shared.update(|state| obey(state, gpu_node));
                 }
-                publisher.gpu_node = gpu_node;
+                (publisher.gpu_node, has_gpu_node) = (gpu_node, true);
             }
             _ = changes.changed() => {}
             () = sleep(RETRY), if failed => {}
         }
-        if let Some(node) = publisher.node.as_ref().filter(|_| has_policy) {
-            shared.update(|state| {
-                state.is_selected =
-                    Some(labels::holds(node.labels(), &state.ledger.policy.sharing.node_selector))
-            });
+        let (Some((policy, generation)), Some(node), true) =
+            (policy.clone(), &publisher.node, has_gpu_node)
+        else {
+            continue;
+        };
+        let briefing = Briefing { policy, generation, labels: node.labels().clone() };
+        if shared.read(|state| state.briefing.as_deref() != Some(&briefing)) {
+            shared.update(|state| state.briefing = Some(Arc::new(briefing)));
         }
         let outcome = publisher.reconcile(&shared.read(State::clone)).await;
         failed = outcome.is_err();
@@ -97,30 +97,72 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
     }
 }
 
+fn obey(state: &mut State, GpuNode { spec, status, .. }: GpuNode) {
+    let GpuNodeSpec { isolated, orders, driver } = spec;
+    (state.ledger.health.isolated, state.orders, state.ledger.driver_order) =
+        (isolated, orders, driver);
+    // Where the ledger was lost, this is the only record of which cards the running shares are on.
+    if state.briefing.is_none() && state.saved_grants.is_empty() {
+        state.ledger.record_shares(
+            status
+                .into_iter()
+                .flat_map(|status| status.grants)
+                .filter(|grant| grant.share.is_some()),
+        );
+    }
+}
+
 impl Publisher {
     /// Tells whether it wrote anything.
     async fn reconcile(&mut self, state: &State) -> kube::Result<bool> {
         let Some(node) = self.node.clone() else { return Ok(false) };
-        let name = node.name_any();
-        let (nodes, gpu_nodes) =
-            (Api::<Node>::all(self.client.clone()), Api::<GpuNode>::all(self.client.clone()));
-        let params = PatchParams::apply("gpuyard-agent").force();
+        // The uninstall tidies the Node, and deletes the GpuNode.
+        let mut wrote = !state.is_leaving && self.describe(state, &node).await?;
+        let (name, gpu_nodes) = (node.name_any(), Api::<GpuNode>::all(self.client.clone()));
+        let params = PatchParams::apply(AGENT_MANAGER).force();
+
+        // Owned by the Node, so that it goes when the Node goes.
+        let owners = Vec::from_iter(node.owner_ref(&()));
+        let is_owned = |gpu_node: &GpuNode| {
+            gpu_node.owner_references().iter().any(|owner| owners.contains(owner))
+        };
+        if !state.is_leaving && !self.gpu_node.as_ref().is_some_and(is_owned) {
+            let patch = apply::<GpuNode>(
+                json!({ "metadata": { "name": name, "ownerReferences": owners }, "spec": {} }),
+            );
+            (self.gpu_node, wrote) = (Some(gpu_nodes.patch(&name, &params, &patch).await?), true);
+        }
+
+        let status = views::status(state, &self.pod_uid);
+        if self.gpu_node.as_ref().is_some_and(|gpu_node| gpu_node.status.as_ref() != Some(&status))
+        {
+            let patch = apply::<GpuNode>(json!({ "status": status }));
+            (self.gpu_node, wrote) =
+                (Some(gpu_nodes.patch_status(&name, &params, &patch).await?), true);
+        }
+        Ok(wrote)
+    }
+
+    async fn describe(&mut self, state: &State, node: &Node) -> kube::Result<bool> {
+        let (name, nodes) = (node.name_any(), Api::<Node>::all(self.client.clone()));
+        let params = PatchParams::apply(AGENT_MANAGER).force();
         let (now, mut wrote) = (Timestamp::now(), false);
 
         // First, since until the Node shows a withdrawn card, pods are bound to it and fail.
-        let whole_cards = WholeCards::of(state);
-        if let Some(status) = resources::patch(state, &node, whole_cards, self.whole_cards) {
+        let counts = resources::counts(state);
+        if let Some(status) = resources::patch(state, node, &counts, &self.counts) {
             let patch = Patch::Merge(json!({ "status": status }));
             (self.node, wrote) =
                 (Some(nodes.patch_status(&name, &PatchParams::default(), &patch).await?), true);
         }
-        self.whole_cards = whole_cards;
+        self.counts = counts;
 
-        let labels = labels::node_labels(
-            &state.cards,
-            state.ledger.inventory.as_ref(),
-            self.machine.as_deref(),
-        );
+        // Beside another plugin runs another labeller.
+        let labels = if state.stands_back() {
+            Labels::new()
+        } else {
+            state.labels(&state.ledger.policy.offering)
+        };
         let labels = labels::stamped(labels, node.labels(), now.as_second());
         if self.labels.as_ref() != Some(&labels) || !labels::holds(node.labels(), &labels) {
             let patch = apply::<Node>(json!({ "metadata": { "name": name, "labels": labels } }));
@@ -133,23 +175,6 @@ impl Publisher {
         {
             let patch = apply::<Node>(json!({ "status": { "conditions": conditions } }));
             (self.node, wrote) = (Some(nodes.patch_status(&name, &params, &patch).await?), true);
-        }
-
-        // Owned by the Node, so that it goes when the Node goes.
-        let owners = Vec::from_iter(node.owner_ref(&()));
-        if self.gpu_node.as_ref().is_none_or(|gpu_node| {
-            !gpu_node.owner_references().iter().any(|owner| owners.contains(owner))
-        }) {
-            let patch = apply::<GpuNode>(
-                json!({ "metadata": { "name": name, "ownerReferences": owners }, "spec": {} }),
-            );
-            (self.gpu_node, wrote) = (Some(gpu_nodes.patch(&name, &params, &patch).await?), true);
-        }
-        let status = views::status(state, &self.pod_uid);
-        if self.gpu_node.as_ref().and_then(|gpu_node| gpu_node.status.as_ref()) != Some(&status) {
-            let patch = apply::<GpuNode>(json!({ "status": status }));
-            (self.gpu_node, wrote) =
-                (Some(gpu_nodes.patch_status(&name, &params, &patch).await?), true);
         }
         Ok(wrote)
     }

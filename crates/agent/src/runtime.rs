@@ -60,10 +60,14 @@ async fn keep_a_way_in(desk: &Desk) -> Infallible {
             continue;
         }
 
-        if may_configure && shared.read(|state| state.is_selected == Some(true)) {
+        let is_wanted = |state: &State| state.is_selected == Some(true) && !state.stands_back();
+        if may_configure && shared.read(is_wanted) {
             // Once: a runtime must not be restarted over and over.
             may_configure = false;
             let root = config.root.clone();
+            if !engine::default_is_shim(&root) {
+                shared.update(|state| state.ledger.has_edited_runtime = true);
+            }
             trouble = spawn_blocking(move || set_up_the_shim(&root))
                 .await
                 .unwrap_or_else(|error| Err(error.into()))
@@ -75,14 +79,17 @@ async fn keep_a_way_in(desk: &Desk) -> Infallible {
             None => Err("the container runtime has neither NRI nor the shim as its default, so this node offers whole GPUs only".into()),
         };
         shared.update(|state| state.via = Some(via));
-        let is_due = |state: &State| may_configure && state.is_selected == Some(true);
+        let is_due = |state: &State| may_configure && is_wanted(state);
         _ = timeout(LOOK_EVERY, state::until(&mut shared.subscribe(), is_due)).await;
     }
 }
 
+pub(crate) fn engine(root: &Root) -> Engine {
+    if root.exists("/run/crio/crio.sock") { Engine::Crio } else { Engine::Containerd }
+}
+
 fn set_up_the_shim(root: &Root) -> Result<()> {
-    let engine = if root.exists("/run/crio/crio.sock") { Engine::Crio } else { Engine::Containerd };
-    let plan = engine::plan(root, engine, None, Goal::Configure { as_default: true })?;
+    let plan = engine::plan(root, engine(root), None, Goal::Configure { as_default: true })?;
     if !plan.is_empty() {
         tracing::info!("setting up the shim in {}", plan.config.display());
         // A newer shim alone needs no restart.

@@ -1,21 +1,30 @@
 //! All that the agent knows, in one value that its tasks watch.
 
-use std::{collections::BTreeMap, time::Instant};
+mod installation;
+mod offers;
 
-use gpuyard_api::gpu_node::Via;
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use gpuyard_api::{gpu_node::Via, gpu_policy::GpuPolicySpec};
 use gpuyard_core::{
     cause::{self, Cause, Finding},
     diagnose,
     edits::Supply,
     gpu::Gpu,
     health::{Fault, Order},
-    ledger::{Grant, Ledger, Offer},
+    labels::{self, Labels},
+    ledger::{Grant, Ledger},
+    offer::Listing,
     pci::PciCard,
-    placement::{
-        books::{Tenant, settle},
-        room::Card,
-    },
+    placement::books::{Tenant, settle},
+    policy::Offering,
 };
+use gpuyard_host::installer::Survey;
 use tokio::sync::watch;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -28,8 +37,24 @@ pub(crate) struct State {
     pub(crate) residents: Option<Vec<Resident>>,
     /// Whether the kubelet has told who holds whole cards.
     pub(crate) knows_whole_grants: bool,
-    /// Cards that the kubelet has been given, and may not list yet.
-    pub(crate) just_allocated: BTreeMap<String, Instant>,
+    /// Devices that the kubelet has been given, and may not list yet, with their cards.
+    pub(crate) just_allocated: BTreeMap<Listing, (String, Instant)>,
+    /// By card, what the kubelet is told of it.
+    listings: BTreeMap<String, Vec<Listing>>,
+    /// Absent until the API server has told it all.
+    pub(crate) briefing: Option<Arc<Briefing>>,
+    pub(crate) pool: Option<String>,
+    /// The machine's model.
+    pub(crate) machine: Option<String>,
+    pub(crate) survey: Survey,
+    /// The recipe of a driver pod that has failed, and how.
+    pub(crate) driver_failure: Option<(String, String)>,
+    /// The UIDs of pods that are to be evicted for holding more than their shares.
+    pub(crate) overruns: BTreeSet<String>,
+    /// gpuyard is being uninstalled, and whether that has been called off since.
+    pub(crate) is_leaving: bool,
+    pub(crate) is_recalled: bool,
+    pub(crate) farewell: Option<String>,
     /// The grants and the faults that are on disk.
     pub(crate) saved_grants: Vec<Grant>,
     pub(crate) saved_faults: BTreeMap<String, Fault>,
@@ -37,8 +62,8 @@ pub(crate) struct State {
     pub(crate) via: Option<Result<Via, String>>,
     /// Whether the policy lets this node share. Absent until both have been seen.
     pub(crate) is_selected: Option<bool>,
-    /// Whether the kubelet is listening to the device list.
-    pub(crate) is_registered: bool,
+    /// The resources whose device lists the kubelet is listening to.
+    pub(crate) registered: BTreeSet<String>,
     /// By card, of those that have any.
     pub(crate) warnings: BTreeMap<String, Vec<Finding>>,
     /// By card, the MiB that processes outside all grants hold.
@@ -47,6 +72,13 @@ pub(crate) struct State {
     pub(crate) orders: BTreeMap<String, Order>,
     /// Troubles beside the driver's, by cause.
     reports: BTreeMap<&'static str, Finding>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Briefing {
+    pub(crate) policy: GpuPolicySpec,
+    pub(crate) generation: Option<i64>,
+    pub(crate) labels: Labels,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,12 +95,6 @@ impl State {
         self.ledger.inventory.as_ref().map_or(&[], |inventory| &inventory.gpus)
     }
 
-    pub(crate) fn offer(&self, gpu: &Gpu) -> Option<Offer> {
-        let offer = diagnose::offer(self.supply.as_ref()?.as_ref().ok()?, gpu).ok()?;
-        (self.ledger.health.is_examined && self.objection(gpu).is_none()).then_some(())?;
-        Some(if self.ledger.is_shared(&gpu.uuid) { Offer::Shared } else { offer })
-    }
-
     pub(crate) fn objection(&self, gpu: &Gpu) -> Option<Finding> {
         self.ledger.health.objection(&gpu.uuid, &gpu.label())
     }
@@ -78,9 +104,18 @@ impl State {
         self.supply.as_ref().is_some_and(|supply| supply.is_err() || self.ledger.health.is_examined)
     }
 
-    /// The cards that the kubelet is told of. One with shares is left out until it is empty.
-    pub(crate) fn unshared(&self) -> impl Iterator<Item = &Gpu> {
-        self.gpus().iter().filter(|gpu| !self.ledger.is_shared(&gpu.uuid))
+    /// Whether the cards are left to another plugin, or to nobody.
+    pub(crate) fn stands_back(&self) -> bool {
+        self.is_leaving || self.ledger.rival.is_some()
+    }
+
+    pub(crate) fn labels(&self, offering: &Offering) -> Labels {
+        labels::node_labels(
+            &self.cards,
+            self.ledger.inventory.as_ref(),
+            self.machine.as_deref(),
+            offering,
+        )
     }
 
     /// How new shares are applied, or why none are taken. Absent while that is not known.
@@ -96,25 +131,52 @@ impl State {
         self.residents.iter().flatten().map(|resident| &resident.tenant)
     }
 
-    /// Ends the shares of pods that have gone, and grants those of new ones that fit.
+    /// Works out all that follows from the rest.
     fn settle(&mut self) {
+        self.choose_policy();
+        self.list();
+        if self.settle_shares() {
+            self.list();
+        }
+    }
+
+    fn choose_policy(&mut self) {
+        let Some(Briefing { policy, labels, .. }) = self.briefing.as_deref() else { return };
+        // A pool's own settings change labels such as the product, which must not take the node out of it.
+        let plain = LazyCell::new(|| {
+            labels.clone().into_iter().chain(self.labels(&Offering::default())).collect()
+        });
+        let pool = policy.pools.iter().find(|pool| labels::holds(&plain, &pool.node_selector));
+        let is_selected = labels::holds(labels, &policy.sharing.node_selector);
+        self.pool = pool.map(|pool| pool.name.clone());
+        (self.ledger.policy, self.is_selected) =
+            (policy.for_pool(self.pool.as_deref()), Some(is_selected));
+    }
+
+    /// Ends the shares of pods that have gone, and grants those of new ones that fit. Tells of a change.
+    fn settle_shares(&mut self) -> bool {
         if self.residents.is_none() {
-            return;
+            return false;
         }
         let takes_shares = self.knows_whole_grants && self.is_selected == Some(true);
-        let card = |gpu: &Gpu| {
-            let foreign = self.foreign.get(&gpu.uuid).copied().unwrap_or(0);
-            Card::new(&gpu.uuid, &gpu.name, gpu.sellable_mib())
-                .offered(takes_shares && self.offer(gpu).is_some(), foreign)
-        };
-        let just_allocated: Vec<_> = self.just_allocated.keys().map(String::as_str).collect();
+        let cards =
+            self.gpus().iter().filter(|_| takes_shares).flat_map(|gpu| self.card(gpu).rooms());
+        let just_allocated = Vec::from_iter(
+            self.just_allocated.iter().map(|(listing, (card, _))| (&**card, listing)),
+        );
         let books = settle(
-            self.gpus().iter().map(card).collect(),
+            cards.collect(),
             &self.ledger.grants,
             &just_allocated,
             &Vec::from_iter(self.tenants()),
         );
+        let is_changed = !books.shares.iter().eq(self
+            .ledger
+            .grants
+            .iter()
+            .filter(|grant| grant.share.is_some()));
         self.ledger.record_shares(books.shares);
+        is_changed
     }
 
     pub(crate) fn numa_node(&self, gpu: &Gpu) -> Option<u32> {
@@ -145,6 +207,11 @@ impl State {
             }
             _ => Vec::new(),
         };
+        findings.extend(self.installation_finding());
+        findings.extend(self.ledger.rival.iter().map(|socket| {
+            cause::ANOTHER_DEVICE_PLUGIN
+                .found(format!("{socket} serves this node's GPUs to the kubelet"))
+        }));
         findings.extend(self.reports.values().cloned());
         findings.extend(self.sharing().and_then(Result::err));
         findings
@@ -155,10 +222,12 @@ impl State {
 pub(crate) struct Shared(watch::Sender<State>);
 
 impl Shared {
-    pub(crate) fn new(ledger: Ledger) -> Self {
+    pub(crate) fn new(mut ledger: Ledger, machine: Option<String>) -> Self {
+        ledger.migrate();
         Self(watch::Sender::new(State {
             saved_grants: ledger.grants.clone(),
             ledger,
+            machine,
             ..State::default()
         }))
     }

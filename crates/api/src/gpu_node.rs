@@ -1,11 +1,13 @@
 //! `GpuNode`: a node's cards, troubles and grants, as its agent sees them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Not};
 
 use gpuyard_core::{
     cause::Finding,
     health::{Fault, Order},
+    installer::Installation,
     ledger::{Grant, Offer},
+    placement::room,
     version::Version,
 };
 use kube::CustomResource;
@@ -18,12 +20,15 @@ use serde::{Deserialize, Serialize};
     version = "v1alpha1",
     kind = "GpuNode",
     status = "GpuNodeStatus",
+    derive = "PartialEq",
     doc = "The GPUs of the Node of the same name. Its agent writes the status.",
     printcolumn = r#"{"name":"Model","type":"string","jsonPath":".status.cards[0].name"}"#,
     printcolumn = r#"{"name":"Offered","type":"integer","jsonPath":".status.offered"}"#,
     printcolumn = r#"{"name":"Sharing","type":"string","jsonPath":".status.sharing.via"}"#,
     printcolumn = r#"{"name":"Driver","type":"string","jsonPath":".status.driverVersion"}"#,
     printcolumn = r#"{"name":"Problem","type":"string","jsonPath":".status.findings[?(@.severity!=\"info\")].cause"}"#,
+    printcolumn = r#"{"name":"Phase","type":"string","priority":1,"jsonPath":".status.installation.phase"}"#,
+    printcolumn = r#"{"name":"Pool","type":"string","priority":1,"jsonPath":".status.pool"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 pub struct GpuNodeSpec {
@@ -33,6 +38,9 @@ pub struct GpuNodeSpec {
     /// What the agent is to do about a card's fault, by the card's UUID.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub orders: BTreeMap<String, Order>,
+    /// The recipe of the driver that the controller wants the node to have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -53,6 +61,20 @@ pub struct GpuNodeStatus {
     pub grants: Vec<Grant>,
     /// What is wrong; a broken driver comes first.
     pub findings: Vec<Finding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub installation: Option<Installation>,
+    /// The policy's pool that the node is in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    /// The generation of the policy that the agent has applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy_generation: Option<i64>,
+    /// The UIDs of pods that hold more than their shares, where the policy has those evicted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub overruns: Vec<String>,
+    /// Set once the agent has undone its work for an uninstall: empty, or what went wrong.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub farewell: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +101,18 @@ pub struct Card {
     /// What processes outside all grants hold, rounded up.
     #[serde(rename = "foreignMiB", skip_serializing_if = "Option::is_none")]
     pub foreign_mib: Option<u64>,
+    /// Its replicas or MIG instances, counted by resource.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub pieces: BTreeMap<String, u32>,
+    /// The memory of each MIG instance, by its UUID.
+    #[serde(rename = "instancesMiB", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub instances_mib: BTreeMap<String, u64>,
+    /// It takes no new shares.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub unshared: bool,
+    /// The policy keeps it out, or another plugin serves it. It is never remedied.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub excluded: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -97,6 +131,20 @@ pub enum Via {
 }
 
 impl Card {
+    /// As placement counts it, before any grant.
+    pub fn rooms(&self) -> Vec<room::Card> {
+        let card = room::Card::new(&self.uuid, &self.name, self.sellable_mib());
+        match self.offer {
+            Some(Offer::TimeSliced | Offer::Mig) => {
+                card.pieces(self.pieces.get(crate::GPU_RESOURCE).copied().unwrap_or(0))
+            }
+            offer => vec![
+                card.offered(offer.is_some(), self.foreign_mib.unwrap_or(0))
+                    .unshared(self.unshared),
+            ],
+        }
+    }
+
     /// What shares can have of it.
     pub fn sellable_mib(&self) -> u64 {
         self.memory_mib.unwrap_or(0).saturating_sub(self.reserved_mib.unwrap_or(0))

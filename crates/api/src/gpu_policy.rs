@@ -2,7 +2,9 @@
 
 use gpuyard_core::{
     health::repair::Turn,
-    policy::{ExtraDevice, HealthRules, Scheduling, Sharing},
+    policy::{
+        DriverPolicy, ExtraDevice, HealthRules, NodePolicy, Offering, Pool, Scheduling, Sharing,
+    },
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
@@ -11,6 +13,8 @@ use serde::{Deserialize, Serialize};
 
 /// The name of a cluster's one policy.
 pub const NAME: &str = "default";
+/// While the policy has this annotation, the agents undo their work and the controller rests.
+pub const LEAVING_ANNOTATION: &str = "gpuyard.io/leaving";
 
 #[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -24,6 +28,9 @@ pub const NAME: &str = "default";
     printcolumn = r#"{"name":"Strategy","type":"string","jsonPath":".spec.scheduling.strategy"}"#,
     printcolumn = r#"{"name":"Remediation","type":"string","jsonPath":".spec.health.remediation"}"#,
     printcolumn = r#"{"name":"Extra devices","type":"string","jsonPath":".spec.extraDevices"}"#,
+    printcolumn = r#"{"name":"Nodes ready","type":"string","jsonPath":".status.nodes"}"#,
+    printcolumn = r#"{"name":"Driver","type":"string","jsonPath":".spec.driver.version"}"#,
+    printcolumn = r#"{"name":"Rollout","type":"string","jsonPath":".status.conditions[?(@.type==\"DriversCurrent\")].reason"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -42,6 +49,14 @@ pub struct GpuPolicySpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "number_or_percentage")]
     pub max_unavailable: Option<IntOrString>,
+    #[serde(default)]
+    pub driver: DriverPolicy,
+    #[serde(flatten)]
+    pub offering: Offering,
+    /// A node is in the first pool that selects it.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub pools: Vec<Pool>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +64,36 @@ pub struct GpuPolicySpec {
 pub struct GpuPolicyStatus {
     /// The nodes that are being disturbed, within maxUnavailable.
     pub turns: Vec<Turn>,
+    /// The GPU nodes that are ready, of all: 2/3.
+    pub nodes: String,
+    /// NodesReady and DriversCurrent.
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Condition {
+    pub r#type: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    pub observed_generation: i64,
+    pub last_transition_time: String,
+}
+
+impl GpuPolicySpec {
+    pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {
+        let Self { extra_devices, sharing, health, driver, offering, pools, .. } = self.clone();
+        let pool = pools.into_iter().find(|pool| Some(&*pool.name) == name);
+        NodePolicy { extra_devices, sharing, health, offering, driver }
+            .with(pool.unwrap_or_default())
+    }
+}
+
+impl GpuPolicy {
+    pub fn is_leaving(&self) -> bool {
+        self.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(LEAVING_ANNOTATION))
+    }
 }
 
 fn number_or_percentage(_: &mut SchemaGenerator) -> Schema {

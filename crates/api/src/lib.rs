@@ -28,6 +28,12 @@ pub const HEALTH_CONDITION: &str = "GpusHealthy";
 /// The key of the taint on a node that is being drained for a reboot.
 pub const REPAIR_TAINT: &str = "gpuyard.io/repair";
 
+/// The label that puts a recipe's driver pod on a node. The pods and their DaemonSet have it too.
+pub const DRIVER_LABEL: &str = "gpuyard.io/driver";
+
+/// Owns the labels and conditions that the agent puts on its Node.
+pub const AGENT_MANAGER: &str = "gpuyard-agent";
+
 /// Without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
 pub async fn connect() -> kube::Result<kube::Client> {
     let mut config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;

@@ -34,6 +34,23 @@ struct Container {
     name: String,
     #[serde(rename = "containerID")]
     id: String,
+    state: ContainerState,
+    #[serde(rename = "lastState")]
+    last_state: ContainerState,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    waiting: Option<Box<Cause>>,
+    terminated: Option<Box<Cause>>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+struct Cause {
+    reason: String,
+    message: String,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -67,6 +84,18 @@ impl Pod {
     pub fn containers(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         all.filter_map(|container| Some((container.id.split_once("://")?.1, &*container.name)))
+    }
+
+    /// Why its first container cannot be made, or has ended with an error.
+    pub fn failure(&self) -> Option<String> {
+        let Container { state, last_state, .. } = self.status.container_statuses.first()?;
+        let is_bad = |cause: &&Cause| {
+            ["Err", "Pull", "Invalid", "OOM"].iter().any(|word| cause.reason.contains(word))
+        };
+        let causes = [&state.waiting, &state.terminated, &last_state.terminated];
+        let Cause { reason, message } =
+            causes.into_iter().filter_map(Option::as_deref).find(is_bad)?;
+        Some(if message.is_empty() { reason } else { message }.clone())
     }
 
     /// What a scheduler has said of it, if it has found it no node.

@@ -6,25 +6,21 @@ use std::{
 };
 
 use gpuyard_api::{
-    REPAIR_TAINT,
-    gpu_node::{self, GpuNode},
+    gpu_node::{Card, GpuNode},
     gpu_policy::{self, GpuPolicy, GpuPolicySpec},
     pod::{LIVE, Pod},
 };
 use gpuyard_core::{
     metrics::placement::Placements,
-    placement::{
-        room::Card,
-        scheduler::{self, Gpus, Scheduler},
-    },
+    placement::scheduler::{self, Gpus, Scheduler},
     share::quantity,
 };
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::{
-    repair::Ward,
+    operator::Ward,
     watch::{Change, follow},
 };
 
@@ -35,6 +31,7 @@ pub(crate) struct Cluster {
     pub(crate) policy: watch::Sender<Option<GpuPolicySpec>>,
     scheduler: Mutex<Scheduler>,
     ward: Mutex<Ward>,
+    pub(crate) ward_changed: Notify,
     placements: Mutex<Placements>,
     /// Nodes, GpuNodes and pods.
     listed: watch::Sender<[bool; 3]>,
@@ -48,6 +45,7 @@ impl Cluster {
             policy: watch::Sender::new(None),
             scheduler: Mutex::default(),
             ward: Mutex::default(),
+            ward_changed: Notify::new(),
             placements: Mutex::default(),
             listed: watch::Sender::default(),
         }
@@ -71,15 +69,15 @@ impl Cluster {
 
     fn set_node(&self, name: &str, node: Option<&Node>) {
         self.scheduler().set_capacity(name, node.map(capacity));
-        let taints = node.and_then(|node| node.spec.as_ref()?.taints.as_ref());
-        match taints.into_iter().flatten().any(|taint| taint.key == REPAIR_TAINT) {
-            true => self.ward().tainted.insert(name.into()),
-            false => self.ward().tainted.remove(name),
-        };
+        if self.ward().set_node(name, node) {
+            self.ward_changed.notify_one();
+        }
     }
 
     fn set_gpu_node(&self, name: &str, node: Option<GpuNode>) {
-        self.ward().set(name, node.as_ref());
+        if self.ward().set_gpu_node(name, node.as_ref()) {
+            self.ward_changed.notify_one();
+        }
         self.scheduler().set_gpus(name, node.map(gpus));
     }
 
@@ -116,15 +114,14 @@ impl Cluster {
         );
         let named = format!("metadata.name={}", gpu_policy::NAME);
         let policy = follow(Api::all(self.client.clone()), &named, GpuPolicy::name_any, |change| {
-            let spec = match change {
-                Change::Set(policy) => {
-                    self.ward().has_turns =
-                        policy.status.is_some_and(|status| !status.turns.is_empty());
-                    policy.spec
-                }
-                Change::Gone(_) => GpuPolicySpec::default(),
-                Change::Listed => self.policy.borrow().clone().unwrap_or_default(),
-            };
+            match change {
+                Change::Set(policy) => self.ward().policy = Some(policy),
+                Change::Gone(_) => self.ward().policy = None,
+                Change::Listed => {}
+            }
+            self.ward_changed.notify_one();
+            let spec =
+                self.ward().policy.as_ref().map(|policy| policy.spec.clone()).unwrap_or_default();
             self.scheduler().set_strategy(spec.scheduling.strategy);
             self.policy.send_replace(Some(spec));
         });
@@ -149,12 +146,8 @@ fn capacity(node: &Node) -> (u64, u64) {
 
 fn gpus(node: GpuNode) -> Gpus {
     let status = node.status.unwrap_or_default();
-    let card = |published: &gpu_node::Card| {
-        Card::new(&published.uuid, &published.name, published.sellable_mib())
-            .offered(published.offer.is_some(), published.foreign_mib.unwrap_or(0))
-    };
     Gpus {
-        cards: status.cards.iter().map(card).collect(),
+        cards: status.cards.iter().flat_map(Card::rooms).collect(),
         grants: status.grants,
         agent: status.sharing.map(|sharing| sharing.agent),
     }

@@ -1,4 +1,4 @@
-//! What runs once for a cluster: the admission webhook, the scheduler's extender, and repairs.
+//! What runs once for a cluster: the admission webhook, the scheduler's extender, and the operator.
 //!
 //! Each replica has a kube-scheduler beside it, and those elect the leader. So every replica keeps
 //! the whole picture, and one that never gets a call has nothing to hand over.
@@ -6,6 +6,7 @@
 pub mod card;
 pub mod live;
 pub mod overview;
+pub mod release;
 pub mod why;
 
 mod certificate;
@@ -13,7 +14,7 @@ mod cluster;
 mod extender;
 mod gpushare;
 mod metrics;
-mod repair;
+mod operator;
 mod watch;
 mod webhook;
 
@@ -37,6 +38,8 @@ pub struct Config {
     pub name: String,
     /// Whether to serve gpushare's extender routes, to anyone who can reach the pod.
     pub serves_gpushare: bool,
+    /// Off where the cluster is too old for the webhook.
+    pub serves_shares: bool,
 }
 
 /// Runs until it is told to stop.
@@ -50,11 +53,11 @@ pub fn run(config: &Config) -> Result<()> {
             _ = terminate.recv() => Ok(()),
             never = cluster.follow() => match never {},
             never = extender::wake_pods(&cluster) => match never {},
-            never = repair::run(&cluster) => match never {},
-            never = certificate::keep(client, &config.name, identity) => match never {},
+            never = operator::run(&cluster, config.name.trim_end_matches("-controller")) => match never {},
+            never = certificate::keep(client, &config.name, identity), if config.serves_shares => match never {},
             failed = extender::serve(cluster.clone()) => failed.map(|never| match never {}),
             failed = metrics::serve(cluster.clone()) => failed.map(|never| match never {}),
-            failed = webhook::serve(cluster.clone(), served) => failed.map(|never| match never {}),
+            failed = webhook::serve(cluster.clone(), served), if config.serves_shares => failed.map(|never| match never {}),
             failed = gpushare::serve(cluster.clone()), if config.serves_gpushare => failed.map(|never| match never {}),
         }
     })

@@ -1,5 +1,7 @@
 //! Every card in the cluster, and who holds it, as the nodes' ledgers have it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use gpuyard_api::{
     gpu_node::{self, GpuNode, Via},
@@ -49,6 +51,11 @@ pub struct Card {
     #[serde(rename = "foreignMiB", skip_serializing_if = "Option::is_none")]
     pub foreign_mib: Option<u64>,
     pub pods: Vec<Pod>,
+    /// Its replicas or MIG instances, counted by resource.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub pieces: BTreeMap<String, u32>,
+    #[serde(skip)]
+    pub is_unshared: bool,
     /// Only a live view has this, and a pod's use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Glance>,
@@ -123,11 +130,18 @@ pub(crate) async fn fetch(client: &Client) -> Result<Overview> {
 
 fn card(published: &gpu_node::Card, grants: &[Grant]) -> Card {
     let sellable_mib = published.sellable_mib();
-    let whole =
-        grants.iter().find(|grant| grant.kind == Offer::Whole && grant.card == published.uuid);
-    let holds = holders(grants, &published.uuid)
-        .into_iter()
-        .chain(whole.map(|grant| (grant, sellable_mib, 100)));
+    let given = grants.iter().filter(|grant| grant.share.is_none() && grant.card == published.uuid);
+    // A replica reserves nothing.
+    let given = given.map(|grant| match (grant.kind, &grant.device) {
+        (Offer::Whole, _) => (grant, sellable_mib, 100),
+        (Offer::Mig, Some(device)) => {
+            (grant, published.instances_mib.get(&device.id).copied().unwrap_or(0), 0)
+        }
+        _ => (grant, 0, 0),
+    });
+    // Init containers hand their devices on.
+    let given = BTreeMap::from_iter(given.map(|hold| (hold.0.listing(), hold)));
+    let holds = holders(grants, &published.uuid).into_iter().chain(given.into_values());
     let pods: Vec<_> = holds
         .map(|(grant, memory_mib, compute)| Pod {
             namespace: grant.namespace.clone(),
@@ -150,6 +164,8 @@ fn card(published: &gpu_node::Card, grants: &[Grant]) -> Card {
         foreign_mib,
         pods,
         usage: None,
+        pieces: published.pieces.clone(),
+        is_unshared: published.unshared,
     }
 }
 
@@ -159,6 +175,8 @@ impl Card {
             None if self.fault.is_some() => "faulty",
             None => "unavailable",
             Some(Offer::Shared) => "shared",
+            Some(Offer::TimeSliced) => "time-sliced",
+            Some(Offer::Mig) => "mig",
             Some(Offer::Whole) if self.pods.is_empty() => "idle",
             Some(Offer::Whole) => "whole",
         }

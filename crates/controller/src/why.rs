@@ -5,9 +5,11 @@ mod barrier;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
+use gpuyard_api::GPU_RESOURCE;
 use gpuyard_core::{
     cause::{self, Finding, Severity},
     explain::{Explanation, Suspect, explain},
+    offer,
     placement::{Demand, room::Card},
     why::{self, Candidate},
 };
@@ -91,7 +93,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
             _ if spec.resource_claims.is_some() => {
                 return Ok((standing, placed(client, pod, &spec, None).await));
             }
-            Some(name) if name.starts_with("nvidia.com/mig") => {
+            Some(name) if offer::is_resource(name) && name != GPU_RESOURCE => {
                 return Ok((standing, placed(client, pod, &spec, None).await));
             }
             Some(name) => cause::SHARING_UNAVAILABLE.found(format!(
@@ -133,14 +135,21 @@ async fn unplaced(
         let free =
             card.sellable_mib.saturating_sub(card.granted_mib + card.foreign_mib.unwrap_or(0));
         let free_compute = 100_u32.saturating_sub(card.pods.iter().map(|pod| pod.compute).sum());
-        (
-            Card { free, free_compute, ..Card::new(&card.uuid, &card.name, card.sellable_mib) },
-            card.offer.is_some(),
-        )
+        let whole = Card::new(&card.uuid, &card.name, card.sellable_mib);
+        let mut rooms = match card.pieces.is_empty() {
+            true => vec![Card { free, free_compute, ..whole }.unshared(card.is_unshared)],
+            false => whole.pieces(card.pieces.get(GPU_RESOURCE).copied().unwrap_or(0)),
+        };
+        rooms
+            .iter_mut()
+            .take(card.pods.len())
+            .filter(|_| !card.pieces.is_empty())
+            .for_each(|piece| piece.free = 0);
+        Vec::from_iter(rooms.into_iter().map(|room| (room, card.offer.is_some())))
     };
     let candidate = |node: overview::Node| Candidate {
         barrier: nodes.get(&node.name).and_then(|own| barrier::between(spec, own)),
-        cards: node.cards.iter().map(card).collect(),
+        cards: node.cards.iter().flat_map(card).collect(),
         holders: node
             .cards
             .iter()

@@ -8,8 +8,7 @@ use crate::{
     driver::{self, Driver},
     edits::Supply,
     gpu::{Gpu, Inventory},
-    ledger::Offer,
-    module,
+    module, offer,
     policy::NodePolicy,
     version::Version,
 };
@@ -48,15 +47,12 @@ fn missing(soname: &str, version: &Version) -> String {
     format!("{soname} is missing on this host, whose driver is {version}")
 }
 
-/// How a card is offered, or why it is not.
-pub fn offer(supply: &Supply, gpu: &Gpu) -> Result<Offer, Finding> {
+/// Whether a container could open the card.
+pub fn check_node(supply: &Supply, gpu: &Gpu) -> Result<(), Finding> {
     let node = devices::card_node(gpu.minor);
-    if gpu.mig_enabled == Some(true) {
-        Err(cause::MIG_MODE_NOT_OFFERED.found(format!("{} is in MIG mode", gpu.label())))
-    } else if !supply.nodes.contains_key(&node) {
-        Err(cause::DEVICE_NODES_MISSING.found(format!("{node} is missing on this host")))
-    } else {
-        Ok(Offer::Whole)
+    match supply.nodes.contains_key(&node) {
+        true => Ok(()),
+        false => Err(cause::DEVICE_NODES_MISSING.found(format!("{node} is missing on this host"))),
     }
 }
 
@@ -64,7 +60,11 @@ pub fn offer(supply: &Supply, gpu: &Gpu) -> Result<Offer, Finding> {
 pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy) -> Vec<Finding> {
     let unreadable =
         inventory.unreadable.iter().map(|error| cause::GPU_HARDWARE_INIT_FAILURE.found(error));
-    let withheld = inventory.gpus.iter().filter_map(|gpu| offer(supply, gpu).err());
+    let withheld = inventory.gpus.iter().filter_map(|gpu| {
+        offer::planned(gpu, &inventory.gpus, &policy.offering)
+            .err()
+            .or(check_node(supply, gpu).err())
+    });
     let absent = (policy.extra_devices.iter())
         .filter(|extra| !supply.nodes.keys().any(|node| extra.owns(node)))
         .map(|extra| {
@@ -106,6 +106,5 @@ mod tests {
         assert!(
             findings.iter().map(|f| &f.cause).eq(["mig-mode-not-offered", "extra-device-missing"])
         );
-        assert_eq!(offer(&supply, &inventory.gpus[1]), Ok(Offer::Whole));
     }
 }

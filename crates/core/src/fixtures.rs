@@ -6,7 +6,7 @@ use crate::{
     devices::DeviceNumber,
     driver::{CUDA, Driver, DriverFile, NVML, Role},
     edits::Supply,
-    gpu::{Gpu, Inventory},
+    gpu::{Gpu, Inventory, MigInstance, MigShape},
     ledger::Steps,
     pci::PciCard,
     placement::{
@@ -50,6 +50,19 @@ pub(crate) fn inventory(count: u32) -> Inventory {
         links: Vec::new(),
         unreadable: Vec::new(),
     }
+}
+
+pub(crate) fn partition(gpu: &mut Gpu, profiles: &[&str]) {
+    let instance = |(index, profile): (u32, &&str)| MigInstance {
+        index,
+        uuid: format!("MIG-{}-{index}", gpu.index),
+        gpu_instance: index + 1,
+        compute_instance: 0,
+        profile: (*profile).into(),
+        shape: MigShape { memory_mib: 9984, gpu_slices: 1, ..MigShape::default() },
+    };
+    (gpu.mig_enabled, gpu.mig_instances) =
+        (Some(true), (0..).zip(profiles).map(instance).collect());
 }
 
 pub(crate) fn driver(version: &str) -> Driver {

@@ -51,6 +51,26 @@ pub struct MigInstance {
     pub uuid: String,
     pub gpu_instance: u32,
     pub compute_instance: u32,
+    /// Such as `1g.5gb`. Empty where NVML does not tell the shape.
+    #[serde(default)]
+    pub profile: String,
+    #[serde(default)]
+    pub shape: MigShape,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct MigShape {
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u64,
+    pub multiprocessors: u32,
+    pub gpu_slices: u32,
+    pub compute_slices: u32,
+    pub copy_engines: u32,
+    pub decoders: u32,
+    pub encoders: u32,
+    pub jpeg_engines: u32,
+    pub ofa_engines: u32,
 }
 
 /// What a container can be given: a card, or a MIG instance on it.
@@ -83,6 +103,14 @@ pub enum PciePath {
 }
 
 impl Gpu {
+    pub fn is_in_mig_mode(&self) -> bool {
+        self.mig_enabled == Some(true)
+    }
+
+    pub fn instance(&self, uuid: &str) -> Option<&MigInstance> {
+        self.mig_instances.iter().find(|mig| mig.uuid == uuid)
+    }
+
     /// Before Hopper, a card does not tell whether its NVSwitch fabric is up.
     pub fn hides_its_fabric(&self) -> bool {
         self.compute_capability.as_ref().is_some_and(|version| version.number(0) < 9)
@@ -96,6 +124,24 @@ impl Gpu {
     /// What shares can have of it.
     pub fn sellable_mib(&self) -> u64 {
         self.memory_mib.unwrap_or(0).saturating_sub(self.reserved_mib.unwrap_or(0))
+    }
+}
+
+impl MigShape {
+    /// As NVIDIA's tools name it, by eighths of the card's memory. `name` is NVML's for the instance.
+    pub fn profile(&self, card_mib: u64, name: &str) -> String {
+        let Self { memory_mib, gpu_slices, compute_slices, .. } = *self;
+        let eighths = (memory_mib * 8).div_ceil(card_mib.max(1));
+        let gigabytes = (eighths * card_mib.div_ceil(1024) + 4) / 8;
+        let part =
+            if compute_slices < gpu_slices { format!("{compute_slices}c.") } else { String::new() };
+        let extras = match name.rsplit_once("gb") {
+            Some((_, extras)) if extras.starts_with(['+', '-']) => extras,
+            // Of the small profiles, only those with media extensions have this engine.
+            _ if self.ofa_engines > 0 && eighths <= 4 && gpu_slices <= 2 => "+me",
+            _ => "",
+        };
+        format!("{part}{gpu_slices}g.{gigabytes}gb{extras}")
     }
 }
 
@@ -120,5 +166,43 @@ impl Inventory {
 
     pub fn gpu(&self, uuid: &str) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
+    }
+
+    /// What one of the kubelet's device ids stands for. Pods from before gpuyard may hold GKE's.
+    pub fn device(&self, id: &str) -> Option<Device<'_>> {
+        let name = id.split("::").next()?;
+        let minor =
+            name.strip_prefix("nvidia").and_then(|rest| rest.split('/').next()?.parse().ok());
+        self.devices().find(|Device { gpu, mig }| match mig {
+            Some(mig) => mig.uuid == name,
+            None => gpu.uuid == name || Some(gpu.minor) == minor,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mig_profiles_have_nvidias_names() {
+        for (card_mib, memory_mib, [gpu_slices, compute_slices, ofa_engines], name, profile) in [
+            (40960, 4864, [1, 1, 0], "", "1g.5gb"),
+            (40960, 4864, [1, 1, 1], "", "1g.5gb+me"),
+            (40960, 19968, [3, 1, 0], "", "1c.3g.20gb"),
+            (40960, 40192, [7, 7, 1], "", "7g.40gb"),
+            (81559, 9984, [1, 1, 0], "NVIDIA H100 80GB HBM3 MIG 1g.10gb", "1g.10gb"),
+            (143771, 16384, [1, 1, 0], "", "1g.18gb"),
+            (97887, 24192, [1, 1, 0], "RTX PRO 6000 MIG 1g.24gb+gfx", "1g.24gb+gfx"),
+        ] {
+            let shape = MigShape {
+                memory_mib,
+                gpu_slices,
+                compute_slices,
+                ofa_engines,
+                ..MigShape::default()
+            };
+            assert_eq!(shape.profile(card_mib, name), profile);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod burst;
 pub mod log;
+mod proof;
 pub mod repair;
 pub mod vitals;
 pub mod xid;
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use self::proof::Proof;
 use crate::cause::{self, Finding};
 
 const MAX_TRIES: u32 = 2;
@@ -105,6 +107,8 @@ pub struct Health {
     cured: BTreeMap<String, (u64, u32)>,
     /// The evidence that an admin has released a card in spite of. Absent until its next reading.
     excused: BTreeMap<String, Option<BTreeSet<String>>>,
+    /// How each card did in the self-test, with the last driver that it was tried with.
+    proofs: BTreeMap<String, Proof>,
 }
 
 impl Symptom {
@@ -245,6 +249,7 @@ impl Health {
 
     /// Takes all the symptoms of one reading.
     pub fn observe(&mut self, card: &str, mut symptoms: Vec<Symptom>, now: u64) {
+        symptoms.extend(self.proofs.get(card).and_then(Proof::symptom));
         if let Some(excused) = self.excused.get_mut(card) {
             let seen = symptoms.iter().map(|symptom| symptom.finding.evidence.clone());
             let excused = excused.get_or_insert_with(|| seen.collect());
@@ -314,5 +319,6 @@ impl Health {
         self.cured.retain(|card, _| is_present(card));
         self.hung.retain(|card| is_present(card));
         self.excused.retain(|card, _| is_present(card));
+        self.proofs.retain(|card, _| is_present(card));
     }
 }

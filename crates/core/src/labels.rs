@@ -1,10 +1,13 @@
 //! The node labels of NVIDIA's feature discovery, which users' selectors rely on.
 
+mod pieces;
+
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use crate::{
     gpu::{Gpu, Inventory},
     pci::PciCard,
+    policy::{MigStrategy, Offering},
     version::Version,
 };
 
@@ -17,6 +20,7 @@ pub fn node_labels(
     cards: &[PciCard],
     inventory: Option<&Inventory>,
     machine: Option<&str>,
+    offering: &Offering,
 ) -> Labels {
     let mut labels = Labels::new();
     let mut set = |name: &str, value: &dyn ToString| {
@@ -27,22 +31,26 @@ pub fn node_labels(
     }
     let Some(inventory) = inventory else { return labels };
     // The labels have room for one model: a mixed node gets its commonest.
-    let count = |model: &Gpu| inventory.gpus.iter().filter(|gpu| gpu.name == model.name).count();
-    let Some(gpu) = inventory.gpus.iter().min_by_key(|gpu| Reverse(count(gpu))) else {
+    let gpus = Vec::from_iter(inventory.gpus.iter().filter(|gpu| !offering.excludes(gpu)));
+    let is_cut = |gpu: &Gpu| gpu.is_in_mig_mode() && offering.mig_strategy != MigStrategy::None;
+    let count = |model: &Gpu| {
+        gpus.iter().filter(|gpu| gpu.name == model.name && is_cut(gpu) == is_cut(model)).count()
+    };
+    let Some(&gpu) = gpus.iter().min_by_key(|gpu| (is_cut(gpu), Reverse(count(gpu)))) else {
         return labels;
     };
 
-    set("gpu.product", &gpu.name);
     set("gpu.count", &count(gpu));
-    set("gpu.replicas", &1);
-    set("gpu.sharing-strategy", &"none");
+    if let Some(memory) = gpu.memory_mib {
+        set("gpu.memory", &memory);
+    }
+    for (name, value) in pieces::labels(gpu, &inventory.gpus, offering) {
+        set(&name, &value);
+    }
     set("gpu.machine", &machine.unwrap_or("unknown"));
     set("gpu.mode", &mode(cards));
     set("mig.capable", &inventory.gpus.iter().any(|gpu| gpu.mig_enabled.is_some()));
     set("mps.capable", &false);
-    if let Some(memory) = gpu.memory_mib {
-        set("gpu.memory", &memory);
-    }
     if let Some(capability) = &gpu.compute_capability {
         set("gpu.compute.major", &capability.part(0));
         set("gpu.compute.minor", &capability.part(1));
@@ -137,6 +145,7 @@ mod tests {
             &supply("550.1").cards,
             Some(&inventory(8)),
             Some("Standard PC (Q35, 2009)\n"),
+            &Offering::default(),
         );
         let lines: Vec<_> =
             labels.iter().map(|(name, value)| format!("{}={value}", &name[11..])).collect();
@@ -155,14 +164,16 @@ mod tests {
     #[test]
     fn without_a_driver_only_presence_is_known() {
         assert!(
-            node_labels(&supply("550.1").cards, None, None).keys().eq(["nvidia.com/gpu.present"])
+            node_labels(&supply("550.1").cards, None, None, &Offering::default())
+                .keys()
+                .eq(["nvidia.com/gpu.present"])
         );
-        assert!(node_labels(&[], None, None).is_empty());
+        assert!(node_labels(&[], None, None, &Offering::default()).is_empty());
     }
 
     #[test]
     fn the_timestamp_moves_only_with_the_labels() {
-        let labels = |count| node_labels(&[], Some(&inventory(count)), None);
+        let labels = |count| node_labels(&[], Some(&inventory(count)), None, &Offering::default());
         let node = stamped(labels(2), &Labels::new(), 1);
         assert_eq!(stamped(labels(2), &node, 2), node);
         assert_eq!(stamped(labels(1), &node, 3)[TIMESTAMP], "3");

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{gpu::Inventory, health::Health, pci::PciCard, policy::NodePolicy};
+use crate::{gpu::Inventory, health::Health, offer::Listing, pci::PciCard, policy::NodePolicy};
 
 /// The format's version. New fields take a default; any other change needs a migration.
 pub const FORMAT: u32 = 1;
@@ -19,6 +19,14 @@ pub struct Ledger {
     pub policy: NodePolicy,
     pub grants: Vec<Grant>,
     pub health: Health,
+    /// The recipe of the driver that the controller has last ordered for the node.
+    pub driver_order: Option<String>,
+    /// The socket of another device plugin that serves the cards.
+    pub rival: Option<String>,
+    /// Whether the agent has made the shim the default runtime.
+    pub has_edited_runtime: bool,
+    /// False in one that was written before cards had to be proven.
+    pub has_proofs: bool,
 }
 
 // A card is offered one way at a time.
@@ -28,6 +36,9 @@ pub struct Ledger {
 pub enum Offer {
     Whole,
     Shared,
+    TimeSliced,
+    #[serde(rename = "MIG")]
+    Mig,
 }
 
 /// One container's hold on one card.
@@ -43,6 +54,18 @@ pub struct Grant {
     /// Present when the kind is Shared.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share: Option<Slice>,
+    /// The kubelet's device, unless that is the card itself, as nvidia.com/gpu.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<Listing>,
+}
+
+impl Grant {
+    /// Nothing for a share, of which the kubelet does not know.
+    pub fn listing(&self) -> Option<Listing> {
+        self.share
+            .is_none()
+            .then(|| self.device.clone().unwrap_or_else(|| Listing::whole(&self.card)))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +89,22 @@ pub struct Steps {
 }
 
 impl Ledger {
+    /// Cards that were in service before there were proofs stay so: their driver has not changed.
+    pub fn migrate(&mut self) {
+        if let (false, Some(inventory)) =
+            (std::mem::replace(&mut self.has_proofs, true), &self.inventory)
+        {
+            for gpu in &inventory.gpus {
+                self.health.record_proof(
+                    &gpu.uuid,
+                    &inventory.driver_version.to_string(),
+                    Ok(()),
+                    0,
+                );
+            }
+        }
+    }
+
     /// A card that NVML has lost stays listed while it is on the bus or has a fault, unless another has
     /// taken its slot. So it shows as faulty, and the node's capacity holds still.
     pub fn record_inventory(&mut self, mut inventory: Inventory, bus: &[PciCard]) {
@@ -89,21 +128,21 @@ impl Ledger {
         self.inventory = Some(inventory);
     }
 
-    /// Replaces the whole-card grants, of which the kubelet is the source.
+    /// Replaces the grants of which the kubelet is the source: all but shares.
     pub fn record_whole_grants(&mut self, grants: impl IntoIterator<Item = Grant>) {
-        self.record(Offer::Whole, grants);
+        self.record(false, grants);
     }
 
     pub fn record_shares(&mut self, grants: impl IntoIterator<Item = Grant>) {
-        self.record(Offer::Shared, grants);
+        self.record(true, grants);
     }
 
     pub fn is_shared(&self, card: &str) -> bool {
         self.grants.iter().any(|grant| grant.kind == Offer::Shared && grant.card == card)
     }
 
-    fn record(&mut self, kind: Offer, grants: impl IntoIterator<Item = Grant>) {
-        self.grants.retain(|grant| grant.kind != kind);
+    fn record(&mut self, are_shares: bool, grants: impl IntoIterator<Item = Grant>) {
+        self.grants.retain(|grant| grant.share.is_some() != are_shares);
         self.grants.extend(grants);
         // The kubelet's order is random, and would rewrite the file at every poll.
         self.grants.sort();

@@ -53,6 +53,8 @@ pub struct Readings {
     pub uncorrectable_pages: Option<f64>,
     pub is_licensed: Option<f64>,
     pub profile: Profile,
+    /// By UUID, the bytes that each MIG instance has used, free and reserved.
+    pub instances: BTreeMap<String, [Option<f64>; 3]>,
 }
 
 /// NVML has these from Hopper on.
@@ -76,6 +78,8 @@ pub struct CardUse<'a> {
     pub gpu: &'a Gpu,
     pub is_faulty: bool,
     pub is_offered: bool,
+    /// Whether its MIG instances are offered in its place.
+    pub is_partitioned: bool,
     pub readings: &'a Readings,
     /// In seconds since 1970.
     pub read_at: Option<f64>,

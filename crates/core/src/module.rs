@@ -55,9 +55,9 @@ pub fn obstacle(
         (Some((version, last)), _) if version.number(0) > last => cause::GPU_DROPPED_BY_DRIVER_BRANCH
             .found(format!("the card at {address} is supported up to branch {last}, and the driver is {version}")),
         (Some(_), Some(true)) => cause::OPEN_MODULE_ON_PRE_TURING_GPU
-            .found(format!("the open module is loaded, and the card at {address} is older than Turing")),
+            .found(format!("the module is the open one, and the card at {address} is older than Turing")),
         (_, Some(false)) if card.product >= FIRST_BLACKWELL => cause::GPU_NEEDS_OPEN_MODULE
-            .found(format!("the proprietary module is loaded, and the card at {address} is Blackwell or later")),
+            .found(format!("the module is the proprietary one, and the card at {address} is Blackwell or later")),
         _ => return None,
     })
 }

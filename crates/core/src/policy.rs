@@ -1,10 +1,19 @@
 //! What the admin wants of a node.
 
+mod driver;
+mod offering;
+mod pool;
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::{
+    driver::{DriverChanges, DriverPolicy, ModuleType, NVIDIAS_IMAGES},
+    offering::{CardName, MigStrategy, Offering, Replicas, TimeSlicing},
+    pool::Pool,
+};
 use crate::devices::IMEX_CHANNEL;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -13,6 +22,8 @@ pub struct NodePolicy {
     pub extra_devices: Vec<ExtraDevice>,
     pub sharing: Sharing,
     pub health: HealthRules,
+    pub offering: Offering,
+    pub driver: DriverPolicy,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -182,6 +182,8 @@ mod tests {
             uuid: "MIG-ab".into(),
             gpu_instance: 3,
             compute_instance: 0,
+            profile: String::new(),
+            shape: Default::default(),
         }];
         let env = env.replace("SEE", "NVIDIA_VISIBLE_DEVICES");
         let wish =

@@ -52,8 +52,13 @@ impl Candidate {
         let fits = |room: Room| !room.fits(demand).is_empty();
         let is_grave = |finding: &Finding| {
             finding.severity == Severity::Error
-                || [cause::GPU_ISOLATED_BY_ADMIN.id, cause::MIG_MODE_NOT_OFFERED.id]
-                    .contains(&&*finding.cause)
+                || [
+                    cause::GPU_ISOLATED_BY_ADMIN.id,
+                    cause::MIG_MODE_NOT_OFFERED.id,
+                    cause::DRIVER_BEING_INSTALLED.id,
+                    cause::ANOTHER_DEVICE_PLUGIN.id,
+                ]
+                .contains(&&*finding.cause)
         };
         match &self.barrier {
             Some(barrier) => fits(self.as_offered()).then(|| {

@@ -84,7 +84,7 @@ pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode>
 /// The MiB that are granted, and those that are left.
 fn use_of(gpu: &Gpu, ledger: &Ledger) -> (u64, Option<u64>) {
     let is_whole =
-        ledger.grants.iter().any(|grant| grant.kind == Offer::Whole && grant.card == gpu.uuid);
+        ledger.grants.iter().any(|grant| grant.kind != Offer::Shared && grant.card == gpu.uuid);
     let granted =
         if is_whole { gpu.sellable_mib() } else { granted_mib(&ledger.grants, &gpu.uuid) };
     (granted, gpu.memory_mib.map(|_| gpu.sellable_mib().saturating_sub(granted)))

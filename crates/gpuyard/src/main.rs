@@ -5,6 +5,7 @@ mod cdi;
 mod doctor;
 mod explain;
 mod gpus;
+mod import;
 mod inspect;
 mod options;
 mod replay;
@@ -51,6 +52,10 @@ enum Command {
     Card(card::Command),
     /// Show how a list of pods would pack on a list of nodes
     Replay(replay::Args),
+    /// Turn the settings of NVIDIA's device plugin or GPU Operator into the chart's values
+    Import(import::Args),
+    /// Undo gpuyard's work on every node, before its removal; `helm uninstall` runs it
+    Leave(services::Leave),
     /// Set up a container engine to run GPU containers
     #[command(subcommand)]
     Runtime(runtime::Command),
@@ -61,6 +66,8 @@ enum Command {
     Agent(services::Agent),
     /// Serve the webhook and the scheduler's extender; the chart runs it
     Controller(services::Controller),
+    #[command(hide = true)]
+    UpgradeCrds,
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker { libraries: PathBuf },
     #[command(name = gpuyard_host::selftest::SUBCOMMAND, hide = true)]
@@ -100,6 +107,9 @@ fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
         Command::Ui(args) => ui::run(args)?,
         Command::Card(command) => card::run(command)?,
         Command::Replay(args) => replay::run(args)?,
+        Command::Import(args) => import::run(args)?,
+        Command::Leave(args) => services::leave(args)?,
+        Command::UpgradeCrds => gpuyard_controller::release::upgrade_crds()?,
         Command::Runtime(command) => runtime::run(command)?,
         Command::Cdi(command) => cdi::run(command)?,
         Command::Agent(args) => services::agent(args)?,

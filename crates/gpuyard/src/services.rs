@@ -1,6 +1,9 @@
-//! `gpuyard agent` and `gpuyard controller`
+//! What the chart runs: `gpuyard agent`, `controller` and `leave`
 
-use std::{io, path::PathBuf};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
 
 use anyhow::Result;
 
@@ -44,6 +47,24 @@ pub(crate) struct Controller {
     /// Serve gpushare's extender routes on port 12345
     #[arg(long)]
     gpushare_routes: bool,
+    /// Serve no webhook, as on a cluster that is too old for shares
+    #[arg(long)]
+    no_shares: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Leave {
+    /// Where gpuyard is installed
+    #[arg(short, long)]
+    namespace: String,
+}
+
+/// A node that is down must not stop the uninstall.
+pub(crate) fn leave(Leave { namespace }: Leave) -> Result<()> {
+    gpuyard_controller::release::leave(&namespace)?
+        .iter()
+        .for_each(|note| eprintln!("note: {note}"));
+    Ok(writeln!(io::stdout(), "gpuyard has left the nodes; its objects can now be deleted")?)
 }
 
 fn start_logging() {
@@ -74,7 +95,13 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
     })
 }
 
-pub(crate) fn controller(Controller { name, gpushare_routes }: Controller) -> Result<()> {
+pub(crate) fn controller(
+    Controller { name, gpushare_routes, no_shares }: Controller,
+) -> Result<()> {
     start_logging();
-    gpuyard_controller::run(&gpuyard_controller::Config { name, serves_gpushare: gpushare_routes })
+    gpuyard_controller::run(&gpuyard_controller::Config {
+        name,
+        serves_gpushare: gpushare_routes,
+        serves_shares: !no_shares,
+    })
 }

@@ -11,6 +11,7 @@ use std::{
 
 use gpuyard_core::{
     driver::{self, Driver, DriverFile, Role, SocketFolder},
+    installer,
     version::Version,
 };
 
@@ -18,7 +19,7 @@ use crate::{Root, elf};
 
 /// The host's own root comes last, since its `ld.so.conf` may list the libraries of another.
 const DRIVER_ROOTS: [&str; 4] =
-    ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/usr/local/nvidia", "/"];
+    [installer::ROOT, "/home/kubernetes/bin/nvidia", "/usr/local/nvidia", "/"];
 const PROGRAM_FOLDERS: [&str; 5] =
     ["/usr/bin", "/bin", "/usr/sbin", "/usr/local/bin", "/usr/lib/nvidia/current"];
 const SOCKET_FOLDERS: [&str; 2] = ["/run/nvidia-persistenced", "/run/nvidia-fabricmanager"];
@@ -55,6 +56,17 @@ impl<'a> Search<'a> {
     pub fn installed_versions(&self) -> Vec<Version> {
         let names = self.0.iter().flat_map(|place| &place.libraries);
         names.filter_map(|(_, name)| driver::version_in(name)).collect()
+    }
+
+    pub(crate) fn has_driver_outside(&self, prefix: &Path) -> bool {
+        let mut libraries =
+            self.0.iter().filter(|place| place.prefix != prefix).flat_map(|place| {
+                place.libraries.iter().map(move |(folder, name)| (place.on_host(folder), name))
+            });
+        libraries.any(|(folder, name)| {
+            driver::version_in(name).is_some()
+                && folder.is_some_and(|folder| !folder.starts_with(prefix))
+        })
     }
 
     /// The first complete driver of that version, or else the first that has NVML.

@@ -33,22 +33,29 @@ pub(crate) fn survey(root: &Root) -> Kernel {
     const SECURE_BOOT: &str =
         "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c";
     let release = release(root).unwrap_or_default();
-    let modules = Path::new("/lib/modules").join(&release);
-    // Debian's has its flavour in its name.
-    let lists_it = |text: String| {
-        ["nvidia", "nvidia-current", "nvidia-current-open", "nvidia-tesla"]
-            .iter()
-            .any(|name| text.contains(&format!("/{name}.ko")))
-    };
     Kernel {
-        has_module: root.read(modules.join("modules.dep")).ok().map(lists_it),
-        has_headers: root.exists(modules.join("build")),
-        has_source: !root.glob("/var/lib/dkms/nvidia*").is_empty(),
+        has_module: has_module(root),
+        has_headers: root.exists(format!("/lib/modules/{release}/build")),
+        has_source: has_source(root),
         is_secure_boot: fs::read(root.local(SECURE_BOOT))
             .is_ok_and(|variable| variable.last() == Some(&1)),
         log: kernel_log::on_nvidia(root).unwrap_or_default(),
         release,
     }
+}
+
+/// On disk, for the running kernel. Nothing where its modules cannot be listed.
+pub(crate) fn has_module(root: &Root) -> Option<bool> {
+    let list = root
+        .read(format!("/lib/modules/{}/modules.dep", release(root).unwrap_or_default()))
+        .ok()?;
+    // Debian's has its flavour in its name.
+    let names = ["nvidia", "nvidia-current", "nvidia-current-open", "nvidia-tesla"];
+    Some(names.iter().any(|name| list.contains(&format!("/{name}.ko"))))
+}
+
+pub(crate) fn has_source(root: &Root) -> bool {
+    !root.glob("/var/lib/dkms/nvidia*").is_empty()
 }
 
 pub(crate) fn card_count(root: &Root) -> usize {

@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod driver_files;
 pub mod engine;
 pub mod governor;
+pub mod installer;
 pub mod kernel;
 pub mod kernel_log;
 pub mod ledger;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpuyard_core::{
     cause::{self, Finding},
-    gpu::{Gpu, Inventory, Link, MigInstance, PciePath},
+    gpu::{Gpu, Inventory, Link, MigInstance, MigShape, PciePath},
     version::Version,
 };
 use nvml_wrapper::{
@@ -80,16 +80,41 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
         mig_enabled,
         clique: raw::clique(device),
         brand: device.brand().ok().map(|brand| format!("{brand:?}").to_lowercase()),
-        mig_instances: if mig_enabled == Some(true) { mig_instances(device) } else { Vec::new() },
+        mig_instances: if mig_enabled == Some(true) {
+            mig_instances(device, total.unwrap_or(0) >> 20)
+        } else {
+            Vec::new()
+        },
     })
 }
 
 /// The indexes have gaps where instances were destroyed.
-fn mig_instances(card: &Device) -> Vec<MigInstance> {
+fn mig_instances(card: &Device, card_mib: u64) -> Vec<MigInstance> {
     let instance = |index| {
         let device = card.mig_device_by_index(index).ok()?;
         let (gpu_instance, compute_instance) = raw::instance_ids(&device)?;
-        Some(MigInstance { index, uuid: device.uuid().ok()?, gpu_instance, compute_instance })
+        let shape = device.attributes().ok().map(|attributes| MigShape {
+            memory_mib: attributes.memory_size_mb,
+            multiprocessors: attributes.multiprocessor_count,
+            gpu_slices: attributes.gpu_instance_slice_count,
+            compute_slices: attributes.compute_instance_slice_count,
+            copy_engines: attributes.shared_copy_engine_count,
+            decoders: attributes.shared_decoder_count,
+            encoders: attributes.shared_encoder_count,
+            jpeg_engines: attributes.shared_jpeg_count,
+            ofa_engines: attributes.shared_ofa_count,
+        });
+        let profile =
+            shape.as_ref().map(|shape| shape.profile(card_mib, &device.name().unwrap_or_default()));
+        let (profile, shape) = profile.zip(shape).unwrap_or_default();
+        Some(MigInstance {
+            index,
+            uuid: device.uuid().ok()?,
+            gpu_instance,
+            compute_instance,
+            profile,
+            shape,
+        })
     };
     (0..card.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
 }

@@ -94,10 +94,12 @@ impl Bench<'_> {
     }
 
     fn command(&self, probe: Probe) -> Result<Command> {
+        // CUDA cannot use a card in MIG mode whole.
+        let device = self.gpu.mig_instances.first().map_or(&self.gpu.uuid, |mig| &mig.uuid);
         let mut command = worker::own_program(SUBCOMMAND, self.libraries);
         command
             .arg(serde_json::to_string(&probe)?)
-            .env("CUDA_VISIBLE_DEVICES", &self.gpu.uuid)
+            .env("CUDA_VISIBLE_DEVICES", device)
             .env("CUDA_CACHE_DISABLE", "1");
         Ok(command)
     }

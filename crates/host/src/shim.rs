@@ -29,7 +29,7 @@ use crate::{
 
 /// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
 /// before the agent does.
-const SERVED: &str = "/var/lib/gpuyard/served";
+pub const SERVED: &str = "/var/lib/gpuyard/served";
 /// Where the GPU Operator puts NVIDIA's runtime and its settings.
 const OPERATORS_RUNTIME: &str = "/usr/local/nvidia/toolkit/nvidia-container-runtime";
 /// CRI-O's packages keep their runtimes off the `PATH`.

@@ -60,9 +60,11 @@ pub(crate) fn start() -> Done {
         }
         if let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") {
             let named = |name: &str| {
-                (0..)
-                    .zip(&session.gpus)
-                    .find(|(index, gpu)| name == gpu.uuid || name.parse() == Ok(*index))
+                (0..).zip(&session.gpus).find(|(index, gpu)| {
+                    name == gpu.uuid
+                        || name.parse() == Ok(*index)
+                        || gpu.mig_instances.iter().any(|mig| mig.uuid == name)
+                })
             };
             session.gpus = list.split(',').map_while(named).map(|(_, gpu)| gpu.clone()).collect();
         }

@@ -4,7 +4,7 @@ use gpuyard_sim::machine::{Gpu, MigInstance};
 
 use crate::{
     put,
-    types::{Handle, Status},
+    types::{Attributes, Handle, Status},
     with_gpu,
 };
 
@@ -49,4 +49,15 @@ pub extern "C" fn nvmlDeviceGetGpuInstanceId(handle: Handle, out: Option<&mut u3
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetComputeInstanceId(handle: Handle, out: Option<&mut u32>) -> Status {
     with_gpu(handle, |_, gpu| put(out, instance(gpu, handle)?.compute_instance))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetAttributes_v2(
+    handle: Handle,
+    out: Option<&mut Attributes>,
+) -> Status {
+    with_gpu(handle, |_, gpu| {
+        let &MigInstance { counts, memory_mib, .. } = instance(gpu, handle)?;
+        put(out, Attributes { counts, memory_mib })
+    })
 }

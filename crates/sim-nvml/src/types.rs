@@ -159,3 +159,9 @@ pub struct Metrics {
     pub samples: [&'static u32; 2],
     pub metrics: [Metric; 98],
 }
+
+#[repr(C)]
+pub struct Attributes {
+    pub counts: [u32; 8],
+    pub memory_mib: u64,
+}

@@ -8,18 +8,23 @@ use std::{
 use gpuyard_sim::{library::Session, machine::Gpu};
 
 use crate::{
-    put,
+    mig, put,
     types::{Handle, Limits, Memory, MemoryV2, Process, Status, Utilization},
     with_gpu,
 };
 
-fn memory(session: &Session, gpu: &Gpu) -> Result<MemoryV2, Status> {
-    let total = gpu.memory_mib.ok_or(Status::NotSupported)? << 20;
-    let reserved = gpu.reserved_mib.unwrap_or(0) << 20;
-    let used = session.with_card(gpu, |card| {
-        session.processes(gpu, card);
-        card.used_bytes() + (u64::from(gpu.readings.used_mib) << 20)
-    });
+fn memory(session: &Session, gpu: &Gpu, handle: Handle) -> Result<MemoryV2, Status> {
+    let [total, reserved, used] = match mig::instance(gpu, handle) {
+        Ok(mig) => [mig.memory_mib << 20, 0, mig.used_mib << 20],
+        Err(_) => [
+            gpu.memory_mib.ok_or(Status::NotSupported)? << 20,
+            gpu.reserved_mib.unwrap_or(0) << 20,
+            session.with_card(gpu, |card| {
+                session.processes(gpu, card);
+                card.used_bytes() + (u64::from(gpu.readings.used_mib) << 20)
+            }),
+        ],
+    };
     let version = size_of::<MemoryV2>() as u32 | 2 << 24;
     Ok(MemoryV2 { version, total, reserved, free: total.saturating_sub(reserved + used), used })
 }
@@ -27,7 +32,7 @@ fn memory(session: &Session, gpu: &Gpu) -> Result<MemoryV2, Status> {
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetMemoryInfo(handle: Handle, out: Option<&mut Memory>) -> Status {
     with_gpu(handle, |session, gpu| {
-        let MemoryV2 { total, free, .. } = memory(session, gpu)?;
+        let MemoryV2 { total, free, .. } = memory(session, gpu, handle)?;
         put(out, Memory { total, free, used: total - free })
     })
 }
@@ -37,7 +42,7 @@ pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, out: Option<&mut Me
     with_gpu(handle, |session, gpu| {
         // A driver that reports no reserve is older than this call.
         gpu.reserved_mib.ok_or(Status::FunctionNotFound)?;
-        let memory = memory(session, gpu)?;
+        let memory = memory(session, gpu, handle)?;
         if out.as_ref().is_some_and(|out| out.version != memory.version) {
             return Err(Status::ArgumentVersionMismatch);
         }

@@ -2,6 +2,7 @@
 //! workload image's clients, which reach the driver by bare name as any CUDA program does.
 
 mod cuda;
+mod driver_container;
 mod load;
 mod steps;
 mod whence;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         ("whence", [route, names @ ..]) => whence::functions(route, names),
         ("nvidia-persistenced", []) => live::serve("/".as_ref()).map_err(Into::into),
         ("load-library", names) => names.iter().try_for_each(|name| cuda::load(name).map(drop)),
+        ("driver-steps", [step]) => driver_container::run(step),
         ("modprobe", arguments) => modprobe(arguments),
         _ => Err(anyhow::anyhow!(
             "usage: nvidia-smi [-L|-r -i GPU], nvml-client [-L|time], cuda-client [STEP...], load-library NAME..."

@@ -217,7 +217,16 @@ fn mig_instance(card: u32, node: Node) -> Option<MigInstance> {
     let id = |name| field(node, name)?.parse::<u8>().ok().map(u32::from);
     let (gpu_instance, compute_instance) = id("gpu_instance_id").zip(id("compute_instance_id"))?;
     let uuid = made_up_uuid((card, gpu_instance, compute_instance)).replace("GPU", "MIG");
-    Some(MigInstance { uuid, gpu_instance, compute_instance })
+    let number = |path: &str| field(node, path)?.split(' ').next()?.parse::<u32>().ok();
+    let [multiprocessors, copy, decode, encode, jpeg, ofa] =
+        ["multiprocessor", "copy_engine", "decoder", "encoder", "jpg", "ofa"]
+            .map(|name| number(&format!("device_attributes/shared/{name}_count")).unwrap_or(0));
+    // No capture states them. A slice has 14 to 18 multiprocessors.
+    let slices = (multiprocessors / 14).clamp(1, 7);
+    let [memory_mib, used_mib] = ["total", "used"]
+        .map(|name| number(&format!("fb_memory_usage/{name}")).unwrap_or(0).into());
+    let counts = [multiprocessors, copy, decode, encode, jpeg, ofa, slices, slices];
+    Some(MigInstance { uuid, gpu_instance, compute_instance, counts, memory_mib, used_mib })
 }
 
 /// No capture states it, and old ones do not name the architecture either.

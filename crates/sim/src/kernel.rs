@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use crate::{health, install, link, live, machine::Machine, put, state::State};
+use crate::{health, install, library, link, live, machine::Machine, put, state::State};
 
 pub(crate) const CAPS_MAJOR: u32 = 2999;
 
@@ -57,6 +57,25 @@ pub fn load(root: &Path, with_uvm: bool) -> Result<()> {
         state.uvm_major = Some(3000 + std::process::id() % 1000);
     }
     show(root, &state)
+}
+
+/// As a driver container does, with modules of its own.
+pub fn insert(root: &Path, version: &str) -> Result<()> {
+    let state = State::load(root)?;
+    ensure!(state.module.is_none(), "Module nvidia is loaded already");
+    show(root, &State { module: Some(version.into()), ..state })?;
+    load(root, true)
+}
+
+/// Whether a process holds a card, if only through NVML.
+pub fn is_in_use(root: &Path) -> Result<bool> {
+    let users = State::load(root)?
+        .machine
+        .gpus
+        .iter()
+        .map(|gpu| library::users(root, gpu))
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(users.iter().any(|users| users.contexts.or(users.monitors).is_some()))
 }
 
 pub fn unload(root: &Path) -> Result<()> {

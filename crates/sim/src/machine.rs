@@ -54,6 +54,11 @@ pub struct MigInstance {
     pub uuid: String,
     pub gpu_instance: u32,
     pub compute_instance: u32,
+    /// As NVML orders them: multiprocessors; engines to copy, decode and encode, for JPEG and for optical
+    /// flow; the slices of the GPU instance and of the compute instance.
+    pub counts: [u32; 8],
+    pub memory_mib: u64,
+    pub used_mib: u64,
 }
 
 impl MigInstance {

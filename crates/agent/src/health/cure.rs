@@ -4,7 +4,6 @@ use std::{convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use gpuyard_core::{
-    driver::STAGED_LIBRARIES,
     gpu::Gpu,
     health::{Action, Stage},
 };
@@ -119,19 +118,16 @@ async fn reboot(node: &Node) -> Result<(), String> {
     Err("the node did not go down".into())
 }
 
-fn test(Node { config, .. }: &Node, gpu: &Gpu) -> Result<()> {
-    // CUDA cannot use such a card whole, and nothing of it is offered.
-    if gpu.mig_enabled == Some(true) {
+pub(super) fn test(node: &Node, gpu: &Gpu) -> Result<()> {
+    // CUDA has nothing to run on, and nothing is offered.
+    if gpu.is_in_mig_mode() && gpu.mig_instances.is_empty() {
         return Ok(());
     }
-    let libraries = config.root.unresolved(&config.staged_dir().join(STAGED_LIBRARIES));
-    Bench { libraries: &libraries, gpu }
-        .kernel()
-        .map(drop)
-        .map_err(|error| error.context("the self-test failed"))
+    let outcome = Bench { libraries: &node.libraries(), gpu }.kernel();
+    outcome.map(drop).map_err(|error| error.context("the self-test failed"))
 }
 
-async fn blocking(
+pub(super) async fn blocking(
     node: &Node,
     gpu: &Gpu,
     work: fn(&Node, &Gpu) -> Result<()>,

@@ -71,7 +71,8 @@ impl Strangers {
 
 /// The UIDs of the pods that may use the card, once that is known.
 fn entitled(state: &State, gpu: &Gpu) -> Option<Vec<String>> {
-    let residents = state.residents.as_ref().filter(|_| state.knows_whole_grants)?;
+    let residents =
+        state.residents.as_ref().filter(|_| state.knows_whole_grants && !state.is_excluded(gpu))?;
     // The kubelet never lists an init container's cards.
     let unlisted =
         residents.iter().filter(|resident| resident.is_pending && resident.tenant.demand.whole > 0);

@@ -7,8 +7,9 @@ use std::{
 
 use gpuyard_core::{
     gpu::Gpu,
-    ledger::Grant,
+    ledger::{Grant, Offer},
     metrics::{CardUse, ContainerUse, ProcessUse, Snapshot},
+    policy::MigStrategy,
 };
 
 use super::{Meter, Process};
@@ -54,6 +55,10 @@ fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter)
     let recent = if is_within(meter.read_at, DROPPED_AFTER) { meter } else { unread };
     let is_faulty = state.ledger.health.faults.contains_key(&gpu.uuid);
     let grants = state.ledger.grants.iter().filter(|grant| grant.card == gpu.uuid);
+    // A container may hold several pieces of one card, and has one series for it.
+    let by_container = BTreeMap::from_iter(
+        grants.clone().map(|grant| ((&grant.namespace, &grant.pod, &grant.container), grant)),
+    );
     let container = |grant: &'a Grant| {
         let sum = |amount: fn(&Process) -> f64| {
             let own =
@@ -69,9 +74,23 @@ fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter)
             .map(|(_, counters)| counters);
         ContainerUse {
             grant,
-            granted_mib: grant.share.as_ref().map_or(gpu.sellable_mib(), |share| share.memory_mib),
-            granted_percent: Some(grant.share.as_ref().map_or(100, |share| share.compute))
-                .filter(|&percent| percent > 0),
+            granted_mib: match (
+                &grant.share,
+                grant.device.as_ref().and_then(|device| gpu.instance(device.target())),
+            ) {
+                (Some(share), _) => share.memory_mib,
+                (_, Some(mig)) => mig.shape.memory_mib,
+                _ => gpu.sellable_mib(),
+            },
+            granted_percent: Some(
+                grant
+                    .share
+                    .as_ref()
+                    .map_or(if grant.kind == Offer::Whole { 100 } else { 0 }, |share| {
+                        share.compute
+                    }),
+            )
+            .filter(|&percent| percent > 0),
             used_bytes: sum(|process| process.bytes as f64),
             used_percent: sum(|process| process.percents[0]).filter(|_| recent.has_samples),
             throttled_seconds: counters.map(|counters| counters.waited_nanos as f64 / 1e9),
@@ -92,6 +111,8 @@ fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter)
         gpu,
         is_faulty,
         is_offered: state.offer(gpu).is_some(),
+        is_partitioned: !gpu.mig_instances.is_empty()
+            && state.ledger.policy.offering.mig_strategy != MigStrategy::None,
         readings: &recent.readings,
         read_at: meter
             .read_at
@@ -104,6 +125,6 @@ fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter)
             .filter(|(_, at)| is_faulty || is_within(Some(*at), XID_PASSES_AFTER))
             .map(|(code, _)| code),
         processes: recent.processes.iter().flatten().map(process).collect(),
-        containers: grants.clone().map(container).collect(),
+        containers: by_container.into_values().map(container).collect(),
     }
 }

@@ -1,43 +1,49 @@
 //! The plugin's answers. They come from the state alone, and never wait for the driver.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use gpuyard_api::kubelet::device_plugin as wire;
 use gpuyard_core::{
-    closeness::closest,
-    diagnose,
+    cause,
     edits::{Edits, Files, Request, container_edits},
-    gpu::{Device, Gpu},
+    gpu::Gpu,
     ledger::Offer,
+    offer::{self, Listing},
 };
 
 use crate::state::State;
 
 pub(super) const OPTIONS: wire::Options = wire::Options { has_preferences: true };
 
-pub(super) fn device_list(state: &State) -> wire::DeviceList {
-    let device = |gpu: &Gpu| wire::Device {
-        id: gpu.uuid.clone(),
-        health: if state.offer(gpu).is_some() { wire::HEALTHY } else { wire::UNHEALTHY }.into(),
+pub(super) fn device_list(state: &State, resource: &str) -> wire::DeviceList {
+    let device = |(listing, gpu, is_healthy): (&Listing, &Gpu, bool)| wire::Device {
+        id: listing.id.clone(),
+        health: if is_healthy { wire::HEALTHY } else { wire::UNHEALTHY }.into(),
         topology: state
             .numa_node(gpu)
             .map(|id| wire::Topology { nodes: vec![wire::NumaNode { id: id.into() }] }),
     };
-    wire::DeviceList { devices: state.unshared().map(device).collect() }
+    wire::DeviceList {
+        devices: state
+            .listings()
+            .filter(|(listing, ..)| listing.resource == resource)
+            .map(device)
+            .collect(),
+    }
 }
 
 pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selections {
+    let healthy = BTreeSet::from_iter(
+        state.listings().filter(|listed| listed.2).map(|(listing, ..)| &listing.id),
+    );
     let select = |wire::Choice { mut available, required, size }| {
-        // The kubelet may not have heard yet.
-        available.retain(|id| {
-            state.gpus().iter().any(|gpu| gpu.uuid == *id && state.offer(gpu) == Some(Offer::Whole))
-        });
-        let size = usize::try_from(size).unwrap_or(0);
-        let inventory = state.ledger.inventory.as_ref();
-        // The kubelet tops up a short answer.
+        // The kubelet may not have heard yet. It tops up a short answer.
+        available.retain(|id| healthy.contains(id));
+        let (inventory, size) =
+            (state.ledger.inventory.as_ref(), usize::try_from(size).unwrap_or(0));
         wire::Selection {
             ids: inventory
-                .map(|inventory| closest(inventory, &available, &required, size))
+                .map(|inventory| offer::preferred(inventory, &available, &required, size))
                 .unwrap_or(required),
         }
     };
@@ -47,27 +53,41 @@ pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selectio
 /// The error's text ends up in the pod's status.
 pub(super) fn allocate(
     state: &State,
+    resource: &str,
     staged: &Path,
     selections: &wire::Selections,
 ) -> Result<wire::Allocations, String> {
     let supply = state.supply.as_ref().ok_or("the driver has not been examined yet")?;
     let supply = supply.as_ref().map_err(ToString::to_string)?;
     let offered = |id: &String| {
-        let gpu = state.gpus().iter().find(|gpu| gpu.uuid == *id);
-        let gpu =
-            gpu.ok_or_else(|| format!("{id} is not on this node any more; recreate the pod"))?;
-        if state.ledger.is_shared(id) {
-            return Err(format!("{id} has just been shared; recreate the pod"));
+        let device = state.ledger.inventory.as_ref().and_then(|inventory| inventory.device(id));
+        let device =
+            device.ok_or_else(|| format!("{id} is not on this node any more; recreate the pod"))?;
+        let is_it = |(listing, _, is_healthy): (&Listing, _, bool)| {
+            is_healthy && listing.id == *id && listing.resource == resource
+        };
+        match state.objection(device.gpu) {
+            Some(finding) => Err(finding.to_string()),
+            None if state.listings().any(is_it) => Ok(device),
+            None if state.ledger.is_shared(id) => {
+                Err(format!("{id} has just been shared; recreate the pod"))
+            }
+            None => Err(format!("{id} has just been withdrawn; recreate the pod")),
         }
-        if let Some(finding) = state.objection(gpu) {
-            return Err(finding.to_string());
-        }
-        diagnose::offer(supply, gpu)
-            .map(|_| Device { gpu, mig: None })
-            .map_err(|finding| finding.to_string())
     };
-    let allocate_one = |selection: &wire::Selection| {
-        let devices = selection.ids.iter().map(offered).collect::<Result<Vec<_>, _>>()?;
+    let allocate_one = |wire::Selection { ids }: &wire::Selection| {
+        let has_replica = ids.iter().any(|id| Listing::whole(id).kind() == Offer::TimeSliced);
+        if has_replica
+            && ids.len() > 1
+            && state.ledger.policy.offering.time_slicing.fail_requests_greater_than_one
+        {
+            let evidence = format!(
+                "the container asks for {} of {resource}, which this node time-slices",
+                ids.len()
+            );
+            return Err(cause::SHARED_GPU_REQUEST_ABOVE_ONE.found(evidence).to_string());
+        }
+        let devices = ids.iter().map(offered).collect::<Result<Vec<_>, _>>()?;
         let request = Request {
             devices: &devices,
             extras: &state.ledger.policy.extra_devices,

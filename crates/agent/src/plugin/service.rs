@@ -3,6 +3,7 @@
 use std::{convert::Infallible, future, path::Path, sync::Arc, time::Instant};
 
 use gpuyard_api::kubelet::{Empty, device_plugin as wire};
+use gpuyard_core::offer::Listing;
 use tokio::sync::Notify;
 use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
 use tonic::{Request, Response, Status, body::Body, codegen::http, server::Grpc};
@@ -13,6 +14,7 @@ use crate::{grpc::unary, state::Shared};
 
 #[derive(Clone)]
 pub(super) struct Service {
+    pub(super) resource: Arc<str>,
     pub(super) shared: Shared,
     pub(super) staged: Arc<Path>,
     pub(super) allocated: Arc<Notify>,
@@ -53,12 +55,21 @@ impl Service {
     }
 
     fn allocate(&self, selections: &wire::Selections) -> Result<wire::Allocations, Status> {
-        let reply = self.shared.read(|state| replies::allocate(state, &self.staged, selections));
+        let reply = self
+            .shared
+            .read(|state| replies::allocate(state, &self.resource, &self.staged, selections));
         let reply = reply.map_err(Status::failed_precondition)?;
         // Before the reply, so that no share takes these cards.
         let ids = selections.containers.iter().flat_map(|selection| &selection.ids);
         self.shared.update(|state| {
-            state.just_allocated.extend(ids.map(|id| (id.clone(), Instant::now())))
+            for id in ids {
+                let device =
+                    state.ledger.inventory.as_ref().and_then(|inventory| inventory.device(id));
+                let listing = Listing { resource: self.resource.to_string(), id: id.clone() };
+                state.just_allocated.extend(
+                    device.map(|device| (listing, (device.gpu.uuid.clone(), Instant::now()))),
+                );
+            }
         });
         self.allocated.notify_one();
         Ok(reply)
@@ -66,11 +77,13 @@ impl Service {
 
     /// Only changes, since each list makes the kubelet rewrite its checkpoint.
     fn lists(&self) -> impl Stream<Item = Result<wire::DeviceList, Status>> + use<> {
-        self.shared.update(|state| state.is_registered = true);
+        let resource = self.resource.clone();
+        self.shared.update(|state| _ = state.registered.insert(resource.to_string()));
         let (mut last, guard) = (None, NotifyOnDrop(self.hung_up.clone()));
         WatchStream::new(self.shared.subscribe()).filter_map(move |state| {
             let _owned_by_the_stream = &guard;
-            let list = replies::device_list(&state);
+            let list =
+                state.ledger.rival.is_none().then(|| replies::device_list(&state, &resource))?;
             (last.replace(list.clone()).as_ref() != Some(&list)).then_some(Ok(list))
         })
     }

@@ -1,6 +1,7 @@
 //! The Node's extended resources. Capacity and allocatable go in one write, or the second lags by 10 s.
 
-use gpuyard_api::GPU_RESOURCE;
+use std::collections::BTreeMap;
+
 use gpuyard_core::{
     ledger::Offer,
     share::{self, quantity},
@@ -10,27 +11,25 @@ use serde_json::{Value, json};
 
 use crate::state::State;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct WholeCards {
-    listed: u64,
-    healthy: u64,
-}
+/// By resource, the devices that are listed, and those of them that are healthy.
+pub(super) type Counts = BTreeMap<String, (u64, u64)>;
 
-impl WholeCards {
-    /// Nothing while the kubelet does not hear us, since it would fail the pods that came.
-    pub(super) fn of(state: &State) -> Option<Self> {
-        let healthy = state.unshared().filter(|gpu| state.offer(gpu).is_some()).count() as u64;
-        state.is_registered.then_some(Self { listed: state.unshared().count() as u64, healthy })
-    }
+/// Nothing of what the kubelet does not hear from us, since it would fail the pods that came.
+pub(super) fn counts(state: &State) -> Counts {
+    let count = |resource: &String| {
+        let own = state.listings().filter(|(listing, ..)| listing.resource == *resource);
+        (
+            resource.clone(),
+            own.fold((0, 0), |(listed, healthy), (.., is_healthy)| {
+                (listed + 1, healthy + u64::from(is_healthy))
+            }),
+        )
+    };
+    state.registered.iter().filter(|_| !state.stands_back()).map(count).collect()
 }
 
 /// A merge patch of the Node's status, if one is due.
-pub(super) fn patch(
-    state: &State,
-    node: &Node,
-    whole: Option<WholeCards>,
-    before: Option<WholeCards>,
-) -> Option<Value> {
+pub(super) fn patch(state: &State, node: &Node, counts: &Counts, before: &Counts) -> Option<Value> {
     let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
     let current = |name: &str| Some(quantity::milli(&allocatable?.get(name)?.0)? / 1000);
     let mut patch = Value::Null;
@@ -42,19 +41,27 @@ pub(super) fn patch(
 
     // The kubelet says the same up to 10 s later, so this speaks only at a change. The controller
     // lowers the count ahead of a share, and a withdrawal must not raise it again.
-    if let Some(whole) = whole.filter(|_| whole != before) {
-        let is_withdrawal = before.is_some_and(|before| whole.healthy < before.healthy);
-        let healthy = current(GPU_RESOURCE)
-            .filter(|_| is_withdrawal)
-            .map_or(whole.healthy, |current| current.min(whole.healthy));
-        set(GPU_RESOURCE, Some(whole.listed), Some(healthy));
+    for (name, &(listed, healthy)) in
+        counts.iter().filter(|&(name, count)| before.get(name) != Some(count))
+    {
+        let is_withdrawal = before.get(name).is_some_and(|before| healthy < before.1);
+        set(
+            name,
+            Some(listed),
+            Some(
+                current(name)
+                    .filter(|_| is_withdrawal)
+                    .map_or(healthy, |current| current.min(healthy)),
+            ),
+        );
     }
 
     // A kubelet that restarts fails running pods if a total is 0 or has shrunk, but not if it is absent.
     let has_shares = state.ledger.grants.iter().any(|grant| grant.kind == Offer::Shared);
-    for (name, total) in
-        share::node::totals(state.gpus(), state.ledger.policy.sharing.gpushare_unit)
-    {
+    let takes_shares =
+        |gpu: &&_| !state.stands_back() && state.ledger.policy.offering.takes_shares(gpu);
+    let gpus = Vec::from_iter(state.gpus().iter().filter(takes_shares));
+    for (name, total) in share::node::totals(&gpus, state.ledger.policy.sharing.gpushare_unit) {
         let wanted = match state.sharing() {
             Some(Ok(_)) if has_shares => Some(total.max(current(name).unwrap_or(0))),
             Some(Ok(_)) => Some(total),
@@ -71,7 +78,7 @@ pub(super) fn patch(
 
 #[cfg(test)]
 mod tests {
-    use gpuyard_api::gpu_node::Via;
+    use gpuyard_api::{GPU_RESOURCE, gpu_node::Via};
 
     use super::*;
 
@@ -85,21 +92,26 @@ mod tests {
         (state.is_selected, state.via) = (Some(true), Some(Ok(Via::Nri)));
         let node = node(json!({ share::MILLI: "2k" }));
         assert_eq!(
-            patch(&state, &node, None, None).unwrap()["allocatable"],
+            patch(&state, &node, &Counts::new(), &Counts::new()).unwrap()["allocatable"],
             json!({ share::MILLI: null })
         );
 
         let grant = json!({ "card": "lost", "kind": "Shared", "namespace": "", "pod": "", "container": "" });
         state.ledger.grants = vec![serde_json::from_value(grant).unwrap()];
-        assert_eq!(patch(&state, &node, None, None), None);
+        assert_eq!(patch(&state, &node, &Counts::new(), &Counts::new()), None);
     }
 
     #[test]
     fn a_withdrawal_keeps_the_controllers_lower_count() {
-        let cards = |count| Some(WholeCards { listed: count, healthy: count });
+        let cards = |count| Counts::from([(GPU_RESOURCE.into(), (count, count))]);
         let written = |now, before| {
-            patch(&State::default(), &node(json!({ GPU_RESOURCE: "1" })), cards(now), cards(before))
-                .map(|patch| patch["allocatable"][GPU_RESOURCE].clone())
+            patch(
+                &State::default(),
+                &node(json!({ GPU_RESOURCE: "1" })),
+                &cards(now),
+                &cards(before),
+            )
+            .map(|patch| patch["allocatable"][GPU_RESOURCE].clone())
         };
         assert_eq!(
             [written(2, 3), written(3, 2), written(2, 2)],

@@ -2,12 +2,9 @@
 
 use gpuyard_api::{
     DRIVER_CONDITION, HEALTH_CONDITION,
-    gpu_node::{Card, GpuNodeStatus, SharingStatus},
+    gpu_node::{GpuNodeStatus, SharingStatus},
 };
-use gpuyard_core::{
-    cause::{self, Finding, Severity},
-    gpu::Gpu,
-};
+use gpuyard_core::cause::{self, Finding, Severity};
 use k8s_openapi::{
     api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
@@ -15,19 +12,6 @@ use k8s_openapi::{
 use crate::state::State;
 
 pub(super) fn status(state: &State, pod_uid: &str) -> GpuNodeStatus {
-    let card = |gpu: &Gpu| Card {
-        index: gpu.index,
-        uuid: gpu.uuid.clone(),
-        name: gpu.name.clone(),
-        minor: gpu.minor,
-        memory_mib: gpu.memory_mib,
-        reserved_mib: gpu.reserved_mib,
-        pci: gpu.pci.clone(),
-        numa_node: state.numa_node(gpu),
-        offer: state.offer(gpu),
-        fault: state.ledger.health.faults.get(&gpu.uuid).cloned(),
-        foreign_mib: state.foreign.get(&gpu.uuid).copied(),
-    };
     let inventory = state.ledger.inventory.as_ref();
     GpuNodeStatus {
         driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
@@ -37,9 +21,14 @@ pub(super) fn status(state: &State, pod_uid: &str) -> GpuNodeStatus {
             .sharing()
             .and_then(Result::ok)
             .map(|via| SharingStatus { via, agent: pod_uid.into() }),
-        cards: state.gpus().iter().map(card).collect(),
+        cards: state.gpus().iter().map(|gpu| state.card(gpu)).collect(),
         grants: state.ledger.grants.clone(),
         findings: state.findings(),
+        installation: Some(state.installation()),
+        pool: state.pool.clone(),
+        policy_generation: state.briefing.as_ref().and_then(|briefing| briefing.generation),
+        overruns: state.overruns.iter().cloned().collect(),
+        farewell: state.farewell.clone(),
     }
 }
 

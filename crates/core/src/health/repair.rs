@@ -20,7 +20,9 @@ pub enum Need {
     Reboot(String, Order),
     /// It has been told to reboot, and is not back.
     Down,
-    /// A cure is under way, or being proven.
+    /// It is to let go of its driver, for another.
+    Driver,
+    /// A cure or a new driver is under way, or being proven.
     Outcome,
 }
 
@@ -79,6 +81,10 @@ impl fmt::Display for Need {
             Self::Reboot(card, _) => write!(
                 f,
                 "draining the node, as disruption budgets allow, since {card} needs a reboot"
+            ),
+            Self::Driver => write!(
+                f,
+                "evicting its GPU pods, as their disruption budgets allow, to change its driver"
             ),
             Self::Down | Self::Outcome => write!(f, "waiting for a cure to be proven"),
         }

@@ -1,5 +1,7 @@
 //! dcgm-exporter's default names, units and labels.
 
+use std::{borrow::Cow, collections::BTreeMap};
+
 use super::{
     CardUse, MIB, Readings, Row, Snapshot, pod_labels,
     text::{
@@ -7,7 +9,7 @@ use super::{
         Labels, Text,
     },
 };
-use crate::health::xid;
+use crate::{gpu::MigInstance, health::xid, ledger::Offer};
 
 type OfReadings = fn(&Readings) -> Option<f64>;
 
@@ -45,10 +47,41 @@ const ROWS: &[Row<OfReadings>] = &[
     ("DCGM_FI_PROF_PCIE_RX_BYTES", Gauge, "Bytes received over PCIe each second.", |r| Some(r.profile.pcie_rx_mib_a_second? * MIB)),
 ];
 
-/// A shared card has one series and no pod, so that sums over cards stay right.
-fn labels(snapshot: &Snapshot, CardUse { gpu, containers, .. }: &CardUse) -> Labels {
-    let holder =
-        containers.iter().map(|container| container.grant).find(|grant| grant.share.is_none());
+/// What has a series: a card, or else each of its GPU instances, with the card's readings but for memory.
+fn subjects<'a>(snapshot: &Snapshot, card: &'a CardUse) -> Vec<(Labels, Cow<'a, Readings>)> {
+    if !card.is_partitioned {
+        return vec![(labels(snapshot, card, None), Cow::Borrowed(card.readings))];
+    }
+    let instances =
+        BTreeMap::from_iter(card.gpu.mig_instances.iter().rev().map(|mig| (mig.gpu_instance, mig)));
+    let subject = |(id, mig): (u32, &MigInstance)| {
+        let [used_bytes, free_bytes, reserved_bytes] =
+            card.readings.instances.get(&mig.uuid).copied().unwrap_or_default();
+        // That of the GPU instance, without the compute instance's part.
+        let profile = mig.profile.split_once("c.").map_or(&*mig.profile, |(_, rest)| rest);
+        (
+            labels(snapshot, card, Some(mig)).with("GPU_I_PROFILE", profile).with("GPU_I_ID", id),
+            Cow::Owned(Readings {
+                used_bytes,
+                free_bytes,
+                reserved_bytes,
+                ..card.readings.clone()
+            }),
+        )
+    };
+    instances.into_iter().map(subject).collect()
+}
+
+/// What several pods use has one series and no pod, so that sums over cards stay right.
+fn labels(
+    snapshot: &Snapshot,
+    CardUse { gpu, containers, .. }: &CardUse,
+    mig: Option<&MigInstance>,
+) -> Labels {
+    let holder = containers.iter().map(|container| container.grant).find(|grant| match mig {
+        Some(mig) => grant.device.as_ref().is_some_and(|device| device.id == mig.uuid),
+        None => grant.kind == Offer::Whole,
+    });
     Labels::default()
         .with("gpu", gpu.index)
         .with("UUID", &gpu.uuid)
@@ -62,16 +95,18 @@ fn labels(snapshot: &Snapshot, CardUse { gpu, containers, .. }: &CardUse) -> Lab
 }
 
 pub(super) fn write(text: &mut Text, snapshot: &Snapshot) {
-    let cards = Vec::from_iter(snapshot.cards.iter().map(|card| (labels(snapshot, card), card)));
+    let cards = Vec::from_iter(snapshot.cards.iter().flat_map(|card| {
+        subjects(snapshot, card).into_iter().map(move |(labels, readings)| (labels, readings, card))
+    }));
     for &(name, kind, help, read) in ROWS {
         text.family(
             name,
             kind,
             help,
-            cards.iter().map(|(labels, card)| (labels, read(card.readings))),
+            cards.iter().map(|(labels, readings, _)| (labels, read(readings))),
         );
     }
-    let xids = Vec::from_iter(cards.into_iter().map(|(labels, card)| {
+    let xids = Vec::from_iter(cards.into_iter().map(|(labels, _, card)| {
         let (code, meaning) =
             card.last_xid.map_or((0, "No Error"), |code| (code, xid::describe(code).meaning));
         (labels.with("err_code", code).with("err_msg", meaning), code)

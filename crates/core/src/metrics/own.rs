@@ -8,6 +8,8 @@ use super::{
     },
 };
 
+use crate::ledger::Offer;
+
 #[rustfmt::skip]
 const CARD: &[Row<OfCard>] = &[
     ("gpuyard_gpu_healthy", Gauge, "0 while the card has a fault.", |c| flag(!c.is_faulty)),
@@ -38,7 +40,12 @@ pub(super) fn write(text: &mut Text, snapshot: &Snapshot) {
             card.xids.iter().map(|(code, &count)| (labels.clone().with("xid", code), count)),
         );
         containers.extend(card.containers.iter().map(|container| {
-            let kind = if container.grant.share.is_some() { "share" } else { "whole" };
+            let kind = match container.grant.kind {
+                Offer::Whole => "whole",
+                Offer::Shared => "share",
+                Offer::TimeSliced => "time-sliced",
+                Offer::Mig => "mig",
+            };
             (labels.clone().and(pod_labels(Some(container.grant))).with("grant", kind), container)
         }));
         cards.push((labels, card));

@@ -6,7 +6,8 @@ fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
     let (mut gpu, xids) = (inventory(1).gpus.remove(0), BTreeMap::new());
     gpu.name = "a\"b\\\nc".into();
     let [card, namespace, pod, container] = [&gpu.uuid, "ml", "train", "main"].map(String::from);
-    let grant = Grant { card, kind: Offer::Whole, namespace, pod, container, share: None };
+    let grant =
+        Grant { card, kind: Offer::Whole, namespace, pod, container, share: None, device: None };
     let readings = Readings {
         milliwatts: Some(70_250.0),
         total_bytes: Some(0.0),
@@ -26,6 +27,7 @@ fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
         gpu: &gpu,
         is_faulty: false,
         is_offered: true,
+        is_partitioned: false,
         readings: &readings,
         read_at: None,
         is_stale: true,

@@ -1,11 +1,17 @@
 //! One node's books: from its cards, its grants and its pods to who holds what. The agent's result
 //! goes into the ledger; the controller works out the same one ahead of it.
 
+use std::collections::BTreeSet;
+
 use super::{
     Demand, Plan, holders,
     room::{Card, Fit, Room},
 };
-use crate::ledger::{Grant, Offer, Slice};
+use crate::{
+    ledger::{Grant, Offer, Slice},
+    offer::Listing,
+    share::WHOLE,
+};
 
 /// A pod that is on a node, or on its way there, and has not ended.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -40,35 +46,42 @@ impl Tenant {
             Some(slice) => slice.pod_uid == self.uid,
             // The kubelet does not tell the UID.
             None => {
-                self.demand.whole > 0 && grant.pod == self.name && grant.namespace == self.namespace
+                let is_other_resource =
+                    grant.device.as_ref().is_some_and(|device| device.resource != WHOLE);
+                (self.demand.whole > 0 || is_other_resource)
+                    && grant.pod == self.name
+                    && grant.namespace == self.namespace
             }
         }
     }
 }
 
 /// A grant, once made, stands for as long as its pod does. Newcomers are served in their order.
-/// `just_allocated` are cards that the kubelet has given out, but does not list yet.
+/// `just_allocated` are cards, and devices of them, that the kubelet has given out, but does not list yet.
 pub fn settle(
     cards: Vec<Card>,
     grants: &[Grant],
-    just_allocated: &[&str],
+    just_allocated: &[(&str, &Listing)],
     tenants: &[&Tenant],
 ) -> Books {
     let standing = grants.iter().filter(|grant| tenants.iter().any(|tenant| tenant.holds(grant)));
-    let (wholes, mut shares): (Vec<_>, Vec<_>) =
-        standing.cloned().partition(|grant| grant.kind == Offer::Whole);
-
+    let (mut shares, given): (Vec<_>, Vec<_>) =
+        standing.cloned().partition(|grant| grant.share.is_some());
     let mut room = Room {
         cards,
         owed: tenants.iter().map(|tenant| tenant.demand.whole).fold(0, u32::saturating_add),
         ..Room::default()
     };
-    for card in &mut room.cards {
-        if wholes.iter().any(|grant| *grant.card == *card.uuid)
-            || just_allocated.contains(&&*card.uuid)
+    let given = given.iter().filter_map(|grant| Some((&*grant.card, grant.listing()?)));
+    let just_allocated = just_allocated.iter().map(|&(card, listing)| (card, listing.clone()));
+    for (uuid, listing) in BTreeSet::from_iter(given.chain(just_allocated)) {
+        room.owed = room.owed.saturating_sub((listing.resource == WHOLE).into());
+        if let Some(card) = room.cards.iter_mut().find(|card| *card.uuid == *uuid && card.free > 0)
         {
-            (card.free, room.owed) = (0, room.owed.saturating_sub(1));
+            card.free = 0;
         }
+    }
+    for card in &mut room.cards {
         for (_, mib, compute) in holders(&shares, &card.uuid) {
             card.take(mib, compute);
         }
@@ -104,6 +117,7 @@ pub fn settle(
                     compute: part.share.compute,
                     steps: part.steps,
                 }),
+                device: None,
             }));
         }
         room.take(&demand, &fit);
@@ -152,7 +166,12 @@ mod tests {
         let (whole, share) =
             (tenant("w", Demand { whole: 1, ..Demand::default() }), planned("a", 1, "GPU-0"));
         assert_eq!(
-            cards_of(&settle(room(&[(9, 9); 2]).cards, &[], &["GPU-0"], &[&share, &whole])),
+            cards_of(&settle(
+                room(&[(9, 9); 2]).cards,
+                &[],
+                &[("GPU-0", &Listing::whole("GPU-0"))],
+                &[&share, &whole]
+            )),
             [("a", "GPU-1")]
         );
         assert_eq!(cards_of(&settle(room(&[(9, 9)]).cards, &[], &[], &[&share, &whole])), []);

@@ -52,6 +52,16 @@ impl Card {
         Self { free: if is_offered { self.size.saturating_sub(foreign) } else { 0 }, ..self }
     }
 
+    /// It can be had only whole, since no share fits where no time is left.
+    pub fn unshared(self, is_unshared: bool) -> Self {
+        Self { free_compute: if is_unshared { 0 } else { self.free_compute }, ..self }
+    }
+
+    /// Its replicas or MIG instances under `nvidia.com/gpu`, which count as that many tiny cards.
+    pub fn pieces(self, count: u32) -> Vec<Self> {
+        vec![Self { size: 1, free: 1, free_compute: 0, ..self }; count.min(2048) as usize]
+    }
+
     pub fn is_idle(&self) -> bool {
         self.free == self.size
     }
@@ -119,7 +129,9 @@ impl Room {
         let has_spare = self.idle_cards() > self.owed;
         self.cards
             .iter()
-            .filter(|card| card.suits(selector) && (has_spare || !card.is_idle()))
+            .filter(|card| {
+                card.free_compute > 0 && card.suits(selector) && (has_spare || !card.is_idle())
+            })
             .map(|card| card.free)
             .max()
             .unwrap_or(0)

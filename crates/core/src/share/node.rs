@@ -8,7 +8,7 @@ use crate::{gpu::Gpu, ledger::Grant, placement::granted_mib, policy::Unit};
 pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
 
 /// Over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
-pub fn totals(gpus: &[Gpu], unit: Unit) -> [(&'static str, u64); 6] {
+pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {
     let count = gpus.len() as u64;
     let memory = |unit: Unit| gpus.iter().map(|gpu| gpu.sellable_mib() / unit.in_mib()).sum();
     [

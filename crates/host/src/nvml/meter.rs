@@ -1,6 +1,6 @@
 //! Reads all that the metrics have of a card.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
 use gpuyard_core::metrics::{Profile, Readings};
 use nvml_wrapper::{
@@ -26,6 +26,18 @@ pub(crate) struct Meter<'a> {
 
 fn number<E>(value: Result<u32, E>) -> Option<f64> {
     value.ok().map(Into::into)
+}
+
+fn instances(card: &Device) -> BTreeMap<String, [Option<f64>; 3]> {
+    let is_partitioned = card.mig_mode().is_ok_and(|mode| mode.current == 1);
+    let read = |index| {
+        let instance = card.mig_device_by_index(index).ok()?;
+        let [_, memory @ ..] = raw::memory(&instance).map(|bytes| bytes.map(|bytes| bytes as f64));
+        Some((instance.uuid().ok()?, memory))
+    };
+    (0..if is_partitioned { card.mig_device_count().unwrap_or(0) } else { 0 })
+        .filter_map(read)
+        .collect()
 }
 
 impl<'a> Meter<'a> {
@@ -103,6 +115,7 @@ impl<'a> Meter<'a> {
             uncorrectable_pages,
             is_licensed: raw::is_licensed(device).map(Into::into),
             profile: self.profile(device).unwrap_or_default(),
+            instances: instances(device),
         })
     }
 

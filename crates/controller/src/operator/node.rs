@@ -26,9 +26,9 @@ const GRANT_LAG_SECONDS: i64 = 8;
 /// Past its grace period. A process that hangs in the driver ends only with the reboot.
 const STUCK_SECONDS: i64 = 120;
 
-pub(super) struct Target<'a> {
-    pub(super) client: &'a Client,
-    pub(super) name: &'a str,
+pub(crate) struct Target<'a> {
+    pub(crate) client: &'a Client,
+    pub(crate) name: &'a str,
 }
 
 impl Target<'_> {
@@ -62,12 +62,12 @@ impl Target<'_> {
             Need::Reboot(card, order) if self.evict(|pod| is_drained(pod, turn)).await? => {
                 self.order(gpu_node, card, order).await
             }
-            Need::Reboot(..) | Need::Down | Need::Outcome => Ok(()),
+            Need::Reboot(..) | Need::Down | Need::Driver | Need::Outcome => Ok(()),
         }
     }
 
     /// Touches no other taint, and never the cordon. Tells whether it changed anything.
-    pub(super) async fn set_taint(&self, is_wanted: bool) -> kube::Result<bool> {
+    pub(crate) async fn set_taint(&self, is_wanted: bool) -> kube::Result<bool> {
         let nodes = Api::<Node>::all(self.client.clone());
         let Some(Node { metadata, spec, .. }) = nodes.get_opt(self.name).await? else {
             return Ok(false);
@@ -86,7 +86,7 @@ impl Target<'_> {
     }
 
     /// Tells whether all are gone.
-    async fn evict(&self, must_go: impl Fn(&Pod) -> bool) -> kube::Result<bool> {
+    pub(super) async fn evict(&self, must_go: impl Fn(&Pod) -> bool) -> kube::Result<bool> {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={},{LIVE}", self.name));
         let mut pods = Api::<Pod>::all(self.client.clone()).list(&on_node).await?.items;
         let is_stuck = |pod: &Pod| {

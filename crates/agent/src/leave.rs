@@ -1,0 +1,49 @@
+//! Undoes the agent's work on the machine, for an uninstall.
+
+use std::{fs, io::ErrorKind};
+
+use anyhow::{Context, Result};
+use gpuyard_host::{
+    agent_socket,
+    engine::{self, Goal},
+    shim,
+};
+use tokio::task::spawn_blocking;
+
+use crate::{Node, plugin, runtime, state};
+
+/// Returns if the uninstall is called off, after which only a fresh start will do.
+pub(crate) async fn leave(node: &Node) {
+    let own = node.clone();
+    let outcome = spawn_blocking(move || own.hold.without_nvml(|| undo(&own))).await;
+    let trouble =
+        outcome.unwrap_or_else(|error| Err(error.into())).err().map(|error| format!("{error:#}"));
+    tracing::info!("left this node: {}", trouble.as_deref().unwrap_or("all is undone"));
+    node.shared.update(|state| state.farewell = Some(trouble.unwrap_or_default()));
+    state::until(&mut node.shared.subscribe(), |state| state.is_recalled).await;
+}
+
+fn undo(Node { config, shared, .. }: &Node) -> Result<()> {
+    let root = &config.root;
+    let (has_edited, has_pods) =
+        shared.read(|state| (state.ledger.has_edited_runtime, !state.ledger.grants.is_empty()));
+    plugin::remove_all_sockets(config);
+    let state_file = |name| root.local(&config.state_dir).join(name);
+    let mut files = vec![state_file("ledger.json"), state_file("ledger.json.damaged")];
+    // Pods that were started through the shim go on calling it, and must not start to obey variables.
+    if (has_edited || config.configures_runtime) && engine::default_is_shim(root) {
+        let plan = engine::plan(root, runtime::engine(root), None, Goal::Remove)?;
+        plan.apply(root, true).context("cannot take the shim out of the runtime's config")?;
+    } else {
+        files.push(root.local(shim::SERVED));
+    }
+    // Running containers have these mounted.
+    let folders =
+        [state_file("driver"), root.local(agent_socket::FOLDER)].into_iter().filter(|_| !has_pods);
+    let outcomes = files.iter().map(fs::remove_file).chain(folders.map(fs::remove_dir_all));
+    let failure =
+        outcomes.filter_map(Result::err).find(|error| error.kind() != ErrorKind::NotFound);
+    _ = fs::remove_dir(root.local(&config.state_dir));
+    _ = fs::remove_dir(root.local(shim::SERVED).with_file_name(""));
+    failure.map_or(Ok(()), Err).context("cannot remove its files")
+}

@@ -1,0 +1,79 @@
+//! The policy's conditions. None is named Ready, or `helm upgrade --wait` would wait for every node.
+
+use gpuyard_api::gpu_policy::{Condition, GpuPolicy, GpuPolicyStatus};
+use gpuyard_core::installer::Phase;
+use k8s_openapi::jiff::Timestamp;
+
+use super::ward::Agenda;
+
+const MAX_NAMED: usize = 5;
+
+/// With no turns.
+pub(super) fn of(
+    policy: &GpuPolicy,
+    Agenda { members, rollout, unaware, .. }: &Agenda,
+) -> GpuPolicyStatus {
+    let condition = |name: &str, holds: bool, reason: &str, message: String| {
+        let status = if holds { "True" } else { "False" };
+        let mut known = policy.status.iter().flat_map(|status| &status.conditions);
+        let since = known
+            .find(|known| known.r#type == name && known.status == status)
+            .map(|known| known.last_transition_time.clone());
+        Condition {
+            r#type: name.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message,
+            observed_generation: policy.metadata.generation.unwrap_or(0),
+            last_transition_time: since.unwrap_or_else(|| format!("{:.0}", Timestamp::now())),
+        }
+    };
+    let unready = members.iter().filter(|(name, member)| {
+        !member.is_up || member.installation.phase != Phase::Ready || unaware.contains(*name)
+    });
+    let unready = Vec::from_iter(unready.map(|(name, _)| name));
+    let is_unheard = |name: &&String| {
+        members[*name].target().is_some() || members[*name].installation.phase == Phase::Missing
+    };
+    let moving =
+        rollout.steps.keys().chain(&rollout.behind).chain(unaware.iter().filter(is_unheard));
+    let moving = Vec::from_iter(std::collections::BTreeSet::from_iter(moving));
+    let nodes_ready = match unready.len() {
+        0 => condition(
+            "NodesReady",
+            true,
+            "AllReady",
+            "every GPU node has a proven driver, and has applied the policy".into(),
+        ),
+        _ => condition(
+            "NodesReady",
+            false,
+            "SomeNotReady",
+            format!("waiting for {}; see `kubectl get gpunodes -o wide`", named(&unready)),
+        ),
+    };
+    let (reason, message) = match (Vec::from_iter(&rollout.failed), moving.len()) {
+        (failed, _) if !failed.is_empty() => (
+            "Halted",
+            format!("the driver has failed on {}; see `kubectl gpuyard doctor`", named(&failed)),
+        ),
+        (_, 0) => ("Current", "no driver is to be installed or changed".into()),
+        _ => ("Progressing", format!("still to do: {}", named(&moving))),
+    };
+    GpuPolicyStatus {
+        turns: Vec::new(),
+        nodes: format!("{}/{}", members.len() - unready.len(), members.len()),
+        conditions: vec![
+            nodes_ready,
+            condition("DriversCurrent", reason == "Current", reason, message),
+        ],
+    }
+}
+
+fn named(nodes: &[&String]) -> String {
+    let names = Vec::from_iter(nodes.iter().take(MAX_NAMED).map(|name| name.as_str())).join(", ");
+    match nodes.len().saturating_sub(MAX_NAMED) {
+        0 => names,
+        more => format!("{names} and {more} more"),
+    }
+}

@@ -1,0 +1,136 @@
+//! What Helm cannot do by itself: upgrade the CRDs, and leave the nodes as they were.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use gpuyard_api::{
+    AGENT_MANAGER, DRIVER_LABEL,
+    gpu_node::GpuNode,
+    gpu_policy::{self, GpuPolicy, LEAVING_ANNOTATION},
+};
+use gpuyard_core::{offer, policy::Unit, share};
+use k8s_openapi::{
+    api::{apps::v1::DaemonSet, core::v1::Node},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{
+    Api, Client, CustomResourceExt, ResourceExt,
+    api::{DeleteParams, ListParams, Patch, PatchParams},
+};
+use serde_json::{Map, Value, json};
+use tokio::time::sleep;
+
+use crate::operator::Target;
+
+/// Enough for a runtime's restart, and within Helm's own five minutes.
+const AGENT_PATIENCE: Duration = Duration::from_secs(90);
+
+pub fn upgrade_crds() -> Result<()> {
+    crate::block_on(async {
+        let crds = Api::<CustomResourceDefinition>::all(crate::connect().await?);
+        for crd in [GpuNode::crd(), GpuPolicy::crd()] {
+            let (name, params) = (crd.name_any(), PatchParams::apply("gpuyard").force());
+            crds.patch(&name, &params, &Patch::Apply(crd))
+                .await
+                .with_context(|| format!("cannot upgrade {name}"))?;
+        }
+        Ok(())
+    })
+}
+
+/// `namespace` is gpuyard's. Returns what is left to do by hand. It can be run again.
+pub fn leave(namespace: &str) -> Result<Vec<String>> {
+    crate::block_on(async {
+        let client = crate::connect().await?;
+        let gpu_nodes = Api::<GpuNode>::all(client.clone());
+        let mark = json!({
+            "apiVersion": "gpuyard.io/v1alpha1", "kind": "GpuPolicy", "spec": {},
+            "metadata": { "annotations": { LEAVING_ANNOTATION: "true" } },
+        });
+        Api::<GpuPolicy>::all(client.clone())
+            .patch(gpu_policy::NAME, &PatchParams::apply("gpuyard-leave"), &Patch::Apply(mark))
+            .await
+            .context("cannot mark the GpuPolicy; is gpuyard installed?")?;
+
+        let (start, farewell) =
+            (Instant::now(), |node: &GpuNode| node.status.as_ref()?.farewell.clone());
+        let nodes = loop {
+            let nodes = gpu_nodes.list(&ListParams::default()).await?.items;
+            if nodes.iter().all(|node| farewell(node).is_some()) || start.elapsed() > AGENT_PATIENCE
+            {
+                break nodes;
+            }
+            sleep(Duration::from_secs(1)).await;
+        };
+
+        let sets = Api::<DaemonSet>::namespaced(client.clone(), namespace);
+        sets.delete_collection(
+            &DeleteParams::background(),
+            &ListParams::default().labels(DRIVER_LABEL),
+        )
+        .await?;
+        let tidy_one = async |node: &GpuNode| {
+            let name = node.name_any();
+            tidy(&client, &name).await.with_context(|| format!("cannot tidy the node {name}"))?;
+            anyhow::Ok(gpu_nodes.delete(&name, &DeleteParams::default()).await.map(drop)?)
+        };
+        stream::iter(&nodes).map(tidy_one).buffer_unordered(16).try_collect::<()>().await?;
+
+        let note = |node: &GpuNode| {
+            let trouble = farewell(node).unwrap_or("its agent did not answer".into());
+            let remedy = "run `gpuyard runtime remove` there if it has the shim, and delete its state directory";
+            (!trouble.is_empty()).then(|| format!("{}: {trouble}; {remedy}", node.name_any()))
+        };
+        Ok(nodes.iter().filter_map(note).collect())
+    })
+}
+
+async fn tidy(client: &Client, name: &str) -> kube::Result<()> {
+    let (nodes, plain) = (Api::<Node>::all(client.clone()), PatchParams::default());
+    let Some(node) = nodes.get_opt(name).await? else { return Ok(()) };
+    // An empty apply takes away just what the agent alone has set, so a label that NFD has too stays.
+    let nothing =
+        Patch::Apply(json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name } }));
+    nodes.patch(name, &PatchParams::apply(AGENT_MANAGER), &nothing).await?;
+    nodes.patch_status(name, &PatchParams::apply(AGENT_MANAGER), &nothing).await?;
+    nodes
+        .patch(
+            name,
+            &plain,
+            &Patch::Merge(json!({ "metadata": { "labels": { DRIVER_LABEL: null } } })),
+        )
+        .await?;
+
+    let shares = share::node::totals(&[], Unit::default()).map(|(name, _)| name);
+    let is_served_by_another =
+        Api::<GpuNode>::all(client.clone()).get(name).await?.status.is_some_and(|status| {
+            status
+                .findings
+                .iter()
+                .any(|finding| finding.cause == gpuyard_core::cause::ANOTHER_DEVICE_PLUGIN.id)
+        });
+    let listed = node
+        .status
+        .iter()
+        .flat_map(|status| status.capacity.iter().flatten())
+        .map(|(name, _)| name);
+    let ours = listed.filter(|name| {
+        shares.contains(&name.as_str()) || (offer::is_resource(name) && !is_served_by_another)
+    });
+    let gone = Map::from_iter(ours.map(|name| (name.clone(), Value::Null)));
+    nodes
+        .patch_status(
+            name,
+            &plain,
+            &Patch::Merge(json!({ "status": { "capacity": gone, "allocatable": gone } })),
+        )
+        .await?;
+
+    loop {
+        match (Target { client, name }).set_taint(false).await {
+            Err(kube::Error::Api(status)) if status.is_conflict() => {}
+            outcome => return outcome.map(drop),
+        }
+    }
+}
