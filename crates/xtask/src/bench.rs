@@ -3,6 +3,7 @@
 pub mod agent;
 mod diagnosis;
 pub mod health;
+pub mod join;
 mod limiter;
 mod packing;
 pub mod shim;
@@ -21,6 +22,7 @@ pub enum Bench {
     Limiter,
     Health,
     Diagnosis,
+    Join,
 }
 
 /// Runs one, or all.
@@ -33,6 +35,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Limiter => limiter::run(),
         Bench::Health => health::run(),
         Bench::Diagnosis => diagnosis::run(),
+        Bench::Join => join::run(),
     })
 }
 

@@ -20,11 +20,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_sim::install::Layout;
+use gpuyard_sim::{install::Layout, machine::DEFAULT_DRIVER};
 
 use self::plan::Plan;
 pub use self::plan::{Containerd, Options};
 use crate::{
+    image,
     run::{Run, as_root, on_path, wait_for},
     step, target_dir, workspace,
 };
@@ -88,17 +89,27 @@ impl Cluster {
         };
         step(format!("starting the control plane and {} node(s)", lease.plan.nodes.len()));
         self.inside(&["launch"]).arg(&lease.plan.lease).run()?;
-        for node in &lease.plan.nodes {
-            self.wait_until(
-                &format!("node/{}", node.name),
-                r#"{.status.conditions[?(@.type=="Ready")].status}"#,
-                "True",
-            )?;
+        for node in lease.plan.nodes.iter().filter(|node| !node.is_late) {
+            self.wait_for_node(&node.name)?;
         }
         wait_for("the default service account", || {
             self.kubectl().words("get serviceaccount default").read()
         })?;
         Ok(lease)
+    }
+
+    fn wait_for_node(&self, node: &str) -> Result<()> {
+        self.wait_until(
+            &format!("node/{node}"),
+            r#"{.status.conditions[?(@.type=="Ready")].status}"#,
+            "True",
+        )
+    }
+
+    /// Starts a late node's kubelet.
+    pub fn join(&self, node: &str) -> Result<()> {
+        self.on(node)?.args(["touch", node::JOINED]).run()?;
+        self.wait_for_node(node)
     }
 
     pub fn down(&self) -> Result<()> {
@@ -220,13 +231,19 @@ impl Lease {
     /// Installs the chart, and returns when every node's GPUs can be scheduled.
     pub fn install_chart(&self, helm_options: &str) -> Result<()> {
         step("installing the chart");
-        let chart = workspace().join("charts/gpuyard");
-        self.helm()
-            .words("install gpuyard --create-namespace --wait --timeout 3m")
-            .arg(chart)
-            .words(helm_options)
-            .read()?;
-        for node in self.plan.nodes.iter().filter(|node| !node.machine.gpus.is_empty()) {
+        let mut helm = self.helm();
+        helm.words("install gpuyard --create-namespace --wait --timeout 3m").arg(chart());
+        if self.plan.nodes.iter().any(|node| node.layout.is_none()) {
+            helm.args([
+                "--set",
+                &format!(
+                    "policy.driver.repository={},policy.driver.version={DEFAULT_DRIVER}",
+                    image::DRIVER
+                ),
+            ]);
+        }
+        helm.words(helm_options).read()?;
+        for node in self.gpu_nodes() {
             let whole =
                 node.machine.gpus.iter().filter(|gpu| gpu.mig_enabled != Some(true)).count();
             self.wait_until(
@@ -241,8 +258,14 @@ impl Lease {
     /// As [`Self::install_chart`], with runtime edits allowed, and returns when shares can be scheduled too.
     pub fn install_for_shares(&self, helm_options: &str) -> Result<()> {
         self.install_chart(&format!("--set runtime.configure=true {helm_options}"))?;
-        for node in self.plan.nodes.iter().filter(|node| !node.machine.gpus.is_empty()) {
-            let cards = node.machine.gpus.len().to_string();
+        for node in self.gpu_nodes() {
+            let cards = node
+                .machine
+                .gpus
+                .iter()
+                .filter(|gpu| gpu.mig_enabled != Some(true))
+                .count()
+                .to_string();
             self.wait_until(
                 &format!("node/{}", node.name),
                 r"{.status.allocatable.aliyun\.com/gpu-count}",
@@ -250,6 +273,10 @@ impl Lease {
             )?;
         }
         Ok(())
+    }
+
+    fn gpu_nodes(&self) -> impl Iterator<Item = &plan::Node> {
+        self.plan.nodes.iter().filter(|node| !node.machine.gpus.is_empty() && !node.is_late)
     }
 
     pub fn end(mut self) {
@@ -293,6 +320,10 @@ impl Drop for Lease {
             eprintln!("{error:#}");
         }
     }
+}
+
+pub fn chart() -> PathBuf {
+    workspace().join("charts/gpuyard")
 }
 
 /// Becomes the command, so that its input, output and exit status are the caller's own.

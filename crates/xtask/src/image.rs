@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use gpuyard_sim::machine::DEFAULT_DRIVER;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
@@ -27,18 +28,26 @@ pub const WORKLOAD: &str = "gpuyard.local/workload:dev";
 /// Has CentOS 7's glibc, which looks only in `/usr/lib64`.
 pub const WORKLOAD_RHEL: &str = "gpuyard.local/workload:rhel";
 
+/// Stands in for NVIDIA's driver images, in the simulator's default version and these two.
+pub const DRIVER: &str = "gpuyard.local/driver";
+pub const NEWER_DRIVER: &str = "590.48.01";
+/// Its container fails, as when the modules do not build.
+pub const BAD_DRIVER: &str = "590.99.99";
+
 /// What our programs and NVIDIA's libraries link with.
 const GLIBC: [&str; 5] = ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"];
 const LOADER: &str = "ld-linux-x86-64.so.2";
 
+#[derive(Clone)]
 enum Entry {
     Folder(u32),
     File(Vec<u8>),
     Link(&'static str),
 }
 
+#[derive(Clone)]
 pub struct Image {
-    tag: &'static str,
+    tag: String,
     config: serde_json::Value,
     entries: BTreeMap<PathBuf, Entry>,
 }
@@ -76,10 +85,35 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
     Ok(vec![agent(built)?, scheduler, pause, debian, rhel])
 }
 
+pub fn drivers(built: &Built) -> Result<Vec<Image>> {
+    let mut base = Image::new(DRIVER, json!({ "Entrypoint": ["nvidia-driver", "init"] }));
+    base.add_own_glibc(built)?;
+    base.add_busybox()?;
+    base.put(
+        "usr/local/bin/nvidia-driver",
+        Entry::File(include_bytes!("image/nvidia-driver.sh").into()),
+    );
+    for (path, source) in [
+        ("usr/bin/driver-steps", &built.sim.tools),
+        ("opt/nvml.so", &built.sim.nvml),
+        ("opt/cuda.so", &built.sim.cuda),
+    ] {
+        base.copy(path, source)?;
+    }
+    let tagged = |version: &str| {
+        let mut image = Image { tag: format!("{DRIVER}:{version}-ubuntu24.04"), ..base.clone() };
+        let fate = if version == BAD_DRIVER { "FAILS_TO_BUILD=1" } else { "BUILDS=1" };
+        image.config["Env"] =
+            json!([image.config["Env"][0], format!("DRIVER_VERSION={version}"), fate]);
+        image
+    };
+    Ok([DEFAULT_DRIVER, NEWER_DRIVER, BAD_DRIVER].map(tagged).into())
+}
+
 impl Image {
-    fn new(tag: &'static str, mut config: serde_json::Value) -> Self {
+    fn new(tag: &str, mut config: serde_json::Value) -> Self {
         config["Env"] = json!(["PATH=/usr/local/bin:/usr/bin"]);
-        let mut image = Self { tag, config, entries: BTreeMap::new() };
+        let mut image = Self { tag: tag.into(), config, entries: BTreeMap::new() };
         for (name, target) in [("bin", "usr/bin"), ("lib", "usr/lib"), ("lib64", "usr/lib64")] {
             image.put(name, Entry::Link(target));
             image.put(target, Entry::Folder(0o755));

@@ -44,6 +44,9 @@ enum Command {
     BenchAgent(bench::agent::OnNode),
     BenchShim,
     BenchHealth,
+    BenchJoin {
+        kubeconfig: PathBuf,
+    },
     Systemctl {
         verb: String,
         unit: Option<String>,
@@ -86,6 +89,7 @@ pub fn run(Args { cluster, command }: Args) -> Result<()> {
         }
         Command::Fault { gpu, kind } => health::inject(Path::new("/"), &gpu, &kind),
         Command::BenchHealth => bench::health::on_node(),
+        Command::BenchJoin { kubeconfig } => bench::join::on_node(&kubeconfig),
         Command::Down => keeper::down(&cluster),
     }
 }

@@ -5,6 +5,8 @@ use std::{
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
+    thread::sleep,
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -35,6 +37,8 @@ const PROGRAMS: [&str; 11] = [
     "docker",
     "docker-proxy",
 ];
+/// A late node waits for this file.
+pub(super) const JOINED: &str = "/etc/joined";
 const CNI_PLUGINS: [&str; 3] = ["bridge", "host-local", "loopback"];
 /// The kubelet writes these, and they are the whole machine's.
 const SYSCTLS: [&str; 6] = [
@@ -59,8 +63,12 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     let root = Path::new("/");
     if is_first_boot {
         install_system(cluster, node)?;
-        if !node.machine.gpus.is_empty() {
-            install::install(root, &plan.sim, node.layout, &node.machine.driver_version)?;
+        match node.layout {
+            Some(_) if node.machine.gpus.is_empty() => {}
+            Some(layout) => {
+                install::install(root, &plan.sim, layout, &node.machine.driver_version)?
+            }
+            None => pose_as_ubuntu()?,
         }
     }
     kernel::power_on(root, &node.machine)?;
@@ -92,6 +100,12 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     wait_for("the control plane", || {
         Ok(fs::metadata(top.join(control_plane::NAME).join("ready"))?)
     })?;
+    if node.is_late {
+        fs::write(own.join("ready"), "")?;
+        while !Path::new(JOINED).exists() {
+            sleep(Duration::from_millis(100));
+        }
+    }
     let kubeconfig = format!("--kubeconfig {}/admin.conf", top.display());
     services.start(
         "kubelet",
@@ -105,6 +119,15 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     services.start("kube-proxy", &format!("{kubeconfig} {hands_off}"))?;
     fs::write(own.join("ready"), "")?;
     services.supervise()
+}
+
+/// A system that the stand-in driver images are tagged for, with a kernel that has no NVIDIA module.
+fn pose_as_ubuntu() -> Result<()> {
+    let modules =
+        Path::new("/lib/modules").join(fs::read_to_string("/proc/sys/kernel/osrelease")?.trim());
+    fs::create_dir_all(&modules)?;
+    fs::write(modules.join("modules.dep"), "")?;
+    Ok(fs::write("/etc/os-release", "ID=ubuntu\nVERSION_ID=\"24.04\"\n")?)
 }
 
 fn connect(cluster: &Cluster, Node { name, number, .. }: &Node) -> Result<()> {
@@ -203,7 +226,12 @@ fn install_system(cluster: &Cluster, node: &Node) -> Result<()> {
         _ = fs::remove_file(path);
         fs::create_dir_all(Path::new(path).with_file_name("")).map(|()| PathBuf::from(path))
     };
-    let folders = [("/usr/local/bin", &PROGRAMS[..]), ("/opt/cni/bin", &CNI_PLUGINS)];
+    // Debian's containerd 1.7 looks in the last.
+    let folders = [
+        ("/usr/local/bin", &PROGRAMS[..]),
+        ("/opt/cni/bin", &CNI_PLUGINS),
+        ("/usr/lib/cni", &CNI_PLUGINS),
+    ];
     for (folder, names) in folders {
         for name in names.iter().filter(|name| top.join("bin").join(name).exists()) {
             symlink(top.join("bin").join(name), replace(&format!("{folder}/{name}"))?)?;

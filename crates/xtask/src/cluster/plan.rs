@@ -24,7 +24,7 @@ const MAX_NODES: usize = 32;
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Options {
-    /// One node: t4*2, h100*8, none, or the path of `nvidia-smi -q -x` output. Repeat it for more
+    /// One node: t4*2, h100*8, none, or the path of `nvidia-smi -q -x` output. With bare: before it, it has no driver. Repeat it for more
     #[arg(long = "node", value_name = "SPEC", default_value = "t4*2")]
     pub nodes: Vec<String>,
     #[arg(long, default_value = "2")]
@@ -35,6 +35,9 @@ pub struct Options {
     /// How to build gpuyard
     #[arg(long, default_value = "dev")]
     pub profile: Profile,
+    /// Nodes whose kubelets start only at [`join`](super::Cluster::join).
+    #[arg(skip)]
+    pub late: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -66,7 +69,9 @@ pub(super) struct Node {
     pub(super) name: String,
     pub(super) number: usize,
     pub(super) machine: Machine,
-    pub(super) layout: Layout,
+    /// Absent where it has no driver.
+    pub(super) layout: Option<Layout>,
+    pub(super) is_late: bool,
 }
 
 impl Options {
@@ -76,6 +81,7 @@ impl Options {
             containerd,
             docker: false,
             profile: Profile::Dev,
+            late: Vec::new(),
         }
     }
 }
@@ -86,9 +92,17 @@ impl Plan {
         let node = |(spec, number): (&String, usize)| {
             let name = format!("node{number}");
             let layout = [Layout::Ubuntu, Layout::Debian, Layout::Rhel][(number - 1) % 3];
-            Ok(Node { machine: Machine::from_spec(spec, &name)?, name, number, layout })
+            let (spec, layout) =
+                spec.strip_prefix("bare:").map_or((&**spec, Some(layout)), |spec| (spec, None));
+            Ok(Node {
+                machine: Machine::from_spec(spec, &name)?,
+                is_late: options.late.contains(&name),
+                name,
+                number,
+                layout,
+            })
         };
-        let nodes = options.nodes.iter().zip(1..).map(node).collect::<Result<_>>()?;
+        let nodes = options.nodes.iter().zip(1..).map(node).collect::<Result<Vec<_>>>()?;
 
         let containerd = match options.containerd {
             Containerd::V1_6 => tools::CONTAINERD_1_6,
@@ -127,7 +141,11 @@ impl Plan {
         let (images, lease) = (scratch.join("images.tar"), scratch.join("plan.json"));
         // A running cluster may have a hard link to the old one.
         _ = fs::remove_file(&images);
-        fs::write(&images, image::archive(&image::all(&built)?)?)?;
+        let mut all = image::all(&built)?;
+        if nodes.iter().any(|node| node.layout.is_none()) {
+            all.extend(image::drivers(&built)?);
+        }
+        fs::write(&images, image::archive(&all)?)?;
 
         let plan = Self { owner, lease, nodes, programs, packages, images, sim: built.sim };
         plan.save(&plan.lease)?;

@@ -3,12 +3,14 @@
 //! A cluster takes half a minute to start, so each test tells one story in several steps.
 
 mod diagnosis;
+mod drivers;
 mod enforcement;
 mod engines;
 mod faults;
 mod harness;
 mod monitoring;
 mod node_life;
+mod offers;
 mod requests;
 mod shares;
 mod support;

@@ -6,10 +6,19 @@
     <product_brand>NVIDIA</product_brand>
     <uuid>GPU-first</uuid>
     <minor_number>1</minor_number>
+    <fb_memory_usage><total>40960 MiB</total><reserved>518 MiB</reserved></fb_memory_usage>
     <mig_mode><current_mig>Enabled</current_mig></mig_mode>
     <mig_devices>
-      <mig_device><gpu_instance_id>1</gpu_instance_id><compute_instance_id>0</compute_instance_id></mig_device>
-      <mig_device><gpu_instance_id>2</gpu_instance_id><compute_instance_id>0</compute_instance_id></mig_device>
+      <mig_device>
+        <gpu_instance_id>1</gpu_instance_id><compute_instance_id>0</compute_instance_id>
+        <device_attributes><shared><multiprocessor_count>42</multiprocessor_count><copy_engine_count>3</copy_engine_count></shared></device_attributes>
+        <fb_memory_usage><total>19968 MiB</total><used>31 MiB</used></fb_memory_usage>
+      </mig_device>
+      <mig_device>
+        <gpu_instance_id>2</gpu_instance_id><compute_instance_id>0</compute_instance_id>
+        <device_attributes><shared><multiprocessor_count>42</multiprocessor_count><copy_engine_count>3</copy_engine_count></shared></device_attributes>
+        <fb_memory_usage><total>19968 MiB</total><used>32 MiB</used></fb_memory_usage>
+      </mig_device>
     </mig_devices>
   </gpu>
   <gpu id="00000000:3B:00.0">

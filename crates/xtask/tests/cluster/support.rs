@@ -92,9 +92,40 @@ pub(crate) trait Steps {
     fn condition(&self, reason: &str) -> Result<String>;
     /// What `kubectl gpuyard` prints, also when it has found a problem.
     fn diagnose(&self, words: &str) -> Result<String>;
+    /// Waits for that condition of the GpuPolicy, as an admin would.
+    fn policy_is(&self, condition: &str) -> Result<()>;
+    /// What of a node's labels, conditions, taints and resources is about GPUs.
+    fn traces(&self, node: &str) -> Result<Vec<String>>;
 }
 
 impl Steps for Cluster {
+    fn policy_is(&self, condition: &str) -> Result<()> {
+        self.kubectl()
+            .words("wait gpupolicy/default --timeout 3m --for")
+            .arg(format!("condition={condition}"))
+            .read()
+            .map(drop)
+    }
+
+    fn traces(&self, node: &str) -> Result<Vec<String>> {
+        let node = self.json(&format!("node/{node}"))?;
+        let maps = ["/metadata/labels", "/status/capacity", "/status/allocatable"]
+            .map(|path| node.pointer(path)?.as_object());
+        // The kubelet keeps a plugin's resource at 0.
+        let pairs = maps
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|(_, value)| *value != "0")
+            .map(|(name, _)| name.clone());
+        let lists =
+            ["/status/conditions", "/spec/taints"].map(|path| node.pointer(path)?.as_array());
+        let all = pairs.chain(lists.into_iter().flatten().flatten().map(Value::to_string));
+        Ok(all
+            .filter(|text| ["gpu", "nvidia"].iter().any(|word| text.to_lowercase().contains(word)))
+            .collect())
+    }
+
     fn apply(&self, object: &Value) -> Result<()> {
         self.kubectl().words("apply -f -").feed(&object.to_string()).map(drop)
     }
