@@ -344,7 +344,9 @@ spec:
                 properties:
                   hasOwn:
                     default: false
-                    description: Whether the machine has a driver that is not gpuyard's, sound or not.
+                    description: |-
+                      Whether the machine has a driver that is not gpuyard's, sound or not. Beside gpuyard's, only
+                      one with a kernel module counts.
                     type: boolean
                   ordered:
                     description: The last spec.driver that the agent has seen.

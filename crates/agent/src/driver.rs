@@ -122,7 +122,7 @@ fn signs(Node { config, shared, .. }: &Node) -> impl PartialEq + use<> {
 fn stamps(Node { config, shared, .. }: &Node) -> Option<impl PartialEq + use<>> {
     let (mut paths, policy) = shared.read(|state| {
         let driver = &state.supply.as_ref()?.as_ref().ok()?.driver;
-        (!state.is_changing_driver()).then_some(())?;
+        (!state.is_changing_driver() && !state.survey.is_abandoned).then_some(())?;
         let folders =
             [NVML, CUDA].map(|name| Some(driver.library(name)?.path.parent()?.to_owned()));
         Some((Vec::from_iter(folders.into_iter().flatten()), state.ledger.policy.clone()))
@@ -136,7 +136,7 @@ fn stamps(Node { config, shared, .. }: &Node) -> Option<impl PartialEq + use<>> 
         Vec::from_iter(changed),
         config.root.read("/proc/devices").ok()?,
         policy,
-        installer::running(&config.root),
+        installer::container(&config.root),
     ))
 }
 
@@ -146,13 +146,10 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     let observed = gpuyard_host::observe(&config.root, &cards, config.driver_root.as_deref());
     // Second, so that a root which is mounted in between does not look like one left behind.
     let survey = installer::survey(&config.root, config.driver_root.as_deref());
-    let awaited = shared.read(|state| {
-        let is_changing =
-            state.ledger.driver_order.is_some() && state.ledger.driver_order != survey.running;
-        (is_changing && (observed.is_err() || state.is_vacant())).then(|| state.awaited_driver())
-    });
+    let awaited = shared.read(|state| state.reason_to_let_go(&survey, observed.is_ok(), boot_id));
+    let lets_go = awaited.is_some();
     // Before anyone hears of it, since the modules are then unloaded.
-    if let Some(worker) = answer.take_if(|_| awaited.is_some()).and_then(|answer| answer.worker) {
+    if let Some(worker) = answer.take_if(|_| lets_go).and_then(|answer| answer.worker) {
         worker.stop();
     }
     let prepared = awaited.map_or(observed, Err).and_then(|supply| prepare(config, shared, supply));
@@ -183,6 +180,9 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     }
     shared.update(|state| {
         state.ledger.proven_in_boot = boot_id.filter(|_| proven.is_ok()).cloned();
+        if lets_go || proven.is_ok() {
+            state.ledger.served_in_boot.clone_from(&state.ledger.proven_in_boot);
+        }
         match &proven {
             Ok((_, inventory)) => state.ledger.record_inventory(inventory.clone(), &state.cards),
             Err(finding)

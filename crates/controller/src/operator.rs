@@ -79,7 +79,18 @@ async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
         ward.set_gpu_node(node, Api::all(client.clone()).get_opt(node).await?.as_ref());
         ward.set_node(node, Api::all(client.clone()).get_opt(node).await?.as_ref());
     }
-    let agenda = ward.agenda(&policy);
+    let mut agenda = ward.agenda(&policy);
+    // No node may lose its driver before the next one's DaemonSet exists.
+    if agenda.members.values().any(|member| member.target().is_some())
+        && let Err(error) = driver_set::reconcile(client, release, &agenda).await
+    {
+        let kube::Error::Api(refusal) = error else { return Err(error) };
+        if refusal.is_conflict() || refusal.is_already_exists() || refusal.is_not_found() {
+            return Ok(());
+        }
+        agenda.rollout.steps.retain(|_, step| matches!(step, Step::Wait));
+        agenda.obstacle = Some(refusal.message);
+    }
     let Agenda { repairs, rollout, tainted, .. } = &agenda;
     let steps = rollout.steps.iter().map(|(name, step)| (name.clone(), step.need()));
     let needs = BTreeMap::from_iter(steps.chain(repairs.clone()));
@@ -126,9 +137,6 @@ async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
                 .await
                 .map(drop),
         );
-    }
-    if agenda.members.values().any(|member| member.target().is_some()) || !before.is_empty() {
-        report(driver_set::reconcile(client, release, &agenda).await);
     }
     let may_be_taken =
         |(name, step): &(&String, &Step)| step.need() != Need::Driver || has(&held, name);

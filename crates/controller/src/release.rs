@@ -1,6 +1,9 @@
 //! What Helm cannot do by itself: upgrade the CRDs, and leave the nodes as they were.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -8,8 +11,9 @@ use gpuyard_api::{
     AGENT_MANAGER, DRIVER_LABEL,
     gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy, LEAVING_ANNOTATION},
+    notice::Notice,
 };
-use gpuyard_core::{offer, policy::Unit, share};
+use gpuyard_core::{cause, offer, policy::Unit, share};
 use k8s_openapi::{
     api::{apps::v1::DaemonSet, core::v1::Node},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -64,29 +68,52 @@ pub fn leave(namespace: &str) -> Result<Vec<String>> {
             sleep(Duration::from_secs(1)).await;
         };
 
+        // A driver container that ends stops Fabric Manager, and unloads the modules under an idle pod.
+        let needs_driver = |node: &GpuNode| {
+            node.status
+                .as_ref()
+                .filter(|status| !status.grants.is_empty())?
+                .installation
+                .as_ref()?
+                .running
+                .clone()
+        };
+        let kept = BTreeSet::from_iter(nodes.iter().filter_map(needs_driver));
+        let unused = kept.iter().fold(DRIVER_LABEL.to_owned(), |selector, id| {
+            format!("{selector},{DRIVER_LABEL}!={id}")
+        });
         let sets = Api::<DaemonSet>::namespaced(client.clone(), namespace);
-        sets.delete_collection(
-            &DeleteParams::background(),
-            &ListParams::default().labels(DRIVER_LABEL),
-        )
-        .await?;
-        let tidy_one = async |node: &GpuNode| {
-            let name = node.name_any();
-            tidy(&client, &name).await.with_context(|| format!("cannot tidy the node {name}"))?;
-            anyhow::Ok(gpu_nodes.delete(&name, &DeleteParams::default()).await.map(drop)?)
-        };
-        stream::iter(&nodes).map(tidy_one).buffer_unordered(16).try_collect::<()>().await?;
+        sets.delete_collection(&DeleteParams::background(), &ListParams::default().labels(&unused))
+            .await?;
 
-        let note = |node: &GpuNode| {
-            let trouble = farewell(node).unwrap_or("its agent did not answer".into());
-            let remedy = "run `gpuyard runtime remove` there if it has the shim, and delete its state directory";
-            (!trouble.is_empty()).then(|| format!("{}: {trouble}; {remedy}", node.name_any()))
+        let finish = async |node: &GpuNode| {
+            let (name, keeps_driver) = (node.name_any(), needs_driver(node).is_some());
+            tidy(&client, node, keeps_driver)
+                .await
+                .with_context(|| format!("cannot tidy the node {name}"))?;
+            gpu_nodes.delete(&name, &DeleteParams::default()).await?;
+            let note = match farewell(node).unwrap_or("its agent did not answer".into()) {
+                trouble if !trouble.is_empty() => format!(
+                    "{trouble}; run `gpuyard runtime remove` there if it has the shim, and delete its state directory"
+                ),
+                _ if keeps_driver => format!(
+                    "its driver stays for its GPU pods; then run `kubectl delete daemonsets -n {namespace} -l {DRIVER_LABEL}`"
+                ),
+                _ => return anyhow::Ok(None),
+            };
+            // Helm deletes this Job's log.
+            Target { client: &client, name: &name }
+                .tell(Notice::warning(None, "GpuyardLeftovers", &note))
+                .await;
+            Ok(Some(format!("{name}: {note}")))
         };
-        Ok(nodes.iter().filter_map(note).collect())
+        let notes: Vec<_> = stream::iter(&nodes).map(finish).buffered(16).try_collect().await?;
+        Ok(notes.into_iter().flatten().collect())
     })
 }
 
-async fn tidy(client: &Client, name: &str) -> kube::Result<()> {
+async fn tidy(client: &Client, gpu_node: &GpuNode, keeps_driver: bool) -> kube::Result<()> {
+    let name = &gpu_node.name_any();
     let (nodes, plain) = (Api::<Node>::all(client.clone()), PatchParams::default());
     let Some(node) = nodes.get_opt(name).await? else { return Ok(()) };
     // An empty apply takes away just what the agent alone has set, so a label that NFD has too stays.
@@ -94,22 +121,20 @@ async fn tidy(client: &Client, name: &str) -> kube::Result<()> {
         Patch::Apply(json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name } }));
     nodes.patch(name, &PatchParams::apply(AGENT_MANAGER), &nothing).await?;
     nodes.patch_status(name, &PatchParams::apply(AGENT_MANAGER), &nothing).await?;
-    nodes
-        .patch(
-            name,
-            &plain,
-            &Patch::Merge(json!({ "metadata": { "labels": { DRIVER_LABEL: null } } })),
-        )
-        .await?;
+    if !keeps_driver {
+        nodes
+            .patch(
+                name,
+                &plain,
+                &Patch::Merge(json!({ "metadata": { "labels": { DRIVER_LABEL: null } } })),
+            )
+            .await?;
+    }
 
     let shares = share::node::totals(&[], Unit::default()).map(|(name, _)| name);
+    let mut findings = gpu_node.status.iter().flat_map(|status| &status.findings);
     let is_served_by_another =
-        Api::<GpuNode>::all(client.clone()).get(name).await?.status.is_some_and(|status| {
-            status
-                .findings
-                .iter()
-                .any(|finding| finding.cause == gpuyard_core::cause::ANOTHER_DEVICE_PLUGIN.id)
-        });
+        findings.any(|finding| finding.cause == cause::ANOTHER_DEVICE_PLUGIN.id);
     let listed = node
         .status
         .iter()

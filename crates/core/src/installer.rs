@@ -50,7 +50,8 @@ pub struct Platform {
 pub struct Installation {
     pub phase: Phase,
     pub platform: Platform,
-    /// Whether the machine has a driver that is not gpuyard's, sound or not.
+    /// Whether the machine has a driver that is not gpuyard's, sound or not. Beside gpuyard's, only
+    /// one with a kernel module counts.
     pub has_own: bool,
     /// The last spec.driver that the agent has seen.
     #[serde(skip_serializing_if = "Option::is_none")]

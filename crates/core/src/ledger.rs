@@ -21,6 +21,8 @@ pub struct Ledger {
     pub health: Health,
     /// The recipe of the driver that the controller has last ordered for the node.
     pub driver_order: Option<String>,
+    /// The boot in which pods may have opened the driver that is loaded.
+    pub served_in_boot: Option<String>,
     /// The socket of another device plugin that serves the cards.
     pub rival: Option<String>,
     /// Whether the agent has made the shim the default runtime.

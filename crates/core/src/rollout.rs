@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    health::repair::{Need, Turn},
+    health::repair::{Need, PATIENCE, Turn},
     installer::{Installation, NONE, Phase},
 };
 
@@ -20,6 +20,7 @@ pub struct Member {
     pub ordered: Option<String>,
     pub assigned: Option<String>,
     pub has_pods: bool,
+    /// Ready, and in need of no repair.
     pub is_up: bool,
 }
 
@@ -60,7 +61,7 @@ impl Member {
     pub fn target(&self) -> Option<&str> {
         let Installation { phase, has_own, .. } = self.installation;
         match self.ordered.as_deref().or(self.assigned.as_deref()) {
-            Some(_) if has_own => Some(NONE),
+            Some(current) if has_own && (self.wanted.is_some() || current == NONE) => Some(NONE),
             Some(current) => self.wanted.as_deref().or(Some(current)),
             None => self.wanted.as_deref().filter(|_| phase == Phase::Missing),
         }
@@ -115,7 +116,7 @@ impl Member {
 }
 
 /// A recipe goes to one node alone until it is proven there, and to no more once it has failed.
-pub fn plan(members: &BTreeMap<String, Member>, turns: &[Turn]) -> Rollout {
+pub fn plan(members: &BTreeMap<String, Member>, turns: &[Turn], now: u64) -> Rollout {
     #[derive(Default)]
     struct Record<'a> {
         is_proven: bool,
@@ -132,24 +133,40 @@ pub fn plan(members: &BTreeMap<String, Member>, turns: &[Turn]) -> Rollout {
             record.has_failed = true;
             rollout.failed.push(name.clone());
         }
-        if has_turn(name) && member.step(true).is_some() {
+        // One that cannot be drained has tried nothing, and lets another be first.
+        let is_stuck = |turn: &Turn| {
+            now > turn.since + PATIENCE
+                && member.step(true).is_some_and(|step| step.need() == Need::Driver)
+        };
+        if turns.iter().any(|turn| turn.node == *name && !is_stuck(turn))
+            && member.step(true).is_some()
+        {
             record.pioneer.get_or_insert(name);
         }
     }
     let is_halted = rollout.failed.iter().any(|name| has_turn(name));
     for (name, member) in members {
         let Some(step) = member.step(has_turn(name)) else { continue };
-        if let Step::Begin(target) = &step
-            && let Some(record) = records.get_mut(&**target)
-        {
-            let is_next =
-                member.is_up && (record.is_proven || record.pioneer.get_or_insert(name) == name);
-            // One that is out of service already may always go back.
-            let is_midway = has_turn(name) && member.installation.phase != Phase::Ready;
-            if !is_midway && (!is_next || is_halted || record.has_failed) {
-                rollout.behind.push(name.clone());
-                continue;
+        let phase = member.installation.phase;
+        // One that is out of service on its turn may always go on, or back.
+        let is_midway = has_turn(name) && phase != Phase::Ready;
+        let may_go = match (&step, member.target().and_then(|target| records.get_mut(target))) {
+            (Step::Begin(_), Some(record)) => {
+                let is_next = member.is_up
+                    && (record.is_proven || record.pioneer.get_or_insert(name) == name);
+                is_next && !is_halted && !record.has_failed
             }
+            // It may only have rebooted, and its own recipe is known to work.
+            (Step::Order(new @ Some(_)), Some(record))
+                if member.assigned.is_some() && *new != member.assigned =>
+            {
+                !record.has_failed && (record.is_proven || phase == Phase::Failed)
+            }
+            _ => true,
+        };
+        if !(may_go || is_midway) {
+            rollout.behind.push(name.clone());
+            continue;
         }
         rollout.steps.insert(name.clone(), step);
     }
@@ -167,6 +184,9 @@ mod tests {
         members: BTreeMap<String, Member>,
         turns: Vec<Turn>,
         most_out: usize,
+        now: u64,
+        /// A node whose pods cannot be evicted.
+        guarded: &'static str,
     }
 
     impl World {
@@ -193,10 +213,10 @@ mod tests {
         }
 
         fn round(&mut self, budget: usize) {
-            let Rollout { steps, .. } = plan(&self.members, &self.turns);
+            let Rollout { steps, .. } = plan(&self.members, &self.turns, self.now);
             let needs = steps.iter().map(|(name, step)| (name.clone(), step.need())).collect();
             let before = self.turns.clone();
-            self.turns = turns(&before, &needs, budget, 0);
+            self.turns = turns(&before, &needs, budget, self.now);
             for (name, step) in steps {
                 let (has_turn, member) = (
                     before.iter().any(|turn| turn.node == name),
@@ -206,7 +226,7 @@ mod tests {
                     Step::Order(recipe) => member.ordered = recipe,
                     Step::Assign(recipe) => member.assigned = recipe,
                     Step::Begin(recipe) if has_turn => member.ordered = Some(recipe),
-                    Step::Evict if has_turn => member.has_pods = false,
+                    Step::Evict if has_turn && name != self.guarded => member.has_pods = false,
                     _ => {}
                 }
             }
@@ -248,7 +268,11 @@ mod tests {
         let mut world = World::bare(3);
         world.want("a", 3);
         assert_eq!(world.want("bad", 3), "- a a");
-        assert_eq!(plan(&world.members, &world.turns).failed, ["n0"]);
+        assert_eq!(plan(&world.members, &world.turns, 0).failed, ["n0"]);
+        let rebooted = world.members.get_mut("n1").unwrap();
+        (rebooted.installation.running, rebooted.installation.phase, rebooted.has_pods) =
+            (None, Phase::Installing, false);
+        assert_eq!(world.want("bad", 3), "- a a");
         assert_eq!((&*world.want("a", 3), world.most_out), ("a a a", 1));
     }
 
@@ -261,6 +285,17 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_cannot_be_drained_serves_on_and_lets_others_go() {
+        let mut world = World { guarded: "n0", ..World::bare(3) };
+        world.want("a", 1);
+        assert_eq!(world.want("b", 1), "a a a");
+        world.now += PATIENCE + 1;
+        assert_eq!(world.want("b", 1), "a b a");
+        world.now += PATIENCE + 1;
+        assert_eq!(world.want("b", 1), "a b b");
+    }
+
+    #[test]
     fn a_hosts_own_driver_wins() {
         let mut world = World::bare(2);
         let own = &mut world.members.get_mut("n0").unwrap().installation;
@@ -268,6 +303,6 @@ mod tests {
         assert_eq!(world.want("a", 1), "- a");
         world.members.get_mut("n1").unwrap().installation.has_own = true;
         assert_eq!(world.want("a", 1), "- -");
-        assert_eq!(plan(&world.members, &world.turns), Rollout::default());
+        assert_eq!(plan(&world.members, &world.turns, 0), Rollout::default());
     }
 }

@@ -1,6 +1,6 @@
 //! Whose driver a machine has: its own, a driver container's, or none.
 
-use std::{cell::LazyCell, fs, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use gpuyard_core::installer::{Platform, ROOT, VARIABLE};
 
@@ -16,17 +16,21 @@ pub struct Survey {
     pub has_own: bool,
     /// Another operator's container runs, or a module is loaded that may be the machine's own.
     pub is_taken: bool,
+    /// On disk, for the running kernel.
+    pub has_module: bool,
+    /// A driver container has ended, and could not unload its modules.
+    pub is_abandoned: bool,
     /// The recipe of our container, once it is up.
     pub running: Option<String>,
 }
 
 pub fn survey(root: &Root, chosen_root: Option<&Path>) -> Survey {
     let os_release = root.read("/etc/os-release").or_else(|_| root.read("/usr/lib/os-release"));
-    let has_module = LazyCell::new(|| kernel::has_module(root));
+    let has_module = kernel::has_module(root);
     let has_own = chosen_root.is_some_and(|chosen| chosen != ROOT)
         || Search::new(root, None).has_driver_outside(ROOT.as_ref())
         || kernel::has_source(root)
-        || *has_module == Some(true);
+        || has_module == Some(true);
     let is_unexplained =
         || !has_own && kernel::loaded_version(root).is_some() && has_module.is_none();
     Survey {
@@ -37,6 +41,10 @@ pub fn survey(root: &Root, chosen_root: Option<&Path>) -> Survey {
         has_own,
         is_taken: container(root)
             .map_or_else(is_unexplained, |container| container.recipe.is_none()),
+        has_module: has_module == Some(true),
+        is_abandoned: !has_own
+            && root.exists(PID_FILE)
+            && container(root).is_none_or(|container| !container.is_mounted),
         running: running(root),
     }
 }
@@ -46,13 +54,14 @@ pub fn running(root: &Root) -> Option<String> {
     container(root).filter(|container| container.is_mounted)?.recipe
 }
 
-struct Container {
+#[derive(PartialEq)]
+pub struct Container {
     recipe: Option<String>,
     /// One that could not unload its driver leaves its root behind, which is not its successor's.
     is_mounted: bool,
 }
 
-fn container(root: &Root) -> Option<Container> {
+pub fn container(root: &Root) -> Option<Container> {
     let pid: u32 = root.read(PID_FILE).ok()?.trim().parse().ok()?;
     let of_process = |name: &str| root.unresolved(format!("/proc/{pid}/{name}").as_ref());
     let environment = fs::read(of_process("environ")).ok()?;

@@ -8,6 +8,8 @@ use gpuyard_core::{
     installer::{self, Installation, Phase},
 };
 
+use gpuyard_host::installer::Survey;
+
 use super::State;
 
 const OPERATORS_LABEL: &str = "nvidia.com/gpu.deploy.driver";
@@ -44,12 +46,33 @@ impl State {
         is_known && !is_awaited && self.ledger.grants.is_empty() && self.just_allocated.is_empty()
     }
 
-    /// Stands in for the driver while the agent keeps off it.
-    pub(crate) fn awaited_driver(&self) -> Finding {
-        match self.failure() {
-            Some(text) => installer::failure(text),
-            None => cause::DRIVER_BEING_INSTALLED
-                .found("this node is waiting for its driver's container"),
+    /// Why the agent must keep off the driver that `survey` shows, if it must.
+    pub(crate) fn reason_to_let_go(
+        &self,
+        survey: &Survey,
+        is_usable: bool,
+        boot_id: Option<&String>,
+    ) -> Option<Finding> {
+        // After a reboot, pods wait for the driver. Otherwise they may hold its modules, whatever became of its files.
+        let is_held =
+            !self.is_vacant() && (is_usable || self.ledger.served_in_boot.as_ref() == boot_id);
+        match &self.ledger.driver_order {
+            order @ Some(_) if *order != survey.running && !is_held => {
+                Some(self.failure().map_or_else(
+                    || {
+                        cause::DRIVER_BEING_INSTALLED
+                            .found("this node is waiting for its driver's container")
+                    },
+                    installer::failure,
+                ))
+            }
+            Some(_) => None,
+            // Our handles would block another operator's upgrade.
+            None if survey.is_abandoned && is_usable && self.is_vacant() => Some(
+                cause::DRIVER_NOT_INSTALLED
+                    .found("the container that brought this node's driver has gone"),
+            ),
+            None => None,
         }
     }
 
@@ -65,7 +88,7 @@ impl State {
 
     fn has_own_driver(&self) -> bool {
         let is_ours = self.ledger.driver_order.is_some() || self.label(DRIVER_LABEL).is_some();
-        self.survey.has_own || (self.survey.is_taken && !is_ours)
+        if is_ours { self.survey.has_module } else { self.survey.has_own || self.survey.is_taken }
     }
 
     fn lacks_driver(&self) -> bool {

@@ -148,7 +148,7 @@ impl Target<'_> {
             .map(drop)
     }
 
-    pub(super) async fn tell(&self, notice: Notice) {
+    pub(crate) async fn tell(&self, notice: Notice) {
         if let Err(error) = notice.post(self.client, COMPONENT, self.name).await {
             tracing::warn!("the API server has not taken {notice:?}: {error}");
         }

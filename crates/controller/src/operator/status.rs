@@ -11,7 +11,7 @@ const MAX_NAMED: usize = 5;
 /// With no turns.
 pub(super) fn of(
     policy: &GpuPolicy,
-    Agenda { members, rollout, unaware, .. }: &Agenda,
+    Agenda { members, rollout, unaware, obstacle, .. }: &Agenda,
 ) -> GpuPolicyStatus {
     let condition = |name: &str, holds: bool, reason: &str, message: String| {
         let status = if holds { "True" } else { "False" };
@@ -53,6 +53,9 @@ pub(super) fn of(
         ),
     };
     let (reason, message) = match (Vec::from_iter(&rollout.failed), moving.len()) {
+        _ if let Some(obstacle) = obstacle => {
+            ("Halted", format!("cannot make the driver's DaemonSet: {obstacle}"))
+        }
         (failed, _) if !failed.is_empty() => (
             "Halted",
             format!("the driver has failed on {}; see `kubectl gpuyard doctor`", named(&failed)),

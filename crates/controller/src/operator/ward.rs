@@ -6,9 +6,9 @@ use gpuyard_api::{DRIVER_LABEL, REPAIR_TAINT, gpu_node::GpuNode, gpu_policy::Gpu
 use gpuyard_core::{
     health::repair::{self, Need, Patient},
     installer::{Installation, Phase, Recipe},
-    rollout::{self, Member, Rollout, Step},
+    rollout::{self, Member, Rollout},
 };
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::ResourceExt;
 
 use super::{status, turns_of};
@@ -49,6 +49,8 @@ pub(super) struct Agenda {
     pub(super) recipes: BTreeMap<String, Recipe>,
     /// Nodes whose agents have not applied this generation of the policy.
     pub(super) unaware: BTreeSet<String>,
+    /// Why the DaemonSets cannot be made.
+    pub(super) obstacle: Option<String>,
     pub(super) tainted: Vec<String>,
     pub(super) overruns: BTreeMap<String, Vec<String>>,
 }
@@ -144,14 +146,17 @@ impl Ward {
                 );
             }
         }
-        agenda.rollout = rollout::plan(&agenda.members, turns_of(policy));
         // A cure needs a driver, so a change that has begun goes first. One that has not, waits.
         agenda.repairs.retain(|name, _| {
-            !matches!(agenda.members[name].installation.phase, Phase::Draining | Phase::Installing)
+            let Some(member) = agenda.members.get_mut(name) else { return true };
+            member.is_up = false;
+            !matches!(member.installation.phase, Phase::Draining | Phase::Installing)
         });
-        agenda.rollout.steps.retain(|name, step| {
-            !(matches!(step, Step::Begin(_)) && agenda.repairs.contains_key(name))
-        });
+        agenda.rollout = rollout::plan(
+            &agenda.members,
+            turns_of(policy),
+            Timestamp::now().as_second().unsigned_abs(),
+        );
         agenda.tainted = self
             .nodes
             .iter()

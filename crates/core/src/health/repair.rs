@@ -9,7 +9,7 @@ use super::{Action, Cure, Fault, MAX_TRIES, Order, Stage};
 use crate::policy::Remediation;
 
 /// After this many seconds, a node that gets nowhere lets a waiting one go first.
-const PATIENCE: u64 = 900;
+pub(crate) const PATIENCE: u64 = 900;
 
 /// Cards are named by UUID.
 #[derive(Debug, Clone, PartialEq)]

@@ -6,7 +6,7 @@ use serde_json::json;
 use xtask::{
     cluster::{Cluster, Containerd, Options},
     image::{self, BAD_DRIVER, NEWER_DRIVER},
-    run::Run,
+    run::{Run, wait_for},
 };
 
 use crate::support::{ALLOCATABLE, Steps, eventually, pod, pod_with, workload};
@@ -28,13 +28,16 @@ fn bare_nodes_get_a_driver_and_change_it() -> Result<()> {
     a_bad_version_stops_at_one_node(&cluster)?;
     a_deleted_driver_pod_comes_back(&cluster)?;
 
-    cluster.delete("deployments,pods --all")?;
     cluster.helm().words("uninstall gpuyard --wait").read()?;
-    cluster.wait_until("--namespace gpuyard pods,daemonsets", "{.items[*].metadata.name}", "")?;
-    for node in ["node1", "node2", "node3"] {
+    for node in ["node1", "node2"] {
         assert_eq!(cluster.traces(node)?, [""; 0]);
-        cluster.on_node(node, "test ! -e /proc/driver/nvidia -a ! -e /run/nvidia/driver/usr")?;
+        wait_for("the driver to go", || {
+            cluster.on_node(node, "test ! -e /proc/driver/nvidia -a ! -e /run/nvidia/driver/usr")
+        })?;
     }
+    // The node that has a GPU pod keeps its driver.
+    assert_eq!(cluster.traces("node3")?, ["gpuyard.io/driver"]);
+    cluster.in_pod("deployment/busy", "cuda-client")?;
     cluster.end();
     Ok(())
 }
@@ -134,8 +137,18 @@ fn a_deleted_driver_pod_comes_back(cluster: &Cluster) -> Result<()> {
     cluster.apply(&workload("Deployment", &busy))?;
     let ready = || cluster.kubectl().words("rollout status deployment/busy --timeout 3m").read();
     let before = ready().and_then(|_| cluster.get("pods --selector app=busy", "{..uid}"))?;
+    // Until the old container's files have gone too.
+    cluster
+        .kubectl()
+        .words("create poddisruptionbudget guard --selector app=busy --min-available 1")
+        .read()?;
     cluster.delete(&format!("{DRIVERS} --field-selector spec.nodeName=node3"))?;
-    cluster.wait_until("gpupolicy/default", ROLLOUT, "Progressing")?;
+    cluster.wait_until(
+        "gpunode/node3",
+        "{.status.findings[0].cause} {.status.installation.phase}",
+        "libnvidia-ml-missing-on-host Draining",
+    )?;
+    cluster.delete("poddisruptionbudget guard")?;
     cluster.policy_is("DriversCurrent")?;
     ready()?;
     assert_ne!(cluster.get("pods --selector app=busy", "{..uid}")?, before);
