@@ -1,5 +1,5 @@
 image:
-  # No image is published: build one with `cargo xtask image` and push it to your own registry.
+  # No image is published: build one with `cargo xtask dist` and push it to your own registry.
   repository: gpuyard.local/gpuyard
   # Empty means the chart's appVersion.
   tag: ""
@@ -13,6 +13,8 @@ driverRoot: ""
 stateDir: /var/lib/gpuyard
 # The kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
+# Makes the ResourceQuota without which GKE admits no pod of a system priority.
+priorityQuota: false
 
 agent:
   # The image is built for x86-64 only.

@@ -15,6 +15,9 @@ data:
     leaderElection:
       resourceNamespace: {{ .Release.Namespace | quote }}
       resourceName: {{ $name }}
+    clientConnection:
+      qps: 200
+      burst: 400
     percentageOfNodesToScore: 100
     podMaxBackoffSeconds: 1
     profiles:

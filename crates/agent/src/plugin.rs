@@ -14,7 +14,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{
+    StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use gpuyard_api::{
     GPU_RESOURCE,
     kubelet::{Empty, device_plugin as wire},
@@ -38,6 +41,8 @@ const KUBELET_SOCKET: &str = "kubelet.sock";
 const SOCKET_PREFIX: &str = "gpuyard-";
 /// Short, because a restarted kubelet fails the GPU pods that it admits before we are back.
 const RETRY: Duration = Duration::from_millis(50);
+/// For one registration, which the kubelet dials once.
+const MAX_CONNECTIONS: usize = 64;
 /// An absence this long is more than a restart.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -138,10 +143,14 @@ async fn session(folder: &Path, prefix: &str, service: Service) -> Result<()> {
     let socket = folder.join(&endpoint);
 
     let Service { resource, shared, hung_up, .. } = service.clone();
-    let server = tonic::transport::Server::builder().serve_with_incoming(
-        tower::service_fn(move |request| service.clone().route(request)),
-        UnixListenerStream::new(listener),
-    );
+    // tonic takes no message over 4 MiB. The deadline is for a reply to begin, so it spares the lists' stream.
+    let server = tonic::transport::Server::builder()
+        .timeout(PATIENCE)
+        .max_concurrent_streams(64)
+        .serve_with_incoming(
+            tower::service_fn(move |request| service.clone().route(request)),
+            UnixListenerStream::new(listener).take(MAX_CONNECTIONS).chain(stream::pending()),
+        );
     let register = async {
         let registration = wire::Registration {
             version: wire::VERSION.into(),

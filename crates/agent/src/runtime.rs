@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     fs::{self, DirBuilder},
     os::unix::fs::DirBuilderExt,
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,6 +17,7 @@ use gpuyard_host::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
+    sync::Semaphore,
     task::spawn_blocking,
     time::{sleep, timeout},
 };
@@ -29,6 +31,7 @@ use crate::{
 /// Short, since until NRI is back, containers slip through.
 const REDIAL: Duration = Duration::from_millis(100);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+const MAX_SHIMS: usize = 256;
 
 pub(crate) async fn serve(desk: Desk) -> Infallible {
     tokio::select! {
@@ -112,14 +115,16 @@ async fn answer_the_shim(desk: &Desk) -> Infallible {
     else {
         return std::future::pending().await;
     };
+    let connections = Arc::new(Semaphore::new(MAX_SHIMS));
     loop {
+        let permit = connections.clone().acquire_owned().await;
         let Ok((mut socket, _)) = listener.accept().await else {
             sleep(REDIAL).await;
             continue;
         };
         let desk = desk.clone();
         tokio::spawn(timeout(Duration::from_secs(10), async move {
-            let mut line = String::new();
+            let (mut line, _permit) = (String::new(), permit);
             BufReader::new(&mut socket).take(4096).read_line(&mut line).await?;
             let answer = desk.answer(&serde_json::from_str(&line)?, Duration::from_secs(5)).await;
             socket.write_all((serde_json::to_string(&answer)? + "\n").as_bytes()).await

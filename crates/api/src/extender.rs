@@ -9,9 +9,11 @@ use crate::pod::Pod;
 /// For filter and prioritize.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Candidates {
+pub struct Candidates<'a> {
     pub pod: Pod,
-    pub node_names: Vec<String>,
+    /// There can be thousands, and no node's name needs an escape.
+    #[serde(borrow)]
+    pub node_names: Vec<&'a str>,
 }
 
 #[derive(Debug, Serialize)]

@@ -69,6 +69,9 @@ impl Cluster {
 
     fn set_node(&self, name: &str, node: Option<&Node>) {
         self.scheduler().set_capacity(name, node.map(capacity));
+        let mut taints =
+            node.and_then(|node| node.spec.as_ref()?.taints.as_ref()).into_iter().flatten();
+        self.scheduler().set_shunned(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
         if self.ward().set_node(name, node) {
             self.ward_changed.notify_one();
         }

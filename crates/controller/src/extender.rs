@@ -9,7 +9,11 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, stream};
 use gpuyard_api::{GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, pod::Pod};
-use gpuyard_core::{metrics::placement::Refusal, share::quantity};
+use gpuyard_core::{
+    metrics::placement::Refusal,
+    placement::scheduler::Filtered,
+    share::{admission::SCHEDULER, quantity},
+};
 use gpuyard_http::{self as http, Reply, Request};
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
@@ -52,10 +56,20 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
         from_slice::<wire::Candidates>(body)
             .context("the extender must be configured with nodeCacheCapable: true")
     };
+    let owned = |names: Vec<&str>| Vec::from_iter(names.into_iter().map(String::from));
     match verb {
         "filter" => {
             let wire::Candidates { pod, node_names } = candidates()?;
-            let filtered = cluster.scheduler().filter(summary(&pod), node_names, Instant::now());
+            // An admin's own scheduler has scoring of its own.
+            let may_choose = pod.spec.scheduler_name == SCHEDULER && !pod.spec.has_preferences();
+            let (pod, mut scheduler) = (summary(&pod), cluster.scheduler());
+            let chosen = may_choose
+                .then(|| scheduler.choose(&pod, node_names.iter().copied(), Instant::now()))
+                .flatten();
+            let filtered = match chosen {
+                Some(name) => Filtered { fitting: vec![name.into()], ..Filtered::default() },
+                None => scheduler.filter(pod, owned(node_names), Instant::now()),
+            };
             filtered.refusal.inspect(|&reason| cluster.placements().refused(reason));
             http::json(&wire::Filtered {
                 node_names: filtered.fitting,
@@ -64,6 +78,7 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
         }
         "prioritize" => {
             let wire::Candidates { pod, node_names } = candidates()?;
+            let node_names = owned(node_names);
             let scores = cluster.scheduler().prioritize(&summary(&pod), &node_names);
             http::json(&Vec::from_iter(
                 node_names

@@ -7,6 +7,7 @@ mod explain;
 mod gpus;
 mod import;
 mod inspect;
+mod manuals;
 mod options;
 mod replay;
 mod runtime;
@@ -19,7 +20,7 @@ mod ui;
 
 use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use gpuyard_core::{
     cause,
     engine::{NVIDIA_SHIM, SHIM},
@@ -67,6 +68,8 @@ enum Command {
     /// Serve the webhook and the scheduler's extender; the chart runs it
     Controller(services::Controller),
     #[command(hide = true)]
+    Manuals { dir: PathBuf },
+    #[command(hide = true)]
     UpgradeCrds,
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker { libraries: PathBuf },
@@ -109,6 +112,7 @@ fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
         Command::Replay(args) => replay::run(args)?,
         Command::Import(args) => import::run(args)?,
         Command::Leave(args) => services::leave(args)?,
+        Command::Manuals { dir } => manuals::write(Command::command(), &dir)?,
         Command::UpgradeCrds => gpuyard_controller::release::upgrade_crds()?,
         Command::Runtime(command) => runtime::run(command)?,
         Command::Cdi(command) => cdi::run(command)?,

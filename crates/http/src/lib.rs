@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     future, io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -40,14 +41,24 @@ pub struct Limits {
     connections: usize,
     body: usize,
     idle: Duration,
+    life: Duration,
 }
 
 /// For the control plane's calls. A body can be twice the largest object, since a review has the old
 /// one too. Go's clients close an idle connection before we do.
-pub const CALLS: Limits =
-    Limits { connections: 1024, body: 8 << 20, idle: Duration::from_secs(120) };
+pub const CALLS: Limits = Limits {
+    connections: 1024,
+    body: 8 << 20,
+    idle: Duration::from_secs(120),
+    life: Duration::from_secs(3600),
+};
 /// For what is only read.
-pub const PAGES: Limits = Limits { connections: 64, body: 0, idle: Duration::from_secs(10) };
+pub const PAGES: Limits = Limits {
+    connections: 64,
+    body: 0,
+    idle: Duration::from_secs(10),
+    life: Duration::from_secs(30),
+};
 
 pub struct Request {
     pub path: String,
@@ -107,12 +118,18 @@ where
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = timeout(TIME_LIMIT, opening).await {
                 let service = service_fn(|request| respond(request, limits, answer.clone()));
-                _ = http1::Builder::new()
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(limits.idle)
-                    .max_buf_size(MAX_HEAD)
-                    .serve_connection(TokioIo::new(stream), service)
-                    .await;
+                let mut connection = pin!(
+                    http1::Builder::new()
+                        .timer(TokioTimer::new())
+                        .header_read_timeout(limits.idle)
+                        .max_buf_size(MAX_HEAD)
+                        .serve_connection(TokioIo::new(stream), service)
+                );
+                // Nothing else would end one whose client never reads its reply.
+                if timeout(limits.life, &mut connection).await.is_err() {
+                    connection.as_mut().graceful_shutdown();
+                    _ = timeout(TIME_LIMIT, connection).await;
+                }
             }
             drop(permit);
         });

@@ -6,6 +6,7 @@ pub mod health;
 pub mod join;
 mod limiter;
 mod packing;
+pub mod scale;
 pub mod shim;
 
 use std::{process::Command, time::Duration};
@@ -23,6 +24,7 @@ pub enum Bench {
     Health,
     Diagnosis,
     Join,
+    Scale,
 }
 
 /// Runs one, or all.
@@ -36,6 +38,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Health => health::run(),
         Bench::Diagnosis => diagnosis::run(),
         Bench::Join => join::run(),
+        Bench::Scale => scale::run(),
     })
 }
 

@@ -22,6 +22,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use gpuyard_sim::{install::Layout, machine::DEFAULT_DRIVER};
 
+pub use self::control_plane::NAME as CONTROL_PLANE;
 use self::plan::Plan;
 pub use self::plan::{Containerd, Options};
 use crate::{
@@ -60,7 +61,7 @@ impl Cluster {
     }
 
     /// Only root can write in its parent, and nodes do not mount over it.
-    fn dir(&self) -> PathBuf {
+    pub fn dir(&self) -> PathBuf {
         format!("/var/cache/gpuyard-cluster-{}", self.name).into()
     }
 
@@ -160,6 +161,11 @@ impl Cluster {
             &format!("PATH={}", init::PATH),
         ]);
         Ok(command)
+    }
+
+    /// Runs a shell script there, and returns its output.
+    pub fn shell(&self, machine: &str, script: &str) -> Result<String> {
+        self.on(machine)?.args(["sh", "-ec", script]).read()
     }
 
     /// Add one of the [`inside`] commands.

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuyard_sim::machine::DEFAULT_DRIVER;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
@@ -21,7 +21,7 @@ use crate::{
 
 pub const AGENT: &str = concat!("gpuyard.local/gpuyard:", env!("CARGO_PKG_VERSION"));
 /// Under its upstream name, which the chart asks for.
-const SCHEDULER: &str = "registry.k8s.io/kube-scheduler:v1.34.3";
+const SCHEDULER: &str = "registry.k8s.io/kube-scheduler";
 pub const PAUSE: &str = "gpuyard.local/pause:dev";
 /// Has this machine's glibc, which on Debian and Ubuntu looks in the multiarch folder.
 pub const WORKLOAD: &str = "gpuyard.local/workload:dev";
@@ -36,6 +36,7 @@ pub const BAD_DRIVER: &str = "590.99.99";
 
 /// What our programs and NVIDIA's libraries link with.
 const GLIBC: [&str; 5] = ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"];
+const OCI: &str = "application/vnd.oci.image";
 const LOADER: &str = "ld-linux-x86-64.so.2";
 
 #[derive(Clone)]
@@ -48,7 +49,7 @@ enum Entry {
 #[derive(Clone)]
 pub struct Image {
     tag: String,
-    config: serde_json::Value,
+    config: Value,
     entries: BTreeMap<PathBuf, Entry>,
 }
 
@@ -78,10 +79,11 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
             image.put(format!("usr/bin/{name}"), Entry::Link("nvml-client"));
         }
     }
-    let mut scheduler = Image::new(SCHEDULER, json!({}));
+    let mut scheduler =
+        Image::new(&format!("{SCHEDULER}:v{}", tools::kubernetes()?.version()), json!({}));
     scheduler.add_own_glibc(built)?;
     scheduler
-        .copy("usr/local/bin/kube-scheduler", &tools::KUBERNETES.program("kube-scheduler")?)?;
+        .copy("usr/local/bin/kube-scheduler", &tools::kubernetes()?.program("kube-scheduler")?)?;
     Ok(vec![agent(built)?, scheduler, pause, debian, rhel])
 }
 
@@ -186,25 +188,37 @@ fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
     Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
 }
 
-/// One archive, as `docker load` and `ctr images import` read it. The same input gives the same bytes.
+/// An OCI archive, which `docker load` reads too. The same input gives the same bytes.
 pub fn archive(images: &[Image]) -> Result<Vec<u8>> {
-    let (mut entries, mut manifest) = (BTreeMap::new(), Vec::new());
+    let (mut entries, mut index, mut for_docker) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let path = |blob: &Value| {
+        format!("blobs/{}", blob["digest"].as_str().unwrap_or_default().replace(':', "/"))
+    };
+    let mut store = |kind: &str, bytes: Vec<u8>| {
+        let blob = json!({ "mediaType": format!("{OCI}.{kind}"), "digest": format!("sha256:{}", sha256(&bytes)), "size": bytes.len() });
+        entries.insert(path(&blob).into(), Entry::File(bytes));
+        blob
+    };
     for image in images {
-        let layer = tar(&image.entries)?;
-        let digest = sha256(&layer);
-        let rootfs = json!({ "type": "layers", "diff_ids": [format!("sha256:{digest}")] });
-        let config = json!({ "architecture": "amd64", "os": "linux", "config": image.config, "rootfs": rootfs }).to_string();
-        let (layer_name, config_name) =
-            (format!("{digest}.tar"), format!("{}.json", sha256(config.as_bytes())));
-        manifest.push(
-            json!({ "Config": config_name, "RepoTags": [image.tag], "Layers": [layer_name] }),
+        let layer = store("layer.v1.tar", tar(&image.entries)?);
+        let rootfs = json!({ "type": "layers", "diff_ids": [layer["digest"]] });
+        let config = json!({ "architecture": "amd64", "os": "linux", "config": image.config, "rootfs": rootfs });
+        let config = store("config.v1+json", config.to_string().into());
+        for_docker.push(
+            json!({ "Config": path(&config), "RepoTags": [image.tag], "Layers": [path(&layer)] }),
         );
-        entries.extend([
-            (layer_name.into(), Entry::File(layer)),
-            (config_name.into(), Entry::File(config.into())),
-        ]);
+        let manifest = json!({ "schemaVersion": 2, "mediaType": format!("{OCI}.manifest.v1+json"), "config": config, "layers": [layer] });
+        let mut manifest = store("manifest.v1+json", manifest.to_string().into());
+        manifest["annotations"] = json!({ "io.containerd.image.name": image.tag, "org.opencontainers.image.ref.name": image.tag });
+        index.push(manifest);
     }
-    entries.insert("manifest.json".into(), Entry::File(serde_json::to_vec(&manifest)?));
+    let tops = [
+        ("oci-layout", json!({ "imageLayoutVersion": "1.0.0" })),
+        ("index.json", json!({ "schemaVersion": 2, "manifests": index })),
+        ("manifest.json", json!(for_docker)),
+    ];
+    entries
+        .extend(tops.map(|(name, content)| (name.into(), Entry::File(content.to_string().into()))));
     tar(&entries)
 }
 

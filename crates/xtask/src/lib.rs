@@ -4,9 +4,11 @@ pub mod bench;
 pub mod build;
 pub mod cluster;
 pub mod demo;
+pub mod dist;
 pub mod image;
 pub mod run;
 pub mod sim;
+pub mod soak;
 pub mod test;
 pub mod tools;
 

@@ -38,6 +38,10 @@ enum Task {
     },
     /// Build the agent's image as a tar file
     Image,
+    /// Build the packages, in target/dist
+    Dist(xtask::dist::Options),
+    /// Break a cluster again and again under pod churn, and check what the containers saw
+    Soak(xtask::soak::Options),
     /// Measure the figures in the docs
     Bench { name: Option<Bench> },
     #[command(hide = true)]
@@ -116,6 +120,8 @@ fn run(task: Task) -> Result<()> {
             step(format!("{} holds {}", path.display(), image::AGENT));
             Ok(())
         }
+        Task::Dist(options) => xtask::dist::run(&options),
+        Task::Soak(options) => xtask::soak::run("soak", options),
         Task::Bench { name } => xtask::bench::run(name),
         Task::Inside(args) => cluster::inside::run(args),
     }

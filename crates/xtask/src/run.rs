@@ -24,7 +24,7 @@ pub trait Run {
     fn read(&mut self) -> Result<String> {
         self.feed("")
     }
-    /// As [`Run::read`], with a small text on its standard input.
+    /// As [`Run::read`], with a text on its standard input, which it must read before it says much.
     fn feed(&mut self, input: &str) -> Result<String>;
 }
 

@@ -47,17 +47,32 @@ pub enum Source {
 
 use Source::{Apt, Conda, Debian, Npm, Pip, Release};
 
-pub const KUBERNETES: Tool = Tool {
-    name: "kubernetes-1.34.3",
-    sources: &[
-        Conda("kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3"),
-        Release {
-            url: "https://dl.k8s.io/release/v1.34.3/bin/linux/amd64/{}",
-            checksums: "{}.sha256",
-            files: "kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubeadm kubectl",
-        },
-    ],
-};
+macro_rules! kubernetes {
+    ($release:literal) => {
+        Tool {
+            name: concat!("kubernetes-", $release),
+            sources: &[
+                Conda(concat!("kubernetes-server=", $release, " kubernetes-node=", $release, " kubernetes-client=", $release)),
+                Release {
+                    url: concat!("https://dl.k8s.io/release/v", $release, "/bin/linux/amd64/{}"),
+                    checksums: "{}.sha256",
+                    files: "kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubeadm kubectl",
+                },
+            ],
+        }
+    };
+}
+
+/// The release that `GPUYARD_KUBERNETES` names, or else the newest.
+pub fn kubernetes() -> Result<Tool> {
+    Ok(match env::var("GPUYARD_KUBERNETES").as_deref() {
+        Err(_) | Ok("1.34") => kubernetes!("1.34.3"),
+        Ok("1.30") => kubernetes!("1.30.3"),
+        Ok("1.29") => kubernetes!("1.29.4"),
+        Ok(other) => bail!("GPUYARD_KUBERNETES is {other}; give 1.29, 1.30 or 1.34"),
+    })
+}
+
 pub const HELM: Tool = Tool {
     name: "helm-4.2.0",
     sources: &[
@@ -202,6 +217,10 @@ fn cache() -> Result<PathBuf> {
 }
 
 impl Tool {
+    pub fn version(&self) -> &'static str {
+        self.name.rsplit('-').next().unwrap_or_default()
+    }
+
     /// Its folder.
     pub fn fetch(&self) -> Result<PathBuf> {
         let dir = cache()?.join(self.name);

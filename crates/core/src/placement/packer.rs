@@ -87,6 +87,16 @@ impl Packer {
         demand: &Demand,
         sites: impl Iterator<Item = &'a Site>,
     ) -> Vec<Option<Score>> {
+        self.scores_within(usize::MAX, demand, sites)
+    }
+
+    /// Once it has worked out `effort` new scores, it gives only those that it remembers.
+    pub fn scores_within<'a>(
+        &mut self,
+        mut effort: usize,
+        demand: &Demand,
+        sites: impl Iterator<Item = &'a Site>,
+    ) -> Vec<Option<Score>> {
         if self.remembered > MAX_REMEMBERED {
             self.forget();
         }
@@ -95,16 +105,17 @@ impl Packer {
             !demand.selector.uuids.is_empty() || !demand.selector.not_uuids.is_empty();
         let mut known = self.scores.remove(demand).unwrap_or_default();
         let before = known.len();
-        let mut fresh = |site: &Site| self.best(demand, site).map(|(score, _)| score);
-        let scores = sites
-            .map(|site| {
-                if tells_cards_apart {
-                    fresh(site)
-                } else {
-                    *known.entry(site.key).or_insert_with(|| fresh(site))
-                }
-            })
-            .collect();
+        let score = |site: &Site| match known.get(&site.key) {
+            Some(&score) => score,
+            None if effort == 0 => None,
+            None => {
+                let score = self.best(demand, site).map(|(score, _)| score);
+                effort -= usize::from(score.is_some());
+                known.extend((!tells_cards_apart).then_some((site.key, score)));
+                score
+            }
+        };
+        let scores = sites.map(score).collect();
         self.remembered += known.len() - before + 1;
         self.scores.insert(demand.clone(), known);
         scores

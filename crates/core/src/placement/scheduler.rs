@@ -23,6 +23,9 @@ use crate::{metrics::placement::Refusal, policy::Strategy};
 /// The scheduler tells an extender nothing of a pod that it gives up on.
 const RESERVED_FOR: Duration = Duration::from_secs(15);
 
+/// The most nodes that [`Scheduler::choose`] scores anew for one pod. The next of its kind goes on from there.
+const EFFORT: usize = 256;
+
 #[derive(Debug, Default)]
 pub struct Scheduler {
     nodes: HashMap<String, Node>,
@@ -150,6 +153,36 @@ impl Scheduler {
         self.reserved_until.insert(pod.tenant.uid.clone(), now + RESERVED_FOR);
         self.house(pod, name);
         Some(())
+    }
+
+    /// A node with a PreferNoSchedule taint is left to the scheduler to weigh.
+    pub fn set_shunned(&mut self, name: &str, is_shunned: bool) {
+        self.nodes.get_mut(name).into_iter().for_each(|node| node.is_shunned = is_shunned);
+    }
+
+    /// Reserves the best node for a pod that prefers none, which spares the scheduler all scoring.
+    /// Where it gives nothing, [`Self::filter`] has the answer.
+    pub fn choose<'a>(
+        &mut self,
+        pod: &Pod,
+        names: impl Iterator<Item = &'a str>,
+        now: Instant,
+    ) -> Option<&'a str> {
+        self.release(&pod.tenant.uid);
+        let demand =
+            Some(&pod.tenant.demand).filter(|_| !self.homes.contains_key(&pod.tenant.uid))?;
+        let nodes = names.filter_map(|name| {
+            Some((name, self.nodes.get(name).filter(|node| node.can_serve(demand))?))
+        });
+        let nodes = Vec::from_iter(nodes);
+        let scores =
+            self.packer.scores_within(EFFORT, demand, nodes.iter().map(|(_, node)| node.site()));
+        let scored = scores
+            .into_iter()
+            .zip(nodes)
+            .filter_map(|(score, (name, node))| Some((score?, name, node.is_shunned)));
+        let (_, name, _) = scored.min().filter(|&(.., is_shunned)| !is_shunned)?;
+        self.reserve(pod.clone(), name, now).map(|()| name)
     }
 
     /// Also reserves the best node: binding is asynchronous, and the next pod's turn may come first.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     CARDS, COMPUTE, MEMORY, MILLI, WHOLE,
@@ -21,6 +21,8 @@ pub struct PodSpec {
     pub node_name: Option<String>,
     pub scheduler_name: String,
     pub priority: i32,
+    affinity: Option<IgnoredAny>,
+    topology_spread_constraints: Option<IgnoredAny>,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
 }
@@ -41,6 +43,11 @@ pub(super) struct Resources {
 }
 
 impl PodSpec {
+    /// Whether it may prefer some nodes to others.
+    pub fn has_preferences(&self) -> bool {
+        self.affinity.is_some() || self.topology_spread_constraints.is_some()
+    }
+
     /// An init container runs in its own step, a sidecar from its step on, and the rest in the last.
     fn lifetimes(&self) -> impl Iterator<Item = (&Container, Steps)> + Clone {
         let last = self.init_containers.len() as u32;

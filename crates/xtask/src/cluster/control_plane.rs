@@ -11,7 +11,9 @@ use super::{
 };
 use crate::run::{Run, wait_for};
 
-pub(super) const NAME: &str = "control-plane";
+pub const NAME: &str = "control-plane";
+/// Logs what gpuyard asks of the API server.
+const AUDIT: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, userGroups: ['system:serviceaccounts:gpuyard']}]}";
 
 pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
     let (top, own) = (cluster.dir(), cluster.dir().join(NAME));
@@ -38,6 +40,7 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
     kubeadm(&format!("init phase kubeconfig super-admin --kubeconfig-dir {dir} {common}"))?;
     fs::rename(top.join("super-admin.conf"), top.join("admin.conf"))?;
 
+    fs::write(top.join("audit.yaml"), AUDIT)?;
     let mut services = Services::new(&own, &own);
     services.start(bin.join("etcd"), &format!("--data-dir {dir}/etcd --unsafe-no-fsync"))?;
     services.start(
@@ -48,7 +51,8 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
              --kubelet-client-certificate {dir}/pki/apiserver-kubelet-client.crt --kubelet-client-key {dir}/pki/apiserver-kubelet-client.key
              --service-account-key-file {dir}/pki/sa.pub --service-account-signing-key-file {dir}/pki/sa.key
              --service-account-issuer https://kubernetes.default.svc --authorization-mode Node,RBAC --allow-privileged
-             --kubelet-preferred-address-types InternalIP --enable-aggregator-routing"
+             --kubelet-preferred-address-types InternalIP --enable-aggregator-routing
+             --audit-policy-file {dir}/audit.yaml --audit-log-path {dir}/audit.log"
         ),
     )?;
     let kubeconfig = format!("--kubeconfig {dir}/admin.conf");

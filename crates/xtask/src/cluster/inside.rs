@@ -44,6 +44,9 @@ enum Command {
     BenchAgent(bench::agent::OnNode),
     BenchShim,
     BenchHealth,
+    BenchScale {
+        part: bench::scale::Part,
+    },
     BenchJoin {
         kubeconfig: PathBuf,
     },
@@ -90,6 +93,7 @@ pub fn run(Args { cluster, command }: Args) -> Result<()> {
         Command::Fault { gpu, kind } => health::inject(Path::new("/"), &gpu, &kind),
         Command::BenchHealth => bench::health::on_node(),
         Command::BenchJoin { kubeconfig } => bench::join::on_node(&kubeconfig),
+        Command::BenchScale { part } => bench::scale::inside(&cluster, part),
         Command::Down => keeper::down(&cluster),
     }
 }

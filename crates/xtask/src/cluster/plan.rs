@@ -111,7 +111,7 @@ impl Plan {
         };
         let wanted = [
             (
-                tools::KUBERNETES,
+                tools::kubernetes()?,
                 "kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet kubeadm kubectl",
             ),
             (tools::HELM, "helm"),

@@ -11,6 +11,8 @@ mod harness;
 mod monitoring;
 mod node_life;
 mod offers;
+mod packages;
+mod production;
 mod requests;
 mod shares;
 mod support;

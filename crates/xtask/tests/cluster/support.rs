@@ -148,7 +148,7 @@ impl Steps for Cluster {
     }
 
     fn on_node(&self, node: &str, script: &str) -> Result<String> {
-        self.on(node)?.args(["sh", "-ec", script]).read()
+        self.shell(node, script)
     }
 
     fn cards_of(&self, pod: &str) -> Result<Vec<String>> {

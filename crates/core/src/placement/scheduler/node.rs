@@ -37,6 +37,7 @@ pub struct Gpus {
 pub(super) struct Node {
     pub(super) capacity: Option<(u64, u64)>,
     pub(super) gpus: Option<Gpus>,
+    pub(super) is_shunned: bool,
     /// Bound and reserved, by UID.
     pub(super) pods: BTreeMap<String, Pod>,
     site: Site,
@@ -124,7 +125,18 @@ impl Node {
         let is_in = |grants: &[Grant], card: &str| {
             grants.iter().any(|grant| grant.share.is_some() && grant.card == card)
         };
-        let opens_a_card = plan.values().flatten().any(|card| !is_in(&gpus.grants, card));
+        let is_bound = |grant: &&Grant| {
+            grant
+                .share
+                .as_ref()
+                .and_then(|slice| self.pods.get(&slice.pod_uid))
+                .is_some_and(|pod| pod.is_bound)
+        };
+        let is_open = |card: &String| {
+            is_in(&gpus.grants, card)
+                || self.shares.iter().filter(is_bound).any(|grant| grant.card == *card)
+        };
+        let opens_a_card = !plan.values().flatten().all(is_open);
         let left = gpus
             .cards
             .iter()

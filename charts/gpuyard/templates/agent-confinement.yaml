@@ -1,0 +1,45 @@
+{{- /* RBAC cannot name "its own node". From 1.30 a pod's token says which that is. */}}
+{{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+{{- $name := include "gpuyard.agent.name" . }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["", gpuyard.io]
+        apiVersions: ["*"]
+        resources: [nodes, nodes/status, events, gpunodes, gpunodes/status]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+    - name: labels
+      expression: "[object, oldObject].map(o, o.metadata.?labels.orValue({}))"
+  validations:
+    - expression: >-
+        variables.node != '' &&
+        (request.resource.resource == 'events' ? object.?source.?host.orValue('') : object.metadata.name) == variables.node
+      message: a gpuyard agent may speak only for its own node
+    - expression: >-
+        request.resource.resource != 'nodes' || (
+          object.spec == oldObject.spec &&
+          object.metadata.?annotations == oldObject.metadata.?annotations &&
+          object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+          variables.labels.all(l, l.all(k, k.startsWith('nvidia.com/') || variables.labels[0][?k] == variables.labels[1][?k])))
+      message: a gpuyard agent may change only its Node's status and nvidia.com labels
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}
