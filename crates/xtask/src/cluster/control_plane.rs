@@ -13,7 +13,9 @@ use crate::run::{Run, wait_for};
 
 pub const NAME: &str = "control-plane";
 /// Logs what gpuyard asks of the API server.
-const AUDIT: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, userGroups: ['system:serviceaccounts:gpuyard']}]}";
+const AUDIT: &str = "apiVersion: audit.k8s.io/v1
+kind: Policy
+rules: [{level: Metadata, userGroups: ['system:serviceaccounts:gpuyard']}]";
 
 pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
     let (top, own) = (cluster.dir(), cluster.dir().join(NAME));
