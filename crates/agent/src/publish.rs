@@ -163,7 +163,9 @@ impl Publisher {
         } else {
             state.labels(&state.ledger.policy.offering)
         };
-        let labels = labels::stamped(labels, node.labels(), now.as_second());
+        // The watch lags behind our writes. With its time stamp, each write would call for the next.
+        let before = self.labels.as_ref().unwrap_or(node.labels());
+        let labels = labels::stamped(labels, before, now.as_second());
         if self.labels.as_ref() != Some(&labels) || !labels::holds(node.labels(), &labels) {
             let patch = apply::<Node>(json!({ "metadata": { "name": name, "labels": labels } }));
             self.node = Some(nodes.patch(&name, &params, &patch).await?);

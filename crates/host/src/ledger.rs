@@ -102,6 +102,19 @@ mod tests {
     }
 
     #[test]
+    fn cards_that_served_before_there_were_proofs_count_as_proven() {
+        let (_dir, root) = machine(&[("/ledger.json", FORMAT_1)]);
+        let old = LedgerFile::new(&root, "/".as_ref()).load().unwrap();
+        let inventory = old.inventory.clone().unwrap();
+        let is_proven = |mut ledger: Ledger| {
+            ledger.migrate();
+            ledger.health.is_tried(&inventory.gpus[0].uuid, &inventory.driver_version.to_string())
+        };
+        assert!(!is_proven(Ledger { has_proofs: true, ..old.clone() }));
+        assert!(is_proven(old));
+    }
+
+    #[test]
     fn a_damaged_file_is_kept_aside() {
         let (_dir, root) = machine(&[("/ledger.json", &FORMAT_1[..99])]);
         assert_eq!(LedgerFile::new(&root, "/".as_ref()).load().unwrap(), Ledger::default());

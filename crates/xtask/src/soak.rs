@@ -29,6 +29,8 @@ const KINDS: [(&str, u32, u64); 5] =
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
 const FAULTS_AT_ONCE: usize = 4;
+/// In a row.
+const MAX_MISSES: usize = 40;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Options {
@@ -115,7 +117,7 @@ fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeSet<S
 }
 
 fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fault, usize>> {
-    let (mut dealt, mut due) = (BTreeMap::new(), faults::sequence(count, random));
+    let (mut dealt, mut due, mut misses) = (BTreeMap::new(), faults::sequence(count, random), 0);
     while !due.is_empty() {
         let before = witness::count(cluster)?;
         wait_for("a GPU container to start", || {
@@ -128,8 +130,20 @@ fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fa
         );
         step(format!("{batch:?}, {} to go", due.len()));
         for &(fault, node) in &batch {
-            wait_for(&format!("a chance for {fault:?} on {node}"), || fault.deal(cluster, node))?;
-            *dealt.entry(fault).or_default() += 1;
+            match fault.deal(cluster, node) {
+                Ok(()) => {
+                    *dealt.entry(fault).or_default() += 1;
+                    misses = 0;
+                }
+                Err(error) if misses == MAX_MISSES => {
+                    return Err(error.context(format!("{fault:?} finds no victim")));
+                }
+                // Its victim has not come back from another.
+                Err(_) => {
+                    misses += 1;
+                    due.push(fault);
+                }
+            }
             // The gap is part of the fault: it decides what the next one interrupts.
             thread::sleep(Duration::from_millis(random.u64(..1000)));
         }

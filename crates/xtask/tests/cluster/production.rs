@@ -74,38 +74,39 @@ fn an_agent_can_change_only_its_own_node(cluster: &Cluster) -> Result<()> {
     )?;
     let token = cluster.kubectl().words("--namespace gpuyard create token gpuyard-agent --bound-object-kind Pod --bound-object-name").arg(agent).read()?;
     let server = cluster.kubectl().words("config view --output jsonpath={..server}").read()?;
-    let attempt = |object: &str, patch: Value| {
-        let mut kubectl = cluster.kubectl();
-        kubectl
-            .words("--kubeconfig /dev/null --certificate-authority")
+    // kubectl would first get the object, which the agent may not.
+    let attempt = |path: &str, patch: Value| {
+        let mut curl = cluster.on(CONTROL_PLANE)?;
+        curl.words("curl --silent --noproxy * --request PATCH --write-out %{http_code} --cacert")
             .arg(cluster.dir().join("pki/ca.crt"))
-            .args(["--server", &server, "--token", &token]);
-        let outcome = kubectl
-            .words("patch --dry-run=server --type merge")
-            .words(object)
-            .args(["--patch", &patch.to_string()])
-            .read();
-        outcome.unwrap_or_else(|error| error.to_string())
+            .args(["--oauth2-bearer", &token, "--data", &patch.to_string()])
+            .args(["--header", "Content-Type: application/merge-patch+json"])
+            .arg(format!("{server}/{path}?dryRun=All"))
+            .read()
     };
     let label = |name: &str| json!({ "metadata": { "labels": { name: "x" } } });
     for (object, patch, verdict) in [
-        ("node node1", label("nvidia.com/any"), "patched"),
-        ("node node2", label("nvidia.com/any"), "only for its own node"),
+        ("api/v1/nodes/node1", label("nvidia.com/any"), "}200"),
+        ("api/v1/nodes/node2", label("nvidia.com/any"), "only for its own node"),
         (
-            "node node2 --subresource status",
+            "api/v1/nodes/node2/status",
             json!({ "status": { "capacity": { "nvidia.com/gpu": "9" } } }),
             "only for its own node",
         ),
         (
-            "gpunode node2 --subresource status",
+            "apis/gpuyard.io/v1alpha1/gpunodes/node2/status",
             json!({ "status": { "offered": 9 } }),
             "only for its own node",
         ),
-        ("node node1", label("trusted"), "only its Node's status"),
-        ("node node1", json!({ "spec": { "unschedulable": true } }), "only its Node's status"),
-        ("gpupolicy default", label("any"), "forbidden"),
+        ("api/v1/nodes/node1", label("trusted"), "only its Node's status"),
+        (
+            "api/v1/nodes/node1",
+            json!({ "spec": { "unschedulable": true } }),
+            "only its Node's status",
+        ),
+        ("apis/gpuyard.io/v1alpha1/gpupolicies/default", label("any"), "forbidden"),
     ] {
-        let outcome = attempt(object, patch);
+        let outcome = attempt(object, patch)?;
         assert!(outcome.contains(verdict), "{object}: {outcome}");
     }
     Ok(())
@@ -131,7 +132,9 @@ fn an_idle_cluster_is_left_alone(cluster: &Cluster) -> Result<()> {
         anyhow::ensure!(writes.len() >= 10, "too few");
         Ok(writes)
     })?;
-    assert!(writes.iter().all(|write| write["objectRef"]["resource"] == "leases"), "{writes:#?}");
+    for write in writes {
+        assert_eq!(write["objectRef"]["resource"], "leases", "{write}");
+    }
 
     let is_agents_watch = |request: &Value| {
         request["verb"] == "watch"

@@ -55,6 +55,26 @@ fn a_reservation_holds_room_until_it_expires() {
 }
 
 #[test]
+fn a_choice_is_the_node_that_scoring_would_put_first() {
+    let names = ["large", "small", "tiny"];
+    let new = || cluster(&[(names[0], &[1000]), (names[1], &[600]), (names[2], &[100])]);
+    let choose = |scheduler: &mut Scheduler, name| {
+        scheduler.choose(&pod(name, demand(&[600])), names.into_iter(), Instant::now())
+    };
+    let (mut scoring, first, owned) = (new(), pod("a", demand(&[600])), names.map(String::from));
+    scoring.filter(first.clone(), owned.to_vec(), Instant::now());
+    assert_eq!(scoring.prioritize(&first, &owned)[1], 10);
+
+    let mut scheduler = new();
+    let chosen = ["a", "a", "b", "c"].map(|name| choose(&mut scheduler, name));
+    assert_eq!(chosen, [Some("small"), Some("small"), Some("large"), None]);
+
+    let mut scheduler = new();
+    scheduler.set_shunned("small", true);
+    assert_eq!(choose(&mut scheduler, "a"), None);
+}
+
+#[test]
 fn no_share_goes_to_a_node_whose_agent_is_away() {
     let mut scheduler = cluster(&[("n", &[1000])]);
     filter(&mut scheduler, "a", 1);
