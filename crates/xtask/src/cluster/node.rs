@@ -110,7 +110,8 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     services.start(
         "kubelet",
         &format!(
-            "{kubeconfig} --config /etc/kubelet.yaml --node-ip {NETWORK}.{} --v 2",
+            "{kubeconfig} --config /etc/kubelet.yaml --node-ip {NETWORK}.{} --v 2
+             --container-runtime-endpoint unix:///run/containerd/containerd.sock",
             10 + node.number
         ),
     )?;
