@@ -4,4 +4,4 @@ description: NVIDIA GPUs on Kubernetes, in one binary
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-kubeVersion: ">=1.25.0-0"
+kubeVersion: ">=1.26.0-0"

@@ -148,7 +148,10 @@ async fn serve(
         meters: metrics::Meters::default(),
         outbox,
     };
-    shared.update(|state| state.ledger.health.start(kernel::boot_id(&config.root)));
+    shared.update(|state| {
+        state.ledger.health.start(kernel::boot_id(&config.root));
+        state.ledger.recover_shares(shares::served(&config.root));
+    });
     let announcements = health::announce(&node);
     let examiner = health::start(&node);
     node.spawn(move |node| driver::supervise(node, &examiner, &round_done));
@@ -159,7 +162,7 @@ async fn serve(
     let allocated = Arc::new(Notify::new());
     tokio::select! {
         () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
-        () = async { stop.await; shares::drain(&shared).await } => Ok(()),
+        () = async { stop.await; shares::drain(&shared).await; publish::withdraw(&shared).await } => Ok(()),
         never = runtime::serve(shares::Desk { config: config.clone(), shared: shared.clone() }) => match never {},
         () = async { keep_ledger.await; leave::leave(&node).await } => Ok(()),
         never = health::prove(&node) => match never {},

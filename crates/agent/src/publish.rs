@@ -31,6 +31,8 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(2);
 /// Bounds the damage if something else keeps undoing our writes.
 const BETWEEN_WRITES: Duration = Duration::from_millis(50);
+/// For a write to reach the scheduler, and what it has bound by then to reach the kubelet.
+const LAST_BINDINGS: Duration = Duration::from_millis(500);
 
 struct Publisher {
     client: Client,
@@ -97,18 +99,19 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
     }
 }
 
+/// Once the agent has gone, the kubelet fails each new GPU pod, yet takes up to 10 s to tell the scheduler.
+pub(crate) async fn withdraw(shared: &Shared) {
+    shared.update(|state| state.is_stopping = true);
+    sleep(LAST_BINDINGS).await;
+}
+
 fn obey(state: &mut State, GpuNode { spec, status, .. }: GpuNode) {
     let GpuNodeSpec { isolated, orders, driver } = spec;
     (state.ledger.health.isolated, state.orders, state.ledger.driver_order) =
         (isolated, orders, driver);
-    // Where the ledger was lost, this is the only record of which cards the running shares are on.
-    if state.briefing.is_none() && state.saved_grants.is_empty() {
-        state.ledger.record_shares(
-            status
-                .into_iter()
-                .flat_map(|status| status.grants)
-                .filter(|grant| grant.share.is_some()),
-        );
+    // For a lost ledger. Unlike the pods' folders, this also has the shares that are yet to start.
+    if state.briefing.is_none() {
+        state.ledger.recover_shares(status.into_iter().flat_map(|status| status.grants));
     }
 }
 

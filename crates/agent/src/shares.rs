@@ -1,16 +1,23 @@
 //! Answers the runtime's question of what a container with a share gets.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use gpuyard_api::gpu_node::Via;
 use gpuyard_core::{
     cause,
     edits::{Files, Request, container_edits},
     gpu::Device,
+    ledger::{Grant, Ledger},
     share,
 };
 use gpuyard_host::{
+    Root,
     agent_socket::{Answer, Question},
+    ledger::LedgerFile,
     limits,
 };
 use tokio::time::{sleep, timeout};
@@ -33,6 +40,17 @@ pub(crate) struct Desk {
 
 pub(crate) fn folder(pod_uid: &str, container: &str) -> PathBuf {
     [FOLDER, pod_uid, container].iter().collect()
+}
+
+/// Each served pod's folder has a copy of its grants, which outlasts a damaged ledger.
+fn copy_of_grants(root: &Root, pod_uid: &str) -> LedgerFile {
+    LedgerFile::new(root, &Path::new(FOLDER).join(pod_uid))
+}
+
+/// The grants by which containers have been started since the node booted.
+pub(crate) fn served(root: &Root) -> impl Iterator<Item = Grant> {
+    let copies = root.list(FOLDER).into_iter().filter_map(|uid| copy_of_grants(root, &uid).peek());
+    copies.flat_map(|copy| copy.grants)
 }
 
 /// Before the agent leaves: the controller has stopped placing shares here, and those that it has
@@ -113,7 +131,9 @@ impl Desk {
         let caps = Vec::from_iter(
             own.iter().filter_map(|grant| Some((&*grant.card, grant.share.as_ref()?.memory_mib))),
         );
-        match limits::prepare(&self.config.root, &folder(pod_uid, container), &caps) {
+        let (root, copy) = (&self.config.root, Ledger { grants: pod.clone(), ..Ledger::default() });
+        let saved = copy_of_grants(root, pod_uid).save(&copy);
+        match saved.and_then(|()| limits::prepare(root, &folder(pod_uid, container), &caps)) {
             Ok(mounts) => edits.mounts.extend(mounts),
             Err(error) => return refusal(&format!("{error:#}")),
         }

@@ -55,6 +55,8 @@ pub(crate) struct State {
     pub(crate) is_leaving: bool,
     pub(crate) is_recalled: bool,
     pub(crate) farewell: Option<String>,
+    /// This agent is about to end.
+    pub(crate) is_stopping: bool,
     /// The grants and the faults that are on disk.
     pub(crate) saved_grants: Vec<Grant>,
     pub(crate) saved_faults: BTreeMap<String, Fault>,

@@ -139,6 +139,16 @@ impl Ledger {
         self.record(true, grants);
     }
 
+    /// Takes from another record the shares of pods that hold none here.
+    pub fn recover_shares(&mut self, grants: impl IntoIterator<Item = Grant>) {
+        let own = Vec::from_iter(self.grants.iter().filter(|grant| grant.share.is_some()).cloned());
+        let is_lost = |slice: &Slice| {
+            own.iter().flat_map(|grant| &grant.share).all(|own| own.pod_uid != slice.pod_uid)
+        };
+        let lost = grants.into_iter().filter(|grant| grant.share.as_ref().is_some_and(is_lost));
+        self.record_shares(lost.chain(own.clone()));
+    }
+
     pub fn is_shared(&self, card: &str) -> bool {
         self.grants.iter().any(|grant| grant.kind == Offer::Shared && grant.card == card)
     }

@@ -7,6 +7,7 @@ use clap_complete::Shell;
 
 /// Lays them out as under `/usr/share`.
 pub(crate) fn write(mut command: clap::Command, dir: &Path) -> Result<()> {
+    let pages = command.clone().disable_help_subcommand(true);
     for (shell, name) in [
         (Shell::Bash, "bash-completion/completions/gpuyard"),
         (Shell::Zsh, "zsh/site-functions/_gpuyard"),
@@ -21,5 +22,5 @@ pub(crate) fn write(mut command: clap::Command, dir: &Path) -> Result<()> {
         );
     }
     fs::create_dir_all(dir.join("man/man1"))?;
-    Ok(clap_mangen::generate_to(command, dir.join("man/man1"))?)
+    Ok(clap_mangen::generate_to(pages, dir.join("man/man1"))?)
 }

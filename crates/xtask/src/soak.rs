@@ -65,6 +65,8 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
     wait_for("the ledgers to agree with the containers", || agree(&cluster))?;
     let lives = witness::lives(&cluster)?;
     let slipped = witness::judge(&lives, &deleted)?;
+    let refused =
+        cluster.get("pods", "{..status.reason}")?.matches("UnexpectedAdmissionError").count();
     kubectl("delete replicasets --all --cascade=foreground")?;
     cluster.wait_until("gpunodes", "{..offered} {..grants[*]}", "3 3")?;
     cluster.wait_until("nodes", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
@@ -76,6 +78,7 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
     println!(
         "{slipped} started while the agent was away, had no GPU, and were stopped on its return."
     );
+    println!("{refused} pods with whole GPUs were failed by a kubelet that had no plugin.");
     cluster.end();
     Ok(())
 }

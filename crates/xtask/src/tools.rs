@@ -68,8 +68,8 @@ pub fn kubernetes() -> Result<Tool> {
     Ok(match env::var("GPUYARD_KUBERNETES").as_deref() {
         Err(_) | Ok("1.34") => kubernetes!("1.34.3"),
         Ok("1.30") => kubernetes!("1.30.3"),
-        Ok("1.25") => kubernetes!("1.25.3"),
-        Ok(other) => bail!("GPUYARD_KUBERNETES is {other}; give 1.25, 1.30 or 1.34"),
+        Ok("1.29") => kubernetes!("1.29.4"),
+        Ok(other) => bail!("GPUYARD_KUBERNETES is {other}; give 1.29, 1.30 or 1.34"),
     })
 }
 

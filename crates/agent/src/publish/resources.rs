@@ -21,7 +21,7 @@ pub(super) fn counts(state: &State) -> Counts {
         (
             resource.clone(),
             own.fold((0, 0), |(listed, healthy), (.., is_healthy)| {
-                (listed + 1, healthy + u64::from(is_healthy))
+                (listed + 1, healthy + u64::from(is_healthy && !state.is_stopping))
             }),
         )
     };

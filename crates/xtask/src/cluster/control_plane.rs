@@ -39,11 +39,8 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
         kubeadm("version -o short")?
     );
     kubeadm(&format!("init phase certs all {common}"))?;
-    // Before 1.29, the admin was the super-admin.
-    let has_super_admin = kubeadm("init phase kubeconfig --help")?.contains("super-admin");
-    let admin = if has_super_admin { "super-admin" } else { "admin" };
-    kubeadm(&format!("init phase kubeconfig {admin} --kubeconfig-dir {dir} {common}"))?;
-    fs::rename(top.join(format!("{admin}.conf")), top.join("admin.conf"))?;
+    kubeadm(&format!("init phase kubeconfig super-admin --kubeconfig-dir {dir} {common}"))?;
+    fs::rename(top.join("super-admin.conf"), top.join("admin.conf"))?;
 
     fs::write(top.join("audit.yaml"), AUDIT)?;
     let mut services = Services::new(&own, &own);

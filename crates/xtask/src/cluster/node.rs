@@ -110,8 +110,7 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
     services.start(
         "kubelet",
         &format!(
-            "{kubeconfig} --config /etc/kubelet.yaml --node-ip {NETWORK}.{} --v 2
-             --container-runtime-endpoint unix:///run/containerd/containerd.sock",
+            "{kubeconfig} --config /etc/kubelet.yaml --node-ip {NETWORK}.{} --v 2",
             10 + node.number
         ),
     )?;
