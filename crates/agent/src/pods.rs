@@ -22,9 +22,7 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
     let (store, writer) = reflector::store::<Pod>();
     let selection =
         watcher::Config::default().fields(&format!("spec.nodeName={},{LIVE}", config.node_name));
-    let events = watcher(Api::all(client), selection)
-        .default_backoff()
-        .modify(|pod: &mut Pod| pod.metadata.managed_fields = None);
+    let events = watcher(Api::all(client), selection).default_backoff();
     let mut events = pin!(events.reflect(writer));
     loop {
         match events.next().await {

@@ -1,9 +1,17 @@
 //! A Pod, with only the fields that placement reads. There can be a hundred thousand of them.
 
-use gpuyard_core::{placement::books::Tenant, share::pod::PodSpec};
-use k8s_openapi::{api::core::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use std::collections::BTreeMap;
+
+use gpuyard_core::{
+    placement::{Plan, books::Tenant},
+    share::pod::PodSpec,
+};
+use k8s_openapi::{
+    api::core::v1,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
 use kube::{Resource, ResourceExt};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::PLAN_ANNOTATION;
 
@@ -14,6 +22,7 @@ pub const LIVE: &str = "status.phase!=Succeeded,status.phase!=Failed";
 #[resource(inherit = v1::Pod)]
 #[serde(default)]
 pub struct Pod {
+    #[serde(deserialize_with = "lean")]
     pub metadata: ObjectMeta,
     pub spec: PodSpec,
     pub status: Status,
@@ -61,13 +70,41 @@ struct Condition {
     message: String,
 }
 
+/// Above all without the managed fields, which are most of a pod.
+fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Lean {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        creation_timestamp: Option<Time>,
+        deletion_timestamp: Option<Time>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<BTreeMap<String, String>>,
+    }
+    let lean = Lean::deserialize(input)?;
+    Ok(ObjectMeta {
+        name: lean.name,
+        namespace: lean.namespace,
+        uid: lean.uid,
+        resource_version: lean.resource_version,
+        creation_timestamp: lean.creation_timestamp,
+        deletion_timestamp: lean.deletion_timestamp,
+        labels: lean.labels,
+        annotations: lean.annotations,
+        ..ObjectMeta::default()
+    })
+}
+
 impl Pod {
     pub fn tenant(&self) -> Tenant {
         let (demand, containers) = self.spec.demand(self.annotations());
         let plan = self
             .annotations()
             .get(PLAN_ANNOTATION)
-            .and_then(|text| serde_json::from_str(text).ok());
+            .and_then(|text| serde_json::from_str::<Plan>(text).ok());
         let (uid, namespace) =
             (self.uid().unwrap_or_default(), self.namespace().unwrap_or_default());
         Tenant {
@@ -76,7 +113,7 @@ impl Pod {
             name: self.name_any(),
             demand,
             containers,
-            plan: plan.unwrap_or_default(),
+            plan: plan.unwrap_or_default().into_iter().collect(),
         }
     }
 

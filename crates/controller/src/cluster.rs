@@ -13,7 +13,7 @@ use gpuyard_api::{
 use gpuyard_core::{
     metrics::placement::Placements,
     placement::scheduler::{self, Gpus, Scheduler},
-    share::quantity,
+    share::{admission::SCHEDULER, quantity},
 };
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
@@ -139,6 +139,7 @@ pub(crate) fn summary(pod: &Pod) -> scheduler::Pod {
         is_bound: false,
         is_up: pod.condition("Ready") == Some(true) && pod.metadata.deletion_timestamp.is_none(),
         is_waiting: pod.condition("PodScheduled") == Some(false),
+        is_foreign: pod.spec.scheduler_name != SCHEDULER,
     }
 }
 

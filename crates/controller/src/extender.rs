@@ -29,7 +29,9 @@ use crate::{
 };
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
-/// For another scheduler to see a lowered count, and for us to see what it bound before that.
+/// For a pod that another scheduler has just heard of to reach us too.
+const GLANCE: Duration = Duration::from_millis(20);
+/// For that scheduler to see a lowered count, and for us to see what it bound before that.
 const SETTLE: Duration = Duration::from_millis(300);
 
 pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
@@ -130,7 +132,10 @@ async fn bind(
     if let Some(left) = claimed.whole_cards_left {
         // The default scheduler may be giving the same idle card to a whole-GPU pod, which would then fail.
         lower_whole_cards(cluster, node, left).await?;
-        sleep(SETTLE).await;
+        sleep(GLANCE).await;
+        if cluster.scheduler().has_rivals() {
+            sleep(SETTLE).await;
+        }
         claimed = claim()?;
     }
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Demand, Plan, holders,
+    Demand, holders,
     room::{Card, Fit, Room},
 };
 use crate::{
@@ -12,6 +12,9 @@ use crate::{
     offer::Listing,
     share::WHOLE,
 };
+
+/// A [`Plan`](super::Plan)'s entries. Its map would take more memory than the rest of a tenant.
+type Planned = Box<[(String, Vec<String>)]>;
 
 /// A pod that is on a node, or on its way there, and has not ended.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -23,7 +26,7 @@ pub struct Tenant {
     /// The container of each of the demand's parts.
     pub containers: Vec<String>,
     /// Anyone who may edit the pod can write this, so it only chooses among cards that have room.
-    pub plan: Plan,
+    pub plan: Planned,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -35,7 +38,7 @@ pub struct Books {
 }
 
 impl Tenant {
-    pub fn plan_of(&self, room: &Room, fit: &Fit) -> Plan {
+    pub fn plan_of(&self, room: &Room, fit: &Fit) -> Planned {
         let uuids =
             |cards: &Vec<usize>| cards.iter().map(|&at| room.cards[at].uuid.to_string()).collect();
         self.containers.iter().cloned().zip(fit.parts.iter().map(uuids)).collect()
@@ -94,10 +97,8 @@ pub fn settle(
         // Its whole cards are among those owed already.
         let demand = Demand { whole: 0, ..tenant.demand.clone() };
         let is_planned = |part: usize, at: usize| {
-            tenant
-                .plan
-                .get(&tenant.containers[part])
-                .is_some_and(|uuids| uuids.iter().any(|uuid| **uuid == *room.cards[at].uuid))
+            let own = tenant.plan.iter().filter(|(name, _)| *name == tenant.containers[part]);
+            own.flat_map(|(_, uuids)| uuids).any(|uuid| **uuid == *room.cards[at].uuid)
         };
         let Some(fit) = room.fit(&demand, is_planned).or_else(|| room.fits(&demand).pop()) else {
             continue;

@@ -51,6 +51,13 @@ impl Site {
     pub fn room(&self) -> &Room {
         &self.room
     }
+
+    /// The worst score, if the pod fits at all.
+    pub fn last_resort(&self, demand: &Demand) -> Option<Score> {
+        let fits =
+            self.room.fit(demand, |_, _| false).is_some() || !self.room.fits(demand).is_empty();
+        fits.then_some(Score(i32::MAX, i32::MAX))
+    }
 }
 
 impl Packer {
@@ -87,15 +94,16 @@ impl Packer {
         demand: &Demand,
         sites: impl Iterator<Item = &'a Site>,
     ) -> Vec<Option<Score>> {
-        self.scores_within(usize::MAX, demand, sites)
+        self.scores_within(usize::MAX, demand, sites, Site::last_resort)
     }
 
-    /// Once it has worked out `effort` new scores, it gives only those that it remembers.
+    /// Once it has worked out `effort` new scores, it gives those that it remembers, and asks `otherwise`.
     pub fn scores_within<'a>(
         &mut self,
         mut effort: usize,
         demand: &Demand,
         sites: impl Iterator<Item = &'a Site>,
+        otherwise: impl Fn(&Site, &Demand) -> Option<Score>,
     ) -> Vec<Option<Score>> {
         if self.remembered > MAX_REMEMBERED {
             self.forget();
@@ -107,7 +115,7 @@ impl Packer {
         let before = known.len();
         let score = |site: &Site| match known.get(&site.key) {
             Some(&score) => score,
-            None if effort == 0 => None,
+            None if effort == 0 => otherwise(site, demand),
             None => {
                 let score = self.best(demand, site).map(|(score, _)| score);
                 effort -= usize::from(score.is_some());

@@ -16,15 +16,15 @@ use self::node::Node;
 pub use self::node::{Gpus, Pod};
 use super::{
     Plan,
-    packer::{Packer, Score},
+    packer::{Packer, Score, Site},
 };
 use crate::{metrics::placement::Refusal, policy::Strategy};
 
 /// The scheduler tells an extender nothing of a pod that it gives up on.
 const RESERVED_FOR: Duration = Duration::from_secs(15);
 
-/// The most nodes that [`Scheduler::choose`] scores anew for one pod. The next of its kind goes on from there.
-const EFFORT: usize = 256;
+/// The most nodes that one call scores anew. The next pod of that kind goes on from there.
+const EFFORT: usize = 128;
 
 #[derive(Debug, Default)]
 pub struct Scheduler {
@@ -117,9 +117,14 @@ impl Scheduler {
             self.unhouse(&uid);
         }
         // Most updates of a pod change nothing that counts here.
-        if self.nodes.get(node).and_then(|node| node.pods.get(&uid)) != Some(&pod) {
+        if self
+            .nodes
+            .get(node)
+            .and_then(|node| node.pods.get(&uid))
+            .is_none_or(|known| **known != pod)
+        {
             self.homes.insert(uid.clone(), node.into());
-            self.change(node, |node| _ = node.pods.insert(uid, pod));
+            self.change(node, |node| _ = node.pods.insert(uid, pod.into()));
         }
     }
 
@@ -131,7 +136,7 @@ impl Scheduler {
 
     fn release(&mut self, uid: &str) -> Option<Pod> {
         self.reserved_until.remove(uid)?;
-        let pod = self.nodes.get(self.homes.get(uid)?)?.pods.get(uid).cloned();
+        let pod = self.nodes.get(self.homes.get(uid)?)?.pods.get(uid).map(|pod| Pod::clone(pod));
         self.unhouse(uid);
         pod
     }
@@ -142,7 +147,10 @@ impl Scheduler {
             .iter()
             .map(|name| self.nodes.get(name).filter(|node| node.can_serve(demand)).map(Node::site))
             .collect();
-        let mut scores = self.packer.scores(demand, sites.iter().flatten().copied()).into_iter();
+        let mut scores = self
+            .packer
+            .scores_within(EFFORT, demand, sites.iter().flatten().copied(), Site::last_resort)
+            .into_iter();
         sites.iter().map(|site| site.and_then(|_| scores.next().flatten())).collect()
     }
 
@@ -175,8 +183,12 @@ impl Scheduler {
             Some((name, self.nodes.get(name).filter(|node| node.can_serve(demand))?))
         });
         let nodes = Vec::from_iter(nodes);
-        let scores =
-            self.packer.scores_within(EFFORT, demand, nodes.iter().map(|(_, node)| node.site()));
+        let scores = self.packer.scores_within(
+            EFFORT,
+            demand,
+            nodes.iter().map(|(_, node)| node.site()),
+            |_, _| None,
+        );
         let scored = scores
             .into_iter()
             .zip(nodes)
@@ -273,6 +285,11 @@ impl Scheduler {
             self.release(uid);
             gone()
         })
+    }
+
+    /// Whether another scheduler may be about to give an idle card to a pod.
+    pub fn has_rivals(&self) -> bool {
+        self.unbound.values().any(|pod| pod.is_foreign && pod.tenant.demand.whole > 0)
     }
 
     /// For a binding that failed.

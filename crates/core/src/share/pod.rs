@@ -89,6 +89,9 @@ impl PodSpec {
                 self.lifetimes().map(|(container, steps)| (steps, amount(container).unwrap_or(0))),
             )
         };
+        // The controller keeps them for every pod.
+        parts.shrink_to_fit();
+        names.shrink_to_fit();
         let demand = Demand {
             cpu_milli: requested("cpu"),
             ram_mib: (requested("memory") / 1000).div_ceil(1 << 20),

@@ -144,14 +144,14 @@ fn restart_container(cluster: &Cluster, pod: &str) {
     _ = cluster.in_pod(pod, "kill 1");
 }
 
+fn set_plan(cluster: &Cluster, pod: &str, cards: Value) -> Result<()> {
+    let plan = format!("gpuyard.io/plan={}", json!({ "main": cards }));
+    cluster.kubectl().args(["annotate", "--overwrite", "pod", pod, &plan]).read().map(drop)
+}
+
 fn grants_survive_restarts(cluster: &Cluster) -> Result<()> {
-    let (cards, elsewhere) =
-        (cluster.cards_of("three-a")?, json!({ "main": cluster.cards_of("whole")? }));
-    cluster
-        .kubectl()
-        .words("annotate pod three-a --overwrite")
-        .arg(format!("gpuyard.io/plan={elsewhere}"))
-        .read()?;
+    let cards = cluster.cards_of("three-a")?;
+    set_plan(cluster, "three-a", json!(cluster.cards_of("whole")?))?;
     cluster.on_node("node1", "kill -KILL $(cat /run/kubelet.pid)")?;
     cluster.delete("--namespace gpuyard pods --all")?;
     let agent = wait_for("the new agent", || cluster.get(AGENTS, "{.items[0].metadata.uid}"))?;
@@ -209,6 +209,14 @@ fn a_container_that_slips_through_is_stopped(cluster: &Cluster) -> Result<()> {
         "1 true",
     )?;
     assert!(cluster.cards_of("three-b").is_err(), "NRI fails open");
+
+    // Every record of its card but its own folder is lost, or names the idle one.
+    let all = cluster.get("gpunode/node1", "{.status.cards[*].uuid}")?;
+    let held = [cards.concat(), cluster.cards_of("whole")?.concat()].concat();
+    let idle = Vec::from_iter(all.split(' ').filter(|card| !held.contains(card)));
+    set_plan(cluster, "three-b", json!(idle))?;
+    cluster.delete("gpunode/node1")?;
+    cluster.on_node("node1", "truncate -s 99 /var/lib/gpuyard/ledger.json")?;
     hold_the_agent(cluster, false)?;
     assert_eq!(wait_for("its share", || cluster.cards_of("three-b"))?, cards);
 

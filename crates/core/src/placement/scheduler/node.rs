@@ -22,6 +22,8 @@ pub struct Pod {
     pub is_up: bool,
     /// A scheduler has found no node for it.
     pub is_waiting: bool,
+    /// Another scheduler places it.
+    pub is_foreign: bool,
 }
 
 /// What the node's agent publishes.
@@ -39,15 +41,18 @@ pub(super) struct Node {
     pub(super) gpus: Option<Gpus>,
     pub(super) is_shunned: bool,
     /// Bound and reserved, by UID.
-    pub(super) pods: BTreeMap<String, Pod>,
+    pub(super) pods: BTreeMap<String, Box<Pod>>,
     site: Site,
-    shares: Vec<Grant>,
     has_agent: bool,
 }
 
 impl Node {
     pub(super) fn site(&self) -> &Site {
         &self.site
+    }
+
+    fn residents(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values().map(Box::as_ref)
     }
 
     pub(super) fn is_unknown(&self) -> bool {
@@ -64,7 +69,7 @@ impl Node {
         change(self);
         let agent = self.gpus.as_ref().and_then(|gpus| self.pods.get(gpus.agent.as_ref()?));
         let had_agent = std::mem::replace(&mut self.has_agent, agent.is_some_and(|pod| pod.is_up));
-        let Books { room, shares } = self.books(self.pods.values());
+        let room = self.books(self.residents()).room;
         let before = self.site.room();
         let has_gained = |(at, card): (usize, &Card)| {
             card.free > 0
@@ -76,7 +81,7 @@ impl Node {
         let is_roomier = (self.has_agent && !had_agent)
             || room.owed < before.owed
             || room.cards.iter().enumerate().any(has_gained);
-        (self.site, self.shares) = (Site::new(room), shares);
+        self.site = Site::new(room);
         is_roomier
     }
 
@@ -110,9 +115,10 @@ impl Node {
 
     /// Nothing if the pod has lost its room since it was reserved.
     pub(super) fn claim(&self, uid: &str) -> Option<Claim> {
-        let (tenant, room) = (&self.pods.get(uid)?.tenant, self.site.room());
+        let (tenant, Books { room, shares }) =
+            (&self.pods.get(uid)?.tenant, self.books(self.residents()));
         let mut plan = Plan::new();
-        for grant in self.shares.iter().filter(|grant| tenant.holds(grant)) {
+        for grant in shares.iter().filter(|grant| tenant.holds(grant)) {
             plan.entry(grant.container.clone()).or_default().push(grant.card.clone());
         }
         if !self.can_serve(&tenant.demand)
@@ -134,14 +140,12 @@ impl Node {
         };
         let is_open = |card: &String| {
             is_in(&gpus.grants, card)
-                || self.shares.iter().filter(is_bound).any(|grant| grant.card == *card)
+                || shares.iter().filter(is_bound).any(|grant| grant.card == *card)
         };
         let opens_a_card = !plan.values().flatten().all(is_open);
-        let left = gpus
-            .cards
-            .iter()
-            .filter(|card| card.free > 0 && !is_in(&self.shares, &card.uuid))
-            .count() as u32;
+        let left =
+            gpus.cards.iter().filter(|card| card.free > 0 && !is_in(&shares, &card.uuid)).count()
+                as u32;
         Some(Claim { plan, whole_cards_left: opens_a_card.then_some(left) })
     }
 
@@ -149,7 +153,8 @@ impl Node {
     /// lesser pods off, then gives back each that can stay: the important and the small first.
     pub(super) fn victims(&self, pod: &Pod, proposed: &[String]) -> Option<Vec<String>> {
         let demand = &pod.tenant.demand;
-        let (mut optional, mut staying): (Vec<_>, Vec<_>) = (self.pods.values())
+        let (mut optional, mut staying): (Vec<_>, Vec<_>) = self
+            .residents()
             .filter(|other| other.tenant.uid != pod.tenant.uid)
             // A victim without GPUs is in the way for a reason that we do not see, such as a port.
             .filter(|other| {
@@ -162,8 +167,9 @@ impl Node {
         };
         fits_beside(&staying).then_some(())?;
 
+        let shares = self.books(self.residents()).shares;
         let held = |other: &Pod| {
-            self.shares
+            shares
                 .iter()
                 .filter(|grant| other.tenant.holds(grant))
                 .filter_map(|grant| Some(grant.share.as_ref()?.memory_mib))

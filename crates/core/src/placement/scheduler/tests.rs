@@ -75,6 +75,17 @@ fn a_choice_is_the_node_that_scoring_would_put_first() {
 }
 
 #[test]
+fn nodes_that_there_is_no_time_to_score_still_pass_the_filter() {
+    let names = Vec::from_iter((0..2 * EFFORT).map(|number| number.to_string()));
+    let sizes = Vec::from_iter((0..2 * EFFORT as u64).map(|number| [1000 - number]));
+    let nodes = names.iter().zip(&sizes).map(|(name, size)| (&**name, &size[..]));
+    let mut scheduler = cluster(&Vec::from_iter(nodes));
+    let needed = sizes[EFFORT + 9][0];
+    let filtered = scheduler.filter(pod("a", demand(&[needed])), names.clone(), Instant::now());
+    assert_eq!(filtered.fitting, names[..EFFORT + 10]);
+}
+
+#[test]
 fn no_share_goes_to_a_node_whose_agent_is_away() {
     let mut scheduler = cluster(&[("n", &[1000])]);
     filter(&mut scheduler, "a", 1);
@@ -88,7 +99,12 @@ fn a_claim_on_an_idle_card_yields_to_a_whole_pod_of_another_scheduler() {
     let mut scheduler = cluster(&[("n", &[1000])]);
     filter(&mut scheduler, "a", 1);
     assert_eq!(scheduler.claim("a", "n", Instant::now()).unwrap().whole_cards_left, Some(0));
-    scheduler.set_pod(pod("whole", Demand { whole: 1, ..Demand::default() }), Some("n"));
+    let whole = pod("whole", Demand { whole: 1, ..Demand::default() });
+    for is_foreign in [false, true] {
+        scheduler.set_pod(Pod { is_foreign, ..whole.clone() }, None);
+        assert_eq!(scheduler.has_rivals(), is_foreign);
+    }
+    scheduler.set_pod(whole, Some("n"));
     assert!(scheduler.claim("a", "n", Instant::now()).is_err());
 }
 
@@ -136,7 +152,7 @@ proptest! {
                     let fitting = scheduler.filter(pod.clone(), names.clone(), now).fitting;
                     if !fitting.is_empty() {
                         let node = choice.get(&fitting);
-                        pod.tenant.plan = scheduler.claim(&pod.tenant.uid, node, now).unwrap().plan;
+                        pod.tenant.plan = scheduler.claim(&pod.tenant.uid, node, now).unwrap().plan.into_iter().collect();
                         bound.push((pod, node.clone()));
                     }
                 }
