@@ -7,5 +7,3 @@ spec:
   driver:
     enabled: true
     version: 595.91.07
-  health:
-    remediation: Evict

@@ -3,6 +3,8 @@
 policy:
   driver:
     enabled: false
-# The image's default runtime is NVIDIA's, under this name.
+# The image's default runtime is NVIDIA's, under this name. It gives a pod that asks for no GPU whichever its
+# NVIDIA_VISIBLE_DEVICES names, so set accept-nvidia-visible-devices-envvar-when-unprivileged = false in the nodes'
+# /etc/nvidia-container-runtime/config.toml.
 runtimeClass:
   handler: nvidia

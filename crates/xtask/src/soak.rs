@@ -75,8 +75,10 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
         "{} containers ran. None was oversold, had a card too many, or lost its GPU.",
         lives.len()
     );
+    let longest = slipped.iter().copied().fold(0.0, f64::max);
     println!(
-        "{slipped} started while the agent was away, had no GPU, and were stopped on its return."
+        "{} shares started with no GPU, and were stopped within {longest:.0} s.",
+        slipped.len()
     );
     println!("{refused} pods with whole GPUs were failed by a kubelet that had no plugin.");
     cluster.end();
@@ -96,9 +98,9 @@ fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
 }
 
-/// Returns the pods that it has tried to delete.
-fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeSet<String> {
-    let mut deleted = BTreeSet::new();
+/// Returns when it first tried to delete each pod.
+fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<String, f64> {
+    let mut deleted = BTreeMap::new();
     while !is_over.load(Relaxed) {
         thread::sleep(CHURN_EVERY);
         let running = cluster
@@ -108,7 +110,7 @@ fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeSet<S
             )
             .unwrap_or_default();
         if let Some(pod) = random.choice(Vec::from_iter(running.split_whitespace())) {
-            deleted.insert(pod.to_owned());
+            deleted.entry(pod.to_owned()).or_insert(witness::now().unwrap_or(f64::MAX));
             _ = cluster
                 .kubectl()
                 .words("delete pod --wait=false --request-timeout 3s")
@@ -127,6 +129,9 @@ fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fa
             ensure!(witness::count(cluster)? > before, "none has");
             Ok(())
         })?;
+        if let Ok(grants) = grants(cluster) {
+            witness::hold_to(&grants, &witness::lives(cluster)?, witness::now()?)?;
+        }
         let batch = Vec::from_iter(
             due.drain(..FAULTS_AT_ONCE.min(due.len()))
                 .map(|fault| (fault, NODES[random.usize(..NODES.len())])),
@@ -155,19 +160,23 @@ fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fa
     Ok(dealt)
 }
 
+/// Each pod with each of its cards.
+fn grants(cluster: &Cluster) -> Result<BTreeSet<(String, String)>> {
+    let path = r#"{range ..grants[*]}{.pod} {.card}{"\n"}{end}"#;
+    let listed = cluster.get("gpunodes --request-timeout 3s", path)?;
+    let pairs = listed.lines().filter_map(|line| line.split_once(' '));
+    Ok(pairs.map(|(pod, card)| (pod.into(), card.into())).collect())
+}
+
 /// Every pod on a node has a living container, which sees just the cards that the ledger has for it.
 fn agree(cluster: &Cluster) -> Result<()> {
     let (lives, now) = (witness::lives(cluster)?, witness::now()?);
     let living = lives.iter().filter(|life| life.is_alive(now));
-    let seen =
-        BTreeSet::from_iter(living.clone().flat_map(|Life { pod, cards, .. }| {
-            cards.keys().map(move |card| format!("{pod} {card}"))
-        }));
-    let granted = cluster.get("gpunodes", r#"{range ..grants[*]}{.pod} {.card}{"\n"}{end}"#)?;
-    ensure!(
-        granted.lines().collect::<BTreeSet<_>>().into_iter().eq(&seen),
-        "granted: {granted}\nseen: {seen:?}"
-    );
+    let seen = BTreeSet::from_iter(living.clone().flat_map(|Life { pod, cards, .. }| {
+        cards.keys().map(move |card| (pod.clone(), card.clone()))
+    }));
+    let granted = grants(cluster)?;
+    ensure!(granted == seen, "granted: {granted:?}\nseen: {seen:?}");
     let placed = cluster.get(
         "pods --field-selector spec.nodeName!=,status.phase!=Failed,status.phase!=Succeeded",
         "{.items[*].metadata.name}",

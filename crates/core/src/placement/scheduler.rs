@@ -2,6 +2,7 @@
 //! reservations, which last seconds.
 
 mod node;
+mod nodes;
 #[cfg(test)]
 mod tests;
 
@@ -12,8 +13,8 @@ use std::{
 
 use foldhash::HashMap;
 
-use self::node::Node;
 pub use self::node::{Gpus, Pod};
+use self::{node::Node, nodes::Nodes};
 use super::{
     Plan,
     packer::{Packer, Score, Site},
@@ -28,7 +29,7 @@ const EFFORT: usize = 128;
 
 #[derive(Debug, Default)]
 pub struct Scheduler {
-    nodes: HashMap<String, Node>,
+    nodes: Nodes,
     /// The node of each bound or reserved pod, by UID.
     homes: HashMap<String, String>,
     unbound: HashMap<String, Pod>,
@@ -61,7 +62,7 @@ impl Scheduler {
     }
 
     fn change(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
-        let node = self.nodes.entry(name.into()).or_default();
+        let node = self.nodes.get_or_add(name);
         if node.change(change) {
             self.roomier.insert(name.into());
         }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use fastrand::Rng;
 
-use super::{NODES, witness::REBOOTS};
+use super::{CHURN_EVERY, NODES, witness::REBOOTS};
 use crate::cluster::{CONTROL_PLANE, Cluster};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,23 +15,26 @@ pub(super) enum Fault {
     Containerd,
     ApiServer,
     CutOff,
+    /// Until the control plane gives the node up.
+    LongCutOff,
     Reboot,
     FullDisk,
     DamagedLedger,
 }
 
 /// Those that take long to get over come less often.
-const WEIGHTS: [(Fault, usize); 10] = [
-    (Fault::Agent, 6),
-    (Fault::Worker, 6),
-    (Fault::Leader, 2),
-    (Fault::Kubelet, 4),
-    (Fault::Containerd, 4),
-    (Fault::ApiServer, 1),
-    (Fault::CutOff, 4),
-    (Fault::Reboot, 1),
-    (Fault::FullDisk, 4),
-    (Fault::DamagedLedger, 4),
+const WEIGHTS: [(Fault, usize); 11] = [
+    (Fault::Agent, 12),
+    (Fault::Worker, 12),
+    (Fault::Leader, 6),
+    (Fault::Kubelet, 12),
+    (Fault::Containerd, 12),
+    (Fault::ApiServer, 3),
+    (Fault::CutOff, 12),
+    (Fault::LongCutOff, 1),
+    (Fault::Reboot, 3),
+    (Fault::FullDisk, 8),
+    (Fault::DamagedLedger, 8),
 ];
 /// Its state lies in memory, where a disk can be filled without filling the machine's.
 const SMALL_DISK: &str = NODES[0];
@@ -81,7 +84,7 @@ impl Fault {
             Self::Kubelet => cluster.shell(node, "kill -9 $(cat /run/kubelet.pid)"),
             Self::Containerd => cluster.shell(node, "kill -9 $(cat /run/containerd.pid)"),
             Self::ApiServer => cluster.shell(CONTROL_PLANE, &format!("kill -9 $(cat {}/{CONTROL_PLANE}/kube-apiserver.pid)", cluster.dir().display())),
-            Self::CutOff => cluster.shell(CONTROL_PLANE, &format!("ip link set {node} down")),
+            Self::CutOff | Self::LongCutOff => cluster.shell(CONTROL_PLANE, &format!("ip link set {node} down")),
             Self::Reboot => {
                 cluster.shell(node, &format!("cat /proc/uptime >>{REBOOTS}"))?;
                 cluster.reboot(node)?;
@@ -100,7 +103,16 @@ impl Fault {
             Self::CutOff => {
                 cluster.shell(CONTROL_PLANE, &format!("ip link set {node} up")).map(drop)
             }
+            Self::LongCutOff => {
+                // Another of its batch may have mended the link.
+                self.deal(cluster, node)?;
+                let ready = r#"{.status.conditions[?(@.type=="Ready")].status}"#;
+                cluster.wait_until(&format!("node/{node}"), ready, "Unknown")?;
+                Self::CutOff.lift(cluster, node)
+            }
             Self::FullDisk => {
+                // So that pods come and go meanwhile.
+                std::thread::sleep(2 * CHURN_EVERY);
                 cluster.shell(SMALL_DISK, "mount -o remount,size=1g /dev/shm").map(drop)
             }
             _ => Ok(()),

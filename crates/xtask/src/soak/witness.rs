@@ -16,6 +16,8 @@ pub(super) const REBOOTS: &str = "/var/log/reboots";
 const SELLABLE_MIB: u64 = 14_912;
 /// In seconds: a few of its looks, on a busy machine.
 const SILENCE: f64 = 10.0;
+/// In seconds: the longest that faults keep an agent away.
+const AGENT_AWAY: f64 = 120.0;
 
 /// One container. Times are the machine's uptime, which all nodes share.
 #[derive(Debug, Clone, Default)]
@@ -110,14 +112,25 @@ impl Life {
     }
 }
 
-/// Returns how many shares started with no GPU at all, as NRI lets them while the agent is away.
-pub(super) fn judge(lives: &[Life], deleted: &BTreeSet<String>) -> Result<usize> {
+/// No container that has just looked sees another card than the ledger has for its pod.
+pub(super) fn hold_to(grants: &BTreeSet<(String, String)>, lives: &[Life], now: f64) -> Result<()> {
+    let is_listed = |life: &&Life| grants.iter().any(|(pod, _)| *pod == life.pod);
+    for life in lives.iter().filter(|life| life.is_alive(now + SILENCE / 2.0)).filter(is_listed) {
+        let is_granted = |card: &String| grants.contains(&(life.pod.clone(), card.clone()));
+        ensure!(life.cards.keys().all(is_granted), "{life:?} was not so granted: {grants:?}");
+    }
+    Ok(())
+}
+
+/// Returns how long each share lived that started with no GPU, as NRI lets it while the agent is away.
+pub(super) fn judge(lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<Vec<f64>> {
     let now = lives.iter().map(|life| life.last).fold(0.0, f64::max);
     let has_slipped = |life: &Life| (1..1000).contains(&life.asked_milli()) && life.opened == 0;
     for life in lives.iter().filter(|life| !has_slipped(life)) {
         ensure!(life.is_served(), "a container had other cards than it asked for: {life:?}");
         ensure!(life.change.is_none(), "a running container's cards changed: {life:?}");
-        let had_to_end = deleted.contains(&life.pod) || life.ended_by_reboot;
+        let had_to_end =
+            life.ended_by_reboot || deleted.get(&life.pod).is_some_and(|&at| life.is_alive(at));
         ensure!(life.is_alive(now) || had_to_end, "a running container was stopped: {life:?}");
         for card in life.cards.keys() {
             let beside = lives.iter().filter(|other| {
@@ -130,7 +143,11 @@ pub(super) fn judge(lives: &[Life], deleted: &BTreeSet<String>) -> Result<usize>
             );
         }
     }
-    Ok(lives.iter().filter(|life| has_slipped(life)).count())
+    let span = |life: &Life| {
+        ensure!(life.last - life.first < AGENT_AWAY, "a share ran on with no GPU: {life:?}");
+        Ok(life.last - life.first)
+    };
+    lives.iter().filter(|life| has_slipped(life)).map(span).collect()
 }
 
 #[cfg(test)]
@@ -139,17 +156,21 @@ mod tests {
 
     #[test]
     fn each_broken_promise_is_caught() {
-        let half = ("half-a", "1 1 GPU-0 7456\n90 1 GPU-0 7456");
+        let half = ("half-a", "1 1 GPU-0 7456\n130 1 GPU-0 7456");
         for (other, verdict) in [
-            (("half-b", "2 1 GPU-0 7456\n90 1 GPU-0 7456"), "Ok(0)"),
-            (("one-b", "2 1 GPU-0 15360\n90 1 GPU-0 15360"), "oversold"),
+            (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok([])"),
+            (("one-b", "2 1 GPU-0 15360\n130 1 GPU-0 15360"), "oversold"),
             (("plain-b", "90 1 "), "other cards"),
-            (("one-b", "2 1 GPU-1 15360\n90 0 "), "cards changed"),
+            (("one-b", "2 1 GPU-1 15360\n130 0 "), "cards changed"),
             (("one-b", "2 1 GPU-1 15360"), "was stopped"),
+            (("half-b", "2 0 \n130 0 "), "ran on"),
         ] {
             let lives = [half, other].map(|(pod, log)| Life::parse(pod, log, &[]).unwrap());
-            let outcome = format!("{:?}", judge(&lives, &BTreeSet::new()));
+            let outcome = format!("{:?}", judge(&lives, &[("one-b".into(), 60.0)].into()));
             assert!(outcome.contains(verdict), "{outcome}");
         }
+        let lives = [Life::parse(half.0, half.1, &[]).unwrap()];
+        let holds = |card: &str| hold_to(&[(half.0.into(), card.into())].into(), &lives, 131.0);
+        assert!(holds("GPU-0").is_ok() && holds("GPU-1").is_err());
     }
 }
