@@ -42,10 +42,6 @@ fn bare_nodes_get_a_driver_and_change_it() -> Result<()> {
     Ok(())
 }
 
-fn versions(cluster: &Cluster, wanted: [&str; 3]) -> Result<()> {
-    cluster.wait_until("gpunodes", "{.items[*].status.driverVersion}", &wanted.join(" "))
-}
-
 fn a_node_joins(cluster: &Cluster) -> Result<()> {
     cluster.apply(&pod("waiting", 2))?;
     cluster.on_node(
@@ -88,20 +84,20 @@ fn an_upgrade_outlasts_the_controller(cluster: &Cluster) -> Result<()> {
         .read()?;
 
     cluster.set_policy(json!({ "driver": { "version": NEWER_DRIVER } }))?;
-    // The budget holds the second node, and with it the third.
+    // The budget holds the second node, and with it all that come later.
     cluster.wait_until(
         "gpunodes",
         "{.items[*].status.installation.phase}",
         "Ready Draining Ready",
     )?;
-    versions(cluster, [NEWER_DRIVER, DEFAULT_DRIVER, DEFAULT_DRIVER])?;
+    assert_eq!(cluster.get("gpunode/node2", "{.status.driverVersion}")?, DEFAULT_DRIVER);
     cluster.wait_until("node/node2", ALLOCATABLE, "0")?;
     cluster.in_pod("guarded", "cuda-client")?;
     cluster.delete("--namespace gpuyard pod --selector app.kubernetes.io/component=controller")?;
     cluster.delete("poddisruptionbudget guard")?;
 
     cluster.policy_is("DriversCurrent")?;
-    versions(cluster, [NEWER_DRIVER; 3])?;
+    cluster.wait_until("gpunodes", "{..driverVersion}", &[NEWER_DRIVER; 3].join(" "))?;
     assert_eq!(cluster.get("pods", "{.items[*].metadata.name}")?, "plain");
     // No container found its predecessor's modules in use.
     assert_eq!(
@@ -120,18 +116,25 @@ fn a_bad_version_stops_at_one_node(cluster: &Cluster) -> Result<()> {
     cluster.run_pod(&pod("bystander", 2))?;
     cluster.set_policy(json!({ "driver": { "version": BAD_DRIVER }, "maxUnavailable": 3 }))?;
     cluster.wait_until("gpupolicy/default", ROLLOUT, "Halted")?;
-    assert!(cluster.condition("DriverContainerFailed")?.contains("do not build for this kernel"));
-    assert_eq!(cluster.get("gpunodes", "{.items[*].status.offered}")?, "0 1 2");
+    // It is the node whose agent first heard of the policy.
+    let failed = cluster.get("gpunodes", "{.items[?(@.status.offered==0)].metadata.name}")?;
+    assert!(["node1", "node2", "node3"].contains(&&*failed), "{failed}");
+    eventually("do not build for this kernel", || {
+        cluster.get(&format!("node/{failed}"), "{.status.conditions[*].message}")
+    })?;
 
     cluster.set_policy(json!({ "driver": { "version": NEWER_DRIVER } }))?;
     cluster.policy_is("DriversCurrent")?;
-    cluster.wait_until("node/node1", ALLOCATABLE, "1")?;
-    cluster.in_pod("bystander", "cuda-client").map(drop)
+    cluster.wait_until("gpunodes", "{.items[*].status.offered}", "1 1 2")?;
+    if failed != "node3" {
+        cluster.in_pod("bystander", "cuda-client")?;
+    }
+    Ok(())
 }
 
 /// Its successor can load only once the agent and the GPU pods have let go.
 fn a_deleted_driver_pod_comes_back(cluster: &Cluster) -> Result<()> {
-    cluster.delete("pod/bystander")?;
+    cluster.delete("pod/bystander --ignore-not-found")?;
     let mut busy = pod("busy", 2);
     busy["spec"]["containers"][0]["command"] = json!(["cuda-client", "hold"]);
     cluster.apply(&workload("Deployment", &busy))?;

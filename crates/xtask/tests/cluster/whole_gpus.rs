@@ -150,6 +150,8 @@ fn a_pod_too_many_waits_for_a_card(cluster: &Cluster) -> Result<()> {
         { "name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64" },
         { "name": "NVIDIA_VISIBLE_DEVICES", "value": "all" },
     ]);
+    // A kubelet that restarts is briefly not ready, and the scheduler would give that reason.
+    cluster.wait_until("node/node1", "{.spec.taints}", "")?;
     cluster.apply(&third)?;
     eventually("Insufficient nvidia.com/gpu", || {
         cluster.get("pod/third", "{.status.conditions[*].message}")
