@@ -201,9 +201,12 @@ fn repairs_keep_to_both_budgets() -> Result<()> {
     let boots = || cluster.get("nodes", "{.items[*].status.nodeInfo.bootID}");
     let before = boots()?;
 
+    // The first fault to be noticed gets the turn, which must be the guarded node's.
     for node in NODES {
         cluster.fault(node, "0", "xid=79")?;
+        cluster.wait_until("gpupolicy/default", TURNS, "node1")?;
     }
+    cluster.wait_until("gpunodes", "{.items[*].status.offered}", "0 0 0")?;
     cluster.wait_until("pods", "{.items[*].metadata.name}", "guarded")?;
     cluster.delete("--namespace gpuyard pods --selector app.kubernetes.io/component=controller")?;
     assert_eq!(
