@@ -22,6 +22,7 @@ pub mod metrics;
 pub mod module;
 pub mod oci;
 pub mod offer;
+pub mod overlay;
 pub mod pace;
 pub mod pci;
 pub mod placement;

@@ -5,6 +5,7 @@
 //! would leave running containers an empty file.
 
 use std::{
+    cell::LazyCell,
     collections::BTreeMap,
     fs::{self, File, Metadata},
     io,
@@ -13,7 +14,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gpuyard_core::driver::{self, Driver, Role, Staged};
+use gpuyard_core::{
+    driver::{self, Driver, Role, Staged},
+    overlay,
+};
 use tempfile::TempDir;
 
 use crate::Root;
@@ -25,9 +29,14 @@ pub fn stage(root: &Root, driver: &Driver, folder: &Path) -> Result<()> {
         fs::create_dir_all(root.unresolved(&folder.join(always)))
             .with_context(|| format!("cannot make {}", folder.display()))?;
     }
+    let layers = LazyCell::new(|| {
+        overlay::layers(&root.read("/proc/1/mountinfo").unwrap_or_default(), &driver.root)
+    });
+    let behind = |file: &Path| behind(root, &layers, &driver.root, file);
     for (name, staged) in &plan {
         let path = folder.join(name);
-        place(root, staged, &path).with_context(|| format!("cannot stage {}", path.display()))?;
+        place(root, staged, &path, behind)
+            .with_context(|| format!("cannot stage {}", path.display()))?;
     }
     prune(root, folder, Path::new(""), &plan)
         .with_context(|| format!("cannot tidy {}", folder.display()))
@@ -45,7 +54,12 @@ pub fn borrow_libraries(root: &Root, driver: &Driver) -> Result<TempDir> {
     Ok(folder)
 }
 
-fn place(root: &Root, staged: &Staged, path: &Path) -> io::Result<()> {
+fn place(
+    root: &Root,
+    staged: &Staged,
+    path: &Path,
+    behind: impl Fn(&Path) -> Option<PathBuf>,
+) -> io::Result<()> {
     let local = root.unresolved(path);
     let current = fs::symlink_metadata(&local);
     let draft = local.with_file_name(".new");
@@ -71,13 +85,26 @@ fn place(root: &Root, staged: &Staged, path: &Path) -> io::Result<()> {
         // The libraries are 700 MB, so they are copied only from another file system.
         Staged::File(source) => {
             let from = root.unresolved(source);
-            if fs::hard_link(&from, &draft).is_err() {
+            let link = |file: &Path| fs::hard_link(file, &draft).is_ok();
+            if !link(&from) && !behind(source).is_some_and(|file| link(&file)) {
                 fs::copy(&from, &draft)?;
                 File::open(&draft)?.set_modified(fs::metadata(&from)?.modified()?)?;
             }
         }
     }
     fs::rename(&draft, &local)
+}
+
+/// The file on disk that a driver container's overlay shows as `file`, since no link leads out of an overlay.
+fn behind(root: &Root, layers: &[PathBuf], overlay: &Path, file: &Path) -> Option<PathBuf> {
+    let within = file.strip_prefix(overlay).ok()?;
+    let shown = fs::metadata(root.unresolved(file)).ok()?;
+    let (path, found) = layers.iter().find_map(|layer| {
+        let path = root.local(layer).join(within);
+        fs::symlink_metadata(&path).ok().map(|found| (path, found))
+    })?;
+    // With `metacopy`, a layer can hold a file's size and times, and none of its data.
+    (is_same(&shown, &found) && shown.blocks() == found.blocks()).then_some(path)
 }
 
 /// True for a hard link and a finished copy alike.

@@ -57,6 +57,9 @@ fn a_node_joins(cluster: &Cluster) -> Result<()> {
     cluster.on_node("node3", "rm /sys/bus/pci/devices/*/driver")?;
     cluster.running("waiting")?;
     assert_eq!(cluster.in_pod("waiting", "cuda-client")?.lines().count(), 2);
+    // Linked from the container's layer, not copied.
+    cluster
+        .on_node("node3", "test $(stat -c %h /var/lib/gpuyard/driver/lib64/libcuda.so.1) = 2")?;
     cluster.policy_is("NodesReady")?;
     assert_eq!(cluster.get("gpupolicy/default", "{.status.nodes}")?, "3/3");
 
