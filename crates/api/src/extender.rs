@@ -1,8 +1,8 @@
 //! What kube-scheduler sends an extender that is `nodeCacheCapable`, and expects back.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::pod::Pod;
 
@@ -18,15 +18,21 @@ pub struct Candidates<'a> {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Filtered {
-    pub node_names: Vec<String>,
-    pub failed_nodes: BTreeMap<String, String>,
+pub struct Filtered<'a> {
+    pub node_names: &'a [&'a str],
+    /// Each node, and why.
+    #[serde(serialize_with = "as_map")]
+    pub failed_nodes: &'a [(&'a str, Arc<str>)],
+}
+
+fn as_map<S: Serializer>(pairs: &[(&str, Arc<str>)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(key, value)| (key, &**value)))
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Priority {
-    pub host: String,
+pub struct Priority<'a> {
+    pub host: &'a str,
     pub score: u8,
 }
 

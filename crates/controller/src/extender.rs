@@ -58,29 +58,26 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
         from_slice::<wire::Candidates>(body)
             .context("the extender must be configured with nodeCacheCapable: true")
     };
-    let owned = |names: Vec<&str>| Vec::from_iter(names.into_iter().map(String::from));
     match verb {
         "filter" => {
             let wire::Candidates { pod, node_names } = candidates()?;
             // An admin's own scheduler has scoring of its own.
             let may_choose = pod.spec.scheduler_name == SCHEDULER && !pod.spec.has_preferences();
             let (pod, mut scheduler) = (summary(&pod), cluster.scheduler());
-            let chosen = may_choose
-                .then(|| scheduler.choose(&pod, node_names.iter().copied(), Instant::now()))
-                .flatten();
+            let chosen =
+                may_choose.then(|| scheduler.choose(&pod, &node_names, Instant::now())).flatten();
             let filtered = match chosen {
-                Some(name) => Filtered { fitting: vec![name.into()], ..Filtered::default() },
-                None => scheduler.filter(pod, owned(node_names), Instant::now()),
+                Some(name) => Filtered { fitting: vec![name], ..Filtered::default() },
+                None => scheduler.filter(pod, &node_names, Instant::now()),
             };
             filtered.refusal.inspect(|&reason| cluster.placements().refused(reason));
             http::json(&wire::Filtered {
-                node_names: filtered.fitting,
-                failed_nodes: filtered.refused,
+                node_names: &filtered.fitting,
+                failed_nodes: &filtered.refused,
             })
         }
         "prioritize" => {
             let wire::Candidates { pod, node_names } = candidates()?;
-            let node_names = owned(node_names);
             let scores = cluster.scheduler().prioritize(&summary(&pod), &node_names);
             http::json(&Vec::from_iter(
                 node_names

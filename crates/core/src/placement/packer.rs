@@ -54,9 +54,7 @@ impl Site {
 
     /// The worst score, if the pod fits at all.
     pub fn last_resort(&self, demand: &Demand) -> Option<Score> {
-        let fits =
-            self.room.fit(demand, |_, _| false).is_some() || !self.room.fits(demand).is_empty();
-        fits.then_some(Score(i32::MAX, i32::MAX))
+        self.room.admits(demand).then_some(Score(i32::MAX, i32::MAX))
     }
 }
 

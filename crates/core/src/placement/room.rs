@@ -75,6 +75,11 @@ impl Card {
             (self.free.saturating_sub(mib), self.free_compute.saturating_sub(compute));
     }
 
+    /// As in HAMi, a card whose time is all sold takes nobody else.
+    fn has_room_for(&self, (mib, compute): (u64, u32)) -> bool {
+        mib <= self.free && compute.max(1) <= self.free_compute
+    }
+
     pub(super) fn suits(&self, selector: &Selector) -> bool {
         selector.allows_model(&self.model) && selector.allows_uuid(&self.uuid)
     }
@@ -137,6 +142,21 @@ impl Room {
             .unwrap_or(0)
     }
 
+    /// Whether there is any fit. It is asked of thousands of nodes at once, so the usual pods need no search.
+    pub fn admits(&self, demand: &Demand) -> bool {
+        let spare = self.idle_cards().saturating_sub(self.owed);
+        let mut cards =
+            self.cards.iter().filter(|card| card.free > 0 && card.suits(&demand.selector));
+        match (demand.whole, &demand.parts[..]) {
+            (whole, []) => spare.min(cards.filter(|card| card.is_idle()).count() as u32) >= whole,
+            (0, [part]) if part.share.cards == 1 => cards.any(|card| {
+                let held = (part.share.memory.on_card_of(card.size), part.share.compute);
+                (spare > 0 || !card.is_idle()) && card.has_room_for(held)
+            }),
+            _ => !self.fits(demand).is_empty(),
+        }
+    }
+
     /// The fits that are worth comparing: one for each kind of card that the pod could start on.
     /// They speak of GPUs only.
     pub fn fits(&self, demand: &Demand) -> Vec<Fit> {
@@ -186,9 +206,7 @@ impl Room {
                 let opens = |at: usize| self.cards[at].is_idle() && !fit.uses(at);
                 let has_room = |&at: &usize| {
                     let card = &self.cards[at];
-                    let (mib, compute) = card.held_by(fit.parts_on(demand, at).chain([part]));
-                    // As in HAMi, a card whose time is all sold takes nobody else.
-                    mib <= card.free && compute.max(1) <= card.free_compute
+                    card.has_room_for(card.held_by(fit.parts_on(demand, at).chain([part])))
                 };
                 let candidates = suitable()
                     .filter(|&at| !fit.parts[number].contains(&at) && (spare > 0 || !opens(at)));
@@ -222,9 +240,11 @@ impl Room {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*};
+
     use super::*;
     use crate::{
-        fixtures::{demand, room},
+        fixtures::{demand, room, seeded},
         share::{Memory, Share},
     };
 
@@ -282,5 +302,23 @@ mod tests {
         assert_eq!(cards_for(&room, &pod), Some(vec![vec![2, 3]]));
         pod.selector.not_models = vec!["tesla".into()];
         assert_eq!(cards_for(&room, &pod), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 5000, ..seeded() })]
+
+        #[test]
+        fn a_room_admits_just_the_pods_that_it_has_a_fit_for(
+            cards in vec((0..=4_u64, 0..=2_u32), 0..4),
+            mib in vec(1..=5_u64, 0..2),
+            (owed, whole, compute, barred) in (0..2_u32, 0..3_u32, 0..3_u32, 0..4_u8),
+        ) {
+            let mut room = Room { owed, ..room(&Vec::from_iter(cards.iter().map(|card| (4, card.0)))) };
+            room.cards.iter_mut().zip(cards).for_each(|(card, (_, free))| card.free_compute = free);
+            let mut pod = Demand { whole, ..demand(&mib) };
+            pod.parts.iter_mut().for_each(|part| part.share.compute = compute);
+            pod.selector.not_uuids = vec![format!("gpu-{barred}")];
+            prop_assert_eq!(room.admits(&pod), !room.fits(&pod).is_empty());
+        }
     }
 }

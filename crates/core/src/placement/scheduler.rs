@@ -7,7 +7,9 @@ mod nodes;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    cell::LazyCell,
+    collections::BTreeSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -41,10 +43,10 @@ pub struct Scheduler {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Filtered {
-    pub fitting: Vec<String>,
+pub struct Filtered<'a> {
+    pub fitting: Vec<&'a str>,
     /// Why not, by node. Nodes share a text, since the scheduler counts them by it.
-    pub refused: BTreeMap<String, String>,
+    pub refused: Vec<(&'a str, Arc<str>)>,
     /// Set where no node fits.
     pub refusal: Option<Refusal>,
 }
@@ -142,7 +144,7 @@ impl Scheduler {
         pod
     }
 
-    fn scores(&mut self, pod: &Pod, names: &[String]) -> Vec<Option<Score>> {
+    fn scores(&mut self, pod: &Pod, names: &[&str]) -> Vec<Option<Score>> {
         let demand = &pod.tenant.demand;
         let sites: Vec<_> = names
             .iter()
@@ -171,16 +173,11 @@ impl Scheduler {
 
     /// Reserves the best node for a pod that prefers none, which spares the scheduler all scoring.
     /// Where it gives nothing, [`Self::filter`] has the answer.
-    pub fn choose<'a>(
-        &mut self,
-        pod: &Pod,
-        names: impl Iterator<Item = &'a str>,
-        now: Instant,
-    ) -> Option<&'a str> {
+    pub fn choose<'a>(&mut self, pod: &Pod, names: &[&'a str], now: Instant) -> Option<&'a str> {
         self.release(&pod.tenant.uid);
         let demand =
             Some(&pod.tenant.demand).filter(|_| !self.homes.contains_key(&pod.tenant.uid))?;
-        let nodes = names.filter_map(|name| {
+        let nodes = names.iter().filter_map(|&name| {
             Some((name, self.nodes.get(name).filter(|node| node.can_serve(demand))?))
         });
         let nodes = Vec::from_iter(nodes);
@@ -199,14 +196,14 @@ impl Scheduler {
     }
 
     /// Also reserves the best node: binding is asynchronous, and the next pod's turn may come first.
-    pub fn filter(&mut self, pod: Pod, names: Vec<String>, now: Instant) -> Filtered {
+    pub fn filter<'a>(&mut self, pod: Pod, names: &[&'a str], now: Instant) -> Filtered<'a> {
         self.release(&pod.tenant.uid);
         if self.homes.contains_key(&pod.tenant.uid) {
-            return Filtered { fitting: names, ..Filtered::default() };
+            return Filtered { fitting: names.to_vec(), ..Filtered::default() };
         }
-        let (demand, scores) = (pod.tenant.demand.clone(), self.scores(&pod, &names));
+        let (demand, scores) = (pod.tenant.demand.clone(), self.scores(&pod, names));
         let best =
-            scores.iter().zip(&names).filter_map(|(score, name)| Some(((*score)?, name))).min();
+            scores.iter().zip(names).filter_map(|(score, name)| Some(((*score)?, name))).min();
         if let Some((_, name)) = best {
             self.reserve(pod, name, now);
         }
@@ -217,7 +214,7 @@ impl Scheduler {
                 .filter_map(|name| self.nodes.get(name))
                 .filter(|node| node.can_serve(&demand))
         };
-        let no_room = std::cell::LazyCell::new(|| match demand.parts.first() {
+        let no_room = LazyCell::<Arc<str>, _>::new(|| match demand.parts.first() {
             Some(_) => {
                 let largest = serving()
                     .map(|node| node.site().room().largest_room(&demand.selector))
@@ -225,21 +222,21 @@ impl Scheduler {
                     .unwrap_or(0);
                 format!(
                     "InsufficientResourceOnSingleGPU: no card that the pod may use has the memory and compute; the largest room left is {largest} MiB"
-                )
+                ).into()
             }
             None => "too few idle GPUs that the pod may use".into(),
         });
+        let no_agent = Arc::from("the gpuyard agent is away, or shares no GPU there");
         let mut filtered = Filtered::default();
-        for (name, score) in names.iter().zip(scores) {
-            let reason = match self.nodes.get(name) {
-                _ if score.is_some() || !demand.wants_gpus() => {
-                    filtered.fitting.push(name.clone());
-                    continue;
-                }
-                Some(node) if node.can_serve(&demand) => no_room.clone(),
-                _ => "the gpuyard agent is away, or shares no GPU there".into(),
-            };
-            filtered.refused.insert(name.clone(), reason);
+        for (&name, score) in names.iter().zip(scores) {
+            if score.is_some() || !demand.wants_gpus() {
+                filtered.fitting.push(name);
+            } else {
+                let serves = self.nodes.get(name).is_some_and(|node| node.can_serve(&demand));
+                filtered
+                    .refused
+                    .push((name, Arc::clone(if serves { &no_room } else { &no_agent })));
+            }
         }
         filtered.refusal = filtered.fitting.is_empty().then(|| match demand.parts.first() {
             Some(_) if serving().next().is_none() => Refusal::NoSharingNode,
@@ -255,12 +252,12 @@ impl Scheduler {
     }
 
     /// From 0 to 10. Only the reserved node has 10, so it wins unless the pod itself prefers another.
-    pub fn prioritize(&mut self, pod: &Pod, names: &[String]) -> Vec<u8> {
+    pub fn prioritize(&mut self, pod: &Pod, names: &[&str]) -> Vec<u8> {
         let scores = self.scores(pod, names);
         let mut ranked: Vec<_> = scores.iter().flatten().collect();
         ranked.sort_unstable();
-        let home = self.homes.get(&pod.tenant.uid);
-        let points = |(score, name): (&Option<Score>, &String)| match score {
+        let home = self.homes.get(&pod.tenant.uid).map(String::as_str);
+        let points = |(score, &name): (&Option<Score>, &&str)| match score {
             _ if home == Some(name) => 10,
             Some(score) => {
                 8 - (ranked.partition_point(|&other| other < score) * 8 / ranked.len()) as u8
@@ -328,7 +325,7 @@ impl Scheduler {
             let on = |node: &Node| {
                 node.can_serve(&tenant.demand)
                     && node.site().room().has_cpu_and_ram_for(&tenant.demand)
-                    && !node.site().room().fits(&tenant.demand).is_empty()
+                    && node.site().room().admits(&tenant.demand)
             };
             if turned_away.contains(&tenant.uid) {
                 self.nodes.values().any(on)

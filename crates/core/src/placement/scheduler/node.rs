@@ -163,7 +163,7 @@ impl Node {
             .partition(|other| other.is_bound && other.priority < pod.priority);
         let fits_beside = |staying: &[&Pod]| {
             let room = self.books(staying.iter().copied()).room;
-            room.has_cpu_and_ram_for(demand) && !room.fits(demand).is_empty()
+            room.has_cpu_and_ram_for(demand) && room.admits(demand)
         };
         fits_beside(&staying).then_some(())?;
 

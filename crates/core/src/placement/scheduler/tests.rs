@@ -30,8 +30,8 @@ fn bind(scheduler: &mut Scheduler, name: &str, mib: u64, card: &str) {
     scheduler.set_pod(pod, Some("n"));
 }
 
-fn filter(scheduler: &mut Scheduler, name: &str, mib: u64) -> Filtered {
-    scheduler.filter(pod(name, demand(&[mib])), vec!["n".into()], Instant::now())
+fn filter(scheduler: &mut Scheduler, name: &str, mib: u64) -> Filtered<'static> {
+    scheduler.filter(pod(name, demand(&[mib])), &["n"], Instant::now())
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn a_reservation_holds_room_until_it_expires() {
     let mut scheduler = cluster(&[("n", &[1000])]);
     assert_eq!(filter(&mut scheduler, "a", 600).fitting, ["n"]);
     assert_eq!(filter(&mut scheduler, "a", 600).fitting, ["n"], "the scheduler may ask twice");
-    let refusal = &filter(&mut scheduler, "b", 600).refused["n"];
+    let refusal = &filter(&mut scheduler, "b", 600).refused[0].1;
     assert!(
         refusal.starts_with("InsufficientResourceOnSingleGPU") && refusal.ends_with("is 400 MiB"),
         "{refusal}"
@@ -59,11 +59,11 @@ fn a_choice_is_the_node_that_scoring_would_put_first() {
     let names = ["large", "small", "tiny"];
     let new = || cluster(&[(names[0], &[1000]), (names[1], &[600]), (names[2], &[100])]);
     let choose = |scheduler: &mut Scheduler, name| {
-        scheduler.choose(&pod(name, demand(&[600])), names.into_iter(), Instant::now())
+        scheduler.choose(&pod(name, demand(&[600])), &names, Instant::now())
     };
-    let (mut scoring, first, owned) = (new(), pod("a", demand(&[600])), names.map(String::from));
-    scoring.filter(first.clone(), owned.to_vec(), Instant::now());
-    assert_eq!(scoring.prioritize(&first, &owned)[1], 10);
+    let (mut scoring, first) = (new(), pod("a", demand(&[600])));
+    scoring.filter(first.clone(), &names, Instant::now());
+    assert_eq!(scoring.prioritize(&first, &names)[1], 10);
 
     let mut scheduler = new();
     let chosen = ["a", "a", "b", "c"].map(|name| choose(&mut scheduler, name));
@@ -77,11 +77,12 @@ fn a_choice_is_the_node_that_scoring_would_put_first() {
 #[test]
 fn nodes_that_there_is_no_time_to_score_still_pass_the_filter() {
     let names = Vec::from_iter((0..2 * EFFORT).map(|number| number.to_string()));
+    let names = Vec::from_iter(names.iter().map(String::as_str));
     let sizes = Vec::from_iter((0..2 * EFFORT as u64).map(|number| [1000 - number]));
-    let nodes = names.iter().zip(&sizes).map(|(name, size)| (&**name, &size[..]));
+    let nodes = names.iter().zip(&sizes).map(|(name, size)| (*name, &size[..]));
     let mut scheduler = cluster(&Vec::from_iter(nodes));
     let needed = sizes[EFFORT + 9][0];
-    let filtered = scheduler.filter(pod("a", demand(&[needed])), names.clone(), Instant::now());
+    let filtered = scheduler.filter(pod("a", demand(&[needed])), &names, Instant::now());
     assert_eq!(filtered.fitting, names[..EFFORT + 10]);
 }
 
@@ -91,7 +92,7 @@ fn no_share_goes_to_a_node_whose_agent_is_away() {
     filter(&mut scheduler, "a", 1);
     scheduler.set_pod(Pod { is_up: false, ..pod("agent-n", Demand::default()) }, Some("n"));
     assert!(scheduler.claim("a", "n", Instant::now()).is_err());
-    assert!(filter(&mut scheduler, "a", 1).refused["n"].contains("agent is away"));
+    assert!(filter(&mut scheduler, "a", 1).refused[0].1.contains("agent is away"));
 }
 
 #[test]
@@ -133,8 +134,8 @@ proptest! {
     #[test]
     fn each_bound_pod_gets_its_planned_card_and_none_is_oversold(steps in vec((0..10_u8, vec(1..700_u64, 1..3), any::<prop::sample::Index>()), 0..60)) {
         let nodes: [(&str, &[u64]); 2] = [("m", &[1000, 600]), ("n", &[800, 800, 800])];
-        let (names, now) = (Vec::from_iter(nodes.map(|(name, _)| name.to_owned())), Instant::now());
-        let (mut scheduler, mut bound) = (cluster(&nodes), Vec::<(Pod, String)>::new());
+        let (names, now) = (nodes.map(|(name, _)| name), Instant::now());
+        let (mut scheduler, mut bound) = (cluster(&nodes), Vec::<(Pod, &str)>::new());
         let mut ledgers = nodes.map(|(name, sizes)| gpus(name, sizes));
 
         for (number, (action, sizes, choice)) in steps.into_iter().enumerate() {
@@ -149,11 +150,11 @@ proptest! {
                 3 => names.iter().zip(&ledgers).for_each(|(name, gpus)| scheduler.set_gpus(name, Some(gpus.clone()))),
                 _ => {
                     let mut pod = pod(&number.to_string(), demand(&sizes));
-                    let fitting = scheduler.filter(pod.clone(), names.clone(), now).fitting;
+                    let fitting = scheduler.filter(pod.clone(), &names, now).fitting;
                     if !fitting.is_empty() {
                         let node = choice.get(&fitting);
                         pod.tenant.plan = scheduler.claim(&pod.tenant.uid, node, now).unwrap().plan.into_iter().collect();
-                        bound.push((pod, node.clone()));
+                        bound.push((pod, node));
                     }
                 }
             }
