@@ -43,7 +43,9 @@ fn each_package_runs_a_gpu_container() -> Result<()> {
         ),
         ("true".into(), format!("{installed}/bin/gpuyard")),
         (
-            format!("dpkg-deb --extract {out}/gpuyard_{VERSION}_amd64.deb /"),
+            format!(
+                "mkdir /opt/dpkg; dpkg --admindir /opt/dpkg --force-depends --install {out}/gpuyard_{VERSION}_amd64.deb >&2"
+            ),
             "/usr/bin/gpuyard".into(),
         ),
         (

@@ -132,6 +132,15 @@ fn restarts_leave_pods_alone(cluster: &Cluster) -> Result<()> {
     eventually("2 registrations", || {
         Ok(format!("{} registrations", log()?.matches("serving nvidia.com/gpu").count()))
     })?;
+    // With the kubelet frozen, only the agent can tell the scheduler that it is going.
+    cluster.wait_until("node/node1", ALLOCATABLE, "2")?;
+    cluster.on_node("node1", "kill -STOP $(cat /run/kubelet.pid)")?;
+    cluster.on_node(
+        "node1",
+        "kill $(grep -slzx -- '--root=/hos[t]' /proc/[0-9]*/cmdline | cut -d/ -f3)",
+    )?;
+    cluster.wait_until("node/node1", ALLOCATABLE, "0")?;
+    cluster.on_node("node1", "kill -CONT $(cat /run/kubelet.pid)")?;
     cluster.delete(AGENTS)?;
     eventually("serving nvidia.com/gpu", log)?;
 

@@ -8,6 +8,7 @@ mod doctor;
 mod explain;
 mod gpus;
 mod health;
+mod import;
 mod interception;
 mod limiter;
 mod metrics;
