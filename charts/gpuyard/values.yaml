@@ -6,10 +6,12 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Where the driver lies on the nodes. Empty searches /run/nvidia/driver, /home/kubernetes/bin/nvidia,
-# /usr/local/nvidia and /.
+# Where the driver lies on the nodes. Empty takes the first of these that has the loaded module's libraries:
+# /run/nvidia/driver (a driver container), /home/kubernetes/bin/nvidia (GKE), /usr/local/nvidia, and / with the
+# layouts of Debian, Ubuntu and the RHEL family.
 driverRoot: ""
-# Holds the ledger and the staged driver. Its file system must allow execution.
+# Holds the ledger and the staged driver. Its file system must allow execution. It needs 1 GB for a copy,
+# unless it also holds the node's own driver or, for a driver container, the runtime's images.
 stateDir: /var/lib/gpuyard
 # The kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
@@ -32,7 +34,8 @@ runtime:
   # the default runtime of a GPU node that has no NRI, and restart that node's container runtime once.
   configure: false
 
-# The webhook and the scheduler for shares, driver changes and remediation. Whole GPUs need none of them.
+# The webhook and the scheduler for shares, drivers, remediation and the policy's conditions.
+# Whole GPUs on a node that has a driver need none of them.
 controller:
   enabled: true
   replicas: 2

@@ -1,4 +1,4 @@
-//! Keeps the list in the troubleshooting page in step with the catalogue.
+//! Keeps the page of causes in step with the catalogue.
 
 use std::{env, fs};
 
@@ -8,7 +8,7 @@ const MARK: &str = "<!-- The rest is generated from crates/core/causes. -->\n";
 
 #[test]
 fn the_page_lists_every_cause() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/troubleshooting.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/causes.md");
     let page = fs::read_to_string(path).unwrap();
     let mut wanted = page.split(MARK).next().unwrap().to_owned() + MARK;
     for area in ALL.chunk_by(|a, b| a.area == b.area) {
