@@ -11,6 +11,7 @@ use std::{
     io,
     os::unix::fs::{MetadataExt, symlink},
     path::{Path, PathBuf},
+    thread,
 };
 
 use anyhow::{Context, Result};
@@ -18,6 +19,7 @@ use gpuyard_core::{
     driver::{self, Driver, Role, Staged},
     overlay,
 };
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, open, renameat_with};
 use tempfile::TempDir;
 
 use crate::Root;
@@ -92,7 +94,18 @@ fn place(
             }
         }
     }
-    fs::rename(&draft, &local)
+    replace(&draft, &local)
+}
+
+/// As a rename, which on ext4 would wait for the new file to be written out and the old one freed.
+fn replace(draft: &Path, local: &Path) -> io::Result<()> {
+    if renameat_with(CWD, draft, CWD, local, RenameFlags::EXCHANGE).is_err() {
+        return fs::rename(draft, local);
+    }
+    let old = open(draft, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
+    fs::remove_file(draft)?;
+    _ = thread::Builder::new().spawn(|| drop(old));
+    Ok(())
 }
 
 /// The file on disk that a driver container's overlay shows as `file`, since no link leads out of an overlay.

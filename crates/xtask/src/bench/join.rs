@@ -24,10 +24,16 @@ const REAL_SIZE_MIB: u32 = 700;
 pub(super) fn run() -> Result<()> {
     let options =
         Options { profile: Profile::Dist, ..Options::new(Containerd::V2, &["bare:h100*8"]) };
-    let cluster = Cluster::named("bench")?.start(&options)?;
-    cluster.install_chart("--set controller.replicas=1")?;
-    cluster.xtask_on("node1")?.arg("bench-join").arg(cluster.kubeconfig()).run()?;
-    cluster.end();
+    // A node's /opt is another mount than its /var/lib, so no link leads there.
+    for (state_dir, staging) in [("/var/lib/gpuyard", "linked"), ("/opt/gpuyard", "copied")] {
+        let cluster = Cluster::named("bench")?.start(&options)?;
+        cluster.install_chart(&format!("--set controller.replicas=1,stateDir={state_dir}"))?;
+        println!(
+            "From the driver's root being mounted until the Node offers 8 GPUs, files {staging}"
+        );
+        cluster.xtask_on("node1")?.arg("bench-join").arg(cluster.kubeconfig()).run()?;
+        cluster.end();
+    }
     Ok(())
 }
 
@@ -69,7 +75,6 @@ pub fn on_node(kubeconfig: &Path) -> Result<()> {
     watch.kill()?;
     watch.wait()?;
 
-    println!("From the driver's root being mounted until the Node offers 8 GPUs");
     println!("  the simulated driver's files {}", summary(&mut small));
     println!("  padded to {REAL_SIZE_MIB} MiB            {}", summary(&mut large));
     Ok(())
