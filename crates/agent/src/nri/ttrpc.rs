@@ -96,31 +96,52 @@ fn take_message(pending: &mut Vec<u8>) -> Result<Option<(u32, Vec<u8>)>> {
 mod tests {
     use super::*;
 
+    fn call() -> Call {
+        Call { method: "Configure".into(), ..Call::default() }
+    }
+
+    /// That call, on stream 7, in frames of `size` bytes.
+    fn framed(size: usize) -> Vec<u8> {
+        let head = [call().encoded_len() as u32, 7].map(u32::to_be_bytes);
+        let message = [head.as_flattened(), &[1, 0], &call().encode_to_vec()].concat();
+        let frame = |piece: &[u8]| {
+            [[THEIR_CALLS, piece.len() as u32].map(u32::to_be_bytes).as_flattened(), piece].concat()
+        };
+        message.chunks(size).flat_map(frame).collect()
+    }
+
+    /// With a runtime that sends `bytes` and hangs up.
+    async fn connected(bytes: &[u8]) -> Connection {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(bytes).await.unwrap();
+        Connection::new(ours)
+    }
+
+    fn is_the_call(incoming: Result<Incoming>) -> bool {
+        matches!(incoming, Ok(Incoming::Call(7, received)) if received == call())
+    }
+
     #[tokio::test]
     async fn a_call_arrives_however_it_is_cut_into_frames() {
-        let call = Call { method: "Configure".into(), ..Call::default() };
-        let message = [
-            &(call.encoded_len() as u32).to_be_bytes(),
-            &[0, 0, 0, 7, 1, 0][..],
-            &call.encode_to_vec(),
-        ]
-        .concat();
-        for size in 1..=message.len() {
-            let (ours, mut theirs) = UnixStream::pair().unwrap();
-            for piece in message.chunks(size) {
-                theirs
-                    .write_all(
-                        &[
-                            [THEIR_CALLS, piece.len() as u32].map(u32::to_be_bytes).as_flattened(),
-                            piece,
-                        ]
-                        .concat(),
-                    )
-                    .await
-                    .unwrap();
+        for size in 1..=HEADER + call().encoded_len() {
+            assert!(is_the_call(connected(&framed(size)).await.receive().await));
+        }
+    }
+
+    #[tokio::test]
+    async fn damage_costs_no_earlier_call_and_no_unbounded_memory() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut damaged = framed(random.usize(1..30));
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..damaged.len());
+                damaged[at] = random.u8(..);
             }
+            let mut connection = connected(&[framed(5), damaged].concat()).await;
+            assert!(is_the_call(connection.receive().await));
+            while connection.receive().await.is_ok() {}
             assert!(
-                matches!(Connection::new(ours).receive().await.unwrap(), Incoming::Call(7, received) if received == call)
+                connection.pending.iter().all(|bytes| bytes.len() < 2 * (HEADER + MAX_MESSAGE))
             );
         }
     }
