@@ -26,30 +26,59 @@ use crate::{
 pub enum Part {
     Fed,
     Start,
-    Without,
-    With,
+    Packing,
+    RateWithout,
+    RateWith,
 }
 
-/// `GPUYARD_PARTS` may name some of them.
+/// A machine's speed drifts by more than the difference that is sought.
+const PAIRS: usize = 5;
+
+/// `GPUYARD_PARTS` may name some of `fed`, `start`, `packing` and `rate`.
 pub(super) fn run() -> Result<()> {
     let chosen = std::env::var("GPUYARD_PARTS").ok();
-    for &part in Part::value_variants() {
-        let name = format!("{part:?}").to_lowercase();
-        if chosen.as_ref().is_some_and(|chosen| !chosen.split(',').any(|own| own == name)) {
-            continue;
+    let is_chosen =
+        |name: &str| chosen.as_ref().is_none_or(|all| all.split(',').any(|own| own == name));
+    for part in [Part::Fed, Part::Start, Part::Packing] {
+        if is_chosen(&part.name()) {
+            println!("\n{}", part.measure()?);
         }
-        let nodes: &[_] = if part == Part::Start { &["t4*4"] } else { &[] };
+    }
+    if is_chosen("rate") { compare_rates() } else { Ok(()) }
+}
+
+fn compare_rates() -> Result<()> {
+    let mut ratios = Vec::new();
+    for _ in 0..PAIRS {
+        let rate = |part: Part| anyhow::Ok(part.measure()?.parse::<f64>()?);
+        let (without, with) = (rate(Part::RateWithout)?, rate(Part::RateWith)?);
+        println!("{without:.0} pods a second without the extender, and {with:.0} with it");
+        ratios.push(with / without);
+    }
+    ratios.sort_by(f64::total_cmp);
+    println!("{:.2} times the rate, of {ratios:.2?}", ratios[PAIRS / 2]);
+    Ok(())
+}
+
+impl Part {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    /// What [`inside`] prints.
+    fn measure(self) -> Result<String> {
+        let nodes: &[_] = if self == Self::Start { &["t4*4"] } else { &[] };
         let cluster = Cluster::named("bench")?
             .start(&Options { profile: Profile::Dist, ..Options::new(Containerd::V2, nodes) })?;
-        match part {
-            Part::Start => cluster.install_for_shares("--set controller.replicas=1")?,
-            Part::Without | Part::With => live::prepare(&cluster)?,
-            Part::Fed => {}
+        match self {
+            Self::Fed => {}
+            Self::Start => cluster.install_for_shares("--set controller.replicas=1")?,
+            Self::Packing | Self::RateWithout | Self::RateWith => live::prepare(&cluster)?,
         }
-        cluster.xtask_on(CONTROL_PLANE)?.args(["bench-scale", &name]).run()?;
+        let result = cluster.xtask_on(CONTROL_PLANE)?.args(["bench-scale", &self.name()]).read()?;
         cluster.end();
+        Ok(result)
     }
-    Ok(())
 }
 
 pub fn inside(cluster: &Cluster, part: Part) -> Result<()> {
@@ -57,7 +86,8 @@ pub fn inside(cluster: &Cluster, part: Part) -> Result<()> {
     match part {
         Part::Fed => fed::run(cluster),
         Part::Start => start::run(cluster),
-        Part::Without | Part::With => live::run(cluster, part == Part::With),
+        Part::Packing => live::packing(cluster),
+        Part::RateWithout | Part::RateWith => live::rate(cluster, part == Part::RateWith),
     }
 }
 

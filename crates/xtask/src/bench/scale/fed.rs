@@ -25,7 +25,7 @@ const CALLS: usize = 2000;
 const EXTENDER: u16 = 8080;
 
 pub(super) fn run(cluster: &Cluster) -> Result<()> {
-    println!("\nThe controller alone, with 8 GPUs and 20 pods a node");
+    println!("The controller alone, with 8 GPUs and 20 pods a node");
     println!(
         "  nodes   serving after   peak memory   filter p50, p99   with affinity   webhook p50, p99"
     );

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{
+    Daemon,
     client::call,
     objects::{self, Size},
     program, spawn,
@@ -123,20 +124,29 @@ fn tried(pod: &Size) -> Result<Instant> {
     Ok(Instant::now())
 }
 
-pub(super) fn run(cluster: &Cluster, is_with_us: bool) -> Result<()> {
+/// Its nodes, the number of their GPUs, and its pods.
+fn trace(cluster: &Cluster) -> Result<(Vec<Size>, u64, Vec<Size>)> {
+    let nodes = read(cluster, "nodes.csv")?;
+    let gpus = nodes.iter().map(|node| node.gpus).sum();
+    Ok((nodes, gpus, inflate(read(cluster, "trace.csv")?, gpus)))
+}
+
+/// Makes them all, and then starts the scheduler.
+fn schedule(
+    cluster: &Cluster,
+    nodes: &[Size],
+    pods: &[Size],
+    is_with_us: bool,
+) -> Result<Vec<Daemon>> {
     let dir = cluster.dir();
     // They would take nodes without kubelets for dead, and only cost time.
     Command::new("sh")
         .args(["-c", "kill -STOP $(cat kube-controller-manager.pid) $(cat kube-scheduler.pid)"])
         .current_dir(dir.join(CONTROL_PLANE))
         .run()?;
-    let nodes = read(cluster, "nodes.csv")?;
-    let gpus: u64 = nodes.iter().map(|node| node.gpus).sum();
-    let mut pods = inflate(read(cluster, "trace.csv")?, gpus);
-    pods.truncate(if is_with_us { pods.len() } else { TIMED[1] + 1 });
     wait_for("the proxy", || call("GET", PODS, &Value::Null))?;
-    in_parallel(&nodes, add_node)?;
-    in_parallel(&pods, |size| call("POST", PODS, &objects::pod(size)))?;
+    in_parallel(nodes, add_node)?;
+    in_parallel(pods, |size| call("POST", PODS, &objects::pod(size)))?;
 
     let config = fs::read_to_string(dir.join("scheduler.yaml"))?.replace(
         "clientConnection:",
@@ -146,52 +156,59 @@ pub(super) fn run(cluster: &Cluster, is_with_us: bool) -> Result<()> {
         dir.join("scheduler.yaml"),
         if is_with_us { &config } else { config.split("extenders:").next().unwrap_or_default() },
     )?;
-    let _controller = is_with_us
-        .then(|| spawn(cluster, "gpuyard", "controller --name bench --no-shares"))
-        .transpose()?;
+    let controller =
+        is_with_us.then(|| spawn(cluster, "gpuyard", "controller --name bench --no-shares"));
     let scheduler = spawn(
         cluster,
         "kube-scheduler",
         &format!("--config {}/scheduler.yaml --leader-elect=false --secure-port 0", dir.display()),
-    )?;
-    let start = tried(&pods[TIMED[0]])?;
-    let rate = (TIMED[1] - TIMED[0]) as f64 / (tried(&pods[TIMED[1]])? - start).as_secs_f64();
-    println!(
-        "\n{} nodes, {} the extender: {rate:.0} pods a second",
-        nodes.len(),
-        if is_with_us { "with" } else { "without" }
     );
+    controller.into_iter().chain([scheduler]).collect()
+}
+
+/// The names of the pods that have no node, once the last has been tried.
+fn left_waiting(cluster: &Cluster, pods: &[Size]) -> Result<String> {
     tried(&pods[pods.len() - 1])?;
     // For the bindings that are under way.
     thread::sleep(Duration::from_secs(2));
-    drop(scheduler);
-
-    let waiting = program(cluster, "kubectl")
+    program(cluster, "kubectl")
         .words("get pods --field-selector spec.nodeName= --output name")
+        .read()
+}
+
+/// Prints the pods that are bound in a second.
+pub(super) fn rate(cluster: &Cluster, is_with_us: bool) -> Result<()> {
+    let (nodes, _, pods) = trace(cluster)?;
+    let pods = &pods[..=TIMED[1]];
+    let _daemons = schedule(cluster, &nodes, pods, is_with_us)?;
+    let start = tried(&pods[TIMED[0]])?;
+    let time = tried(&pods[TIMED[1]])? - start;
+    let waiting = left_waiting(cluster, pods)?;
+    ensure!(waiting.is_empty(), "some pods found no node: {waiting}");
+    println!("{}", (TIMED[1] - TIMED[0]) as f64 / time.as_secs_f64());
+    Ok(())
+}
+
+pub(super) fn packing(cluster: &Cluster) -> Result<()> {
+    let (nodes, gpus, pods) = trace(cluster)?;
+    let _daemons = schedule(cluster, &nodes, &pods, true)?;
+    let waiting = left_waiting(cluster, &pods)?;
+    let bound = pods.iter().filter(|pod| !waiting.contains(&pod.name));
+    let live = bound.map(|pod| pod.gpus * pod.milli).sum::<u64>() as f64 / (gpus * 10) as f64;
+    let rows: String = pods
+        .iter()
+        .map(|Size { name, cpu_milli, ram_mib, gpus, milli }| {
+            format!("{name},{cpu_milli},{ram_mib},{gpus},{milli}\n")
+        })
+        .collect();
+    fs::write(
+        cluster.dir().join("pods.csv"),
+        format!("name,cpu_milli,memory_mib,num_gpu,gpu_milli\n{rows}"),
+    )?;
+    let replay = program(cluster, "gpuyard")
+        .words("replay --nodes nodes.csv --pods pods.csv")
+        .current_dir(cluster.dir())
         .read()?;
-    let is_bound = |pod: &&Size| !waiting.contains(&pod.name);
-    println!(
-        "  of the timed pods, {} found no node",
-        TIMED[1] - pods[..TIMED[1]].iter().filter(is_bound).count()
-    );
-    if is_with_us {
-        let live = pods.iter().filter(is_bound).map(|pod| pod.gpus * pod.milli).sum::<u64>() as f64
-            / (gpus * 10) as f64;
-        let rows: String = pods
-            .iter()
-            .map(|Size { name, cpu_milli, ram_mib, gpus, milli }| {
-                format!("{name},{cpu_milli},{ram_mib},{gpus},{milli}\n")
-            })
-            .collect();
-        fs::write(
-            dir.join("pods.csv"),
-            format!("name,cpu_milli,memory_mib,num_gpu,gpu_milli\n{rows}"),
-        )?;
-        let replay = program(cluster, "gpuyard")
-            .words("replay --nodes nodes.csv --pods pods.csv")
-            .current_dir(dir)
-            .read()?;
-        println!("  live: {live:.2}% allocated\n  replay: {replay}");
-    }
+    println!("{} nodes\n  live: {live:.2}% allocated\n  replay: {replay}", nodes.len());
     Ok(())
 }

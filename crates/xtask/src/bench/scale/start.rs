@@ -55,7 +55,7 @@ pub(super) fn run(cluster: &Cluster) -> Result<()> {
             remove(&name)?;
         }
     }
-    println!("\nFrom a pod's creation until its command runs");
+    println!("From a pod's creation until its command runs");
     let plain = median(&mut times[0]);
     for ((kind, _), times) in kinds.iter().zip(&mut times) {
         println!(
