@@ -10,8 +10,8 @@ imagePullSecrets: []
 # /run/nvidia/driver (a driver container), /home/kubernetes/bin/nvidia (GKE), /usr/local/nvidia, and / with the
 # layouts of Debian, Ubuntu and the RHEL family.
 driverRoot: ""
-# Holds the ledger and the staged driver. Its file system must allow execution. It needs 1 GB for a copy,
-# unless it also holds the node's own driver or, for a driver container, the runtime's images.
+# Holds the ledger and the staged driver. Its file system must allow execution. Leave 1 GB free: the
+# driver is copied unless it, or a driver container's layers, lie on the same mount.
 stateDir: /var/lib/gpuyard
 # The kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet

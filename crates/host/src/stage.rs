@@ -84,17 +84,24 @@ fn place(
 
     match staged {
         Staged::Link(target) => symlink(target, &draft)?,
-        // The libraries are 700 MB, so they are copied only from another file system.
+        // The libraries are 700 MB, so they are copied only from another mount.
         Staged::File(source) => {
             let from = root.unresolved(source);
             let link = |file: &Path| fs::hard_link(file, &draft).is_ok();
             if !link(&from) && !behind(source).is_some_and(|file| link(&file)) {
-                fs::copy(&from, &draft)?;
-                File::open(&draft)?.set_modified(fs::metadata(&from)?.modified()?)?;
+                copy(&from, &draft)?;
             }
         }
     }
     replace(&draft, &local)
+}
+
+/// Waits for the disk: a power cut could keep the size and time that `is_same` trusts, and lose the data.
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    fs::copy(from, to)?;
+    let copy = File::open(to)?;
+    copy.set_modified(fs::metadata(from)?.modified()?)?;
+    copy.sync_all()
 }
 
 /// As a rename, which on ext4 would wait for the new file to be written out and the old one freed.
