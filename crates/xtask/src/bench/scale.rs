@@ -12,7 +12,7 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 
 use crate::{
@@ -34,17 +34,18 @@ pub enum Part {
 /// A machine's speed drifts by more than the difference that is sought.
 const PAIRS: usize = 5;
 
-/// `GPUYARD_PARTS` may name some of `fed`, `start`, `packing` and `rate`.
+const ALL: &str = "fed,start,packing,rate";
+
+/// `GPUYARD_PARTS` may name some of [`ALL`].
 pub(super) fn run() -> Result<()> {
-    let chosen = std::env::var("GPUYARD_PARTS").ok();
-    let is_chosen =
-        |name: &str| chosen.as_ref().is_none_or(|all| all.split(',').any(|own| own == name));
-    for part in [Part::Fed, Part::Start, Part::Packing] {
-        if is_chosen(&part.name()) {
-            println!("\n{}", part.measure()?);
+    for name in std::env::var("GPUYARD_PARTS").as_deref().unwrap_or(ALL).split(',') {
+        match Part::from_str(name, false) {
+            Ok(part) => println!("\n{}", part.measure()?),
+            Err(_) if name == "rate" => compare_rates()?,
+            Err(_) => bail!("GPUYARD_PARTS names {name:?}; give some of {ALL}"),
         }
     }
-    if is_chosen("rate") { compare_rates() } else { Ok(()) }
+    Ok(())
 }
 
 fn compare_rates() -> Result<()> {
