@@ -28,11 +28,25 @@ mod memory;
 mod pools;
 mod process;
 
+/// An ELF note: the sizes of its owner and its text, its type, and then both.
+#[repr(C)]
+struct Note([u32; 3], [u8; 20], [u8; 92]);
+
+/// The kernel modules that it works with as a forward-compatible library, in the real one's form.
+#[used]
+#[unsafe(link_section = ".note.cuda.fwd_compatibility")]
+static FORWARD_COMPATIBILITY: Note = Note(
+    [19, 92, 0],
+    *b"NVIDIA Corporation\0\0",
+    *b"{\"format\":1,\"CUDA version\":\"13.1\",\"driver\":[550,580],\"device\":[1,2,7,8,9,10,11,12,13,14]}\0\0\0",
+);
+
 #[derive(Debug, Clone, Copy)]
 enum Error {
     InvalidValue = 1,
     OutOfMemory = 2,
     NotInitialized = 3,
+    DeviceUnavailable = 46,
     NoDevice = 100,
     InvalidDevice = 101,
     InvalidContext = 201,
@@ -40,6 +54,7 @@ enum Error {
     JitCompilerNotFound = 221,
     NotFound = 500,
     DriverMismatch = 803,
+    NotForwardCompatible = 804,
     CaptureUnsupported = 900,
     CaptureInvalidated = 901,
     Unknown = 999,

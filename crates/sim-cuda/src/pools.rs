@@ -13,10 +13,14 @@ const STEP: u64 = 32 << 20;
 const RELEASE_THRESHOLD: u32 = 4;
 const RESERVED: u32 = 5;
 const USED: u32 = 7;
+const MANAGED: u32 = 2;
+const IS_MANAGED: u32 = 8;
 
 #[derive(Default)]
 pub(crate) struct Pool {
     device: i32,
+    /// Its memory moves to a card only when it is touched, and NVML does not count it.
+    is_managed: bool,
     pub(crate) reserved: u64,
     /// What a synchronisation leaves it.
     threshold: u64,
@@ -31,8 +35,22 @@ api! {
     cuMemPoolCreate: (out: Option<&mut u64>, properties: &Properties) {
         let mut process = process()?;
         let handle = process.handle(0);
-        process.pools.insert(handle, Pool { device: properties.device, ..Pool::default() });
+        let is_managed = properties.kinds[0] == MANAGED;
+        process.pools.insert(handle, Pool { device: properties.device, is_managed, ..Pool::default() });
         put(out, handle)
+    }
+
+    /// Only for managed memory, whose location is a mere preference.
+    cuMemGetDefaultMemPool | cuMemGetMemPool: (out: Option<&mut u64>, _location: &[u32; 2], kind: u32) {
+        (kind == MANAGED).then_some(()).ok_or(Error::InvalidValue)?;
+        process()?.pools.entry(0x300).or_insert(Pool { is_managed: true, ..Pool::default() });
+        put(out, 0x300)
+    }
+
+    cuPointerGetAttribute: (out: Option<&mut u32>, attribute: u32, address: u64) {
+        let process = process()?;
+        let pool = process.pools.values().find(|pool| pool.allocations.contains_key(&address));
+        put(out, pool.filter(|_| attribute == IS_MANAGED).ok_or(Error::InvalidValue)?.is_managed.into())
     }
 
     cuMemPoolDestroy: (pool: u64) {
@@ -97,10 +115,10 @@ impl Process {
 
     pub(crate) fn resize(&mut self, handle: u64, bytes: u64) -> Done {
         let bytes = bytes.checked_next_multiple_of(STEP).ok_or(Error::OutOfMemory)?;
-        let &mut Pool { device, reserved, .. } = self.pool(handle)?;
-        if bytes > reserved {
+        let &mut Pool { device, reserved, is_managed, .. } = self.pool(handle)?;
+        if bytes > reserved && !is_managed {
             self.take(device, bytes - reserved)?;
-        } else if bytes < reserved {
+        } else if bytes < reserved && !is_managed {
             self.give_back(device, reserved - bytes)?;
         }
         self.pool(handle).map(|pool| pool.reserved = bytes)

@@ -10,6 +10,7 @@ use std::{
 
 use gpuyard_sim::{
     card::Seat,
+    health::{EXCLUSIVE_PROCESS, PROHIBITED},
     library::{Refusal, Session},
     machine::Gpu,
 };
@@ -54,6 +55,7 @@ pub(crate) fn start() -> Done {
         let mut session = Session::open().map_err(|refusal| match refusal {
             Refusal::NoDriver => Error::NoDevice,
             Refusal::VersionMismatch => Error::DriverMismatch,
+            Refusal::NotForwardCompatible => Error::NotForwardCompatible,
         })?;
         if !session.state.uvm_major.is_some_and(|major| session.may_open("nvidia-uvm", major)) {
             return Err(Error::Unknown);
@@ -83,10 +85,11 @@ pub(crate) fn gpu(device: i32) -> Done<&'static Gpu> {
     session()?.gpus.get(device as usize).ok_or(Error::InvalidDevice)
 }
 
-/// Unlike NVML's total, this leaves out the driver's reserve.
+/// Unlike NVML's total, this leaves out the driver's reserve. A card with no memory has the machine's.
 pub(crate) fn total_bytes(device: i32) -> Done<u64> {
-    gpu(device)
-        .map(|gpu| gpu.memory_mib.unwrap_or(0).saturating_sub(gpu.reserved_mib.unwrap_or(0)) << 20)
+    let Gpu { memory_mib, reserved_mib, .. } = *gpu(device)?;
+    let own = |mib: u64| mib.saturating_sub(reserved_mib.unwrap_or(0)) << 20;
+    Ok(memory_mib.map_or_else(|| rustix::system::sysinfo().totalram, own))
 }
 
 pub(crate) fn process() -> Done<MutexGuard<'static, Process>> {
@@ -114,6 +117,12 @@ impl Process {
         }
         session.with_card(gpu, |card| {
             session.processes(gpu, card);
+            let is_second = card.used_bytes() > 0 && !self.seats.contains_key(&device);
+            match gpu.health.compute_mode {
+                PROHIBITED => return Err(Error::DeviceUnavailable),
+                EXCLUSIVE_PROCESS if is_second => return Err(Error::DeviceUnavailable),
+                _ => {}
+            }
             if card.used_bytes().saturating_add(bytes) > total {
                 return Err(Error::OutOfMemory);
             }

@@ -64,6 +64,11 @@ pub extern "C" fn nvmlDeviceGetBrand(handle: Handle, out: Option<&mut u32>) -> S
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetComputeMode(handle: Handle, out: Option<&mut u32>) -> Status {
+    with_gpu(handle, |_, gpu| put(out, gpu.health.compute_mode))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetGpuFabricInfo(handle: Handle, out: Option<&mut Fabric>) -> Status {
     const IN_PROGRESS: u8 = 2;
     const COMPLETED: u8 = 3;

@@ -12,7 +12,7 @@ use gpuyard_sim::library::{Refusal, Session, occupy};
 use crate::{
     Library, library, put, put_text,
     types::{Handle, Status},
-    with_library,
+    with_gpu, with_library,
 };
 
 const INIT: Duration = Duration::from_millis(19);
@@ -36,7 +36,9 @@ pub extern "C" fn nvmlInit_v2() -> Status {
                 Some(Library { attached: vec![false; session.gpus.len()], session, inits: 1 })
         }
         Err(Refusal::NoDriver) => return Status::DriverNotLoaded,
-        Err(Refusal::VersionMismatch) => return Status::VersionMismatch,
+        Err(Refusal::VersionMismatch | Refusal::NotForwardCompatible) => {
+            return Status::VersionMismatch;
+        }
     }
     Status::Success
 }
@@ -116,9 +118,33 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(
 ) -> Status {
     // SAFETY: the caller gives a C string, or null.
     let uuid = (!uuid.is_null()).then(|| unsafe { CStr::from_ptr(uuid) }.to_bytes());
+    // It asks each card in turn for its UUID, so one that hangs holds up the search.
+    for index in 0.. {
+        let mut is_it = false;
+        let status = with_gpu(Handle::new(index), |_, gpu| {
+            is_it = Some(gpu.uuid.as_bytes()) == uuid;
+            Ok(())
+        });
+        match status {
+            Status::Success if is_it => return nvmlDeviceGetHandleByIndex_v2(index as u32, out),
+            Status::Success | Status::GpuLost | Status::Unknown => {}
+            Status::InvalidArgument if uuid.is_some() => break,
+            status => return status,
+        }
+    }
+    Status::NotFound
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(
+    address: *const c_char,
+    out: Option<&mut Handle>,
+) -> Status {
+    // SAFETY: the caller gives a C string.
+    let address = unsafe { CStr::from_ptr(address) }.to_string_lossy().to_lowercase();
     with_library(|library| {
-        let uuid = uuid.ok_or(Status::InvalidArgument)?;
-        let index = library.session.gpus.iter().position(|gpu| gpu.uuid.as_bytes() == uuid);
+        let index =
+            library.session.gpus.iter().position(|gpu| address.ends_with(&gpu.pci.address()));
         put(out, attach(library, index.ok_or(Status::NotFound)?)?)
     })
 }

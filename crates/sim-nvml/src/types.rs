@@ -116,6 +116,22 @@ pub struct Utilization {
     pub percents: [u32; 4],
 }
 
+#[repr(C)]
+pub struct UtilizationInfo {
+    pub micros: u64,
+    pub pid: u32,
+    /// As in [`Utilization`], and for the JPEG and optical flow engines.
+    pub percents: [u32; 6],
+}
+
+#[repr(C)]
+pub struct UtilizationRequest {
+    pub version: u32,
+    pub count: u32,
+    pub seen_micros: u64,
+    pub list: *mut UtilizationInfo,
+}
+
 /// Only reading them fills `used`.
 #[repr(C)]
 pub struct Limits<Used> {

@@ -9,7 +9,10 @@ use gpuyard_sim::{library::Session, machine::Gpu};
 
 use crate::{
     mig, put,
-    types::{Handle, Limits, Memory, MemoryV2, Process, Status, Utilization},
+    types::{
+        Handle, Limits, Memory, MemoryV2, Process, Status, Utilization, UtilizationInfo,
+        UtilizationRequest,
+    },
     with_gpu,
 };
 
@@ -40,9 +43,9 @@ pub extern "C" fn nvmlDeviceGetMemoryInfo(handle: Handle, out: Option<&mut Memor
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, out: Option<&mut MemoryV2>) -> Status {
     with_gpu(handle, |session, gpu| {
+        let memory = memory(session, gpu, handle)?;
         // A driver that reports no reserve is older than this call.
         gpu.reserved_mib.ok_or(Status::FunctionNotFound)?;
-        let memory = memory(session, gpu, handle)?;
         if out.as_ref().is_some_and(|out| out.version != memory.version) {
             return Err(Status::ArgumentVersionMismatch);
         }
@@ -98,6 +101,22 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
     unsafe { nvmlDeviceGetComputeRunningProcesses_v3(handle, count, out) }
 }
 
+/// Each one's PID, time in microseconds and percent.
+fn samples(session: &Session, gpu: &Gpu, seen_micros: u64) -> Result<Vec<(u32, u64, u32)>, Status> {
+    if gpu.health.has_no_samples {
+        return Err(Status::NotSupported);
+    }
+    let (seats, samples) = session.with_card(gpu, |card| {
+        (session.processes(gpu, card), card.samples_after(seen_micros.saturating_mul(1000)))
+    });
+    let list = Vec::from_iter(samples.iter().filter_map(|sample| {
+        let pid = seats.iter().find(|(seat, _)| *seat == sample.seat)?.1;
+        Some((pid, sample.at / 1000, sample.percent as u32))
+    }));
+    if list.is_empty() { Err(Status::NotFound) } else { Ok(list) }
+}
+
+/// Blackwell is reported to have only the newer call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
     handle: Handle,
@@ -106,19 +125,33 @@ pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
     seen_micros: u64,
 ) -> Status {
     with_gpu(handle, |session, gpu| {
-        let (seats, samples) = session.with_card(gpu, |card| {
-            (session.processes(gpu, card), card.samples_after(seen_micros.saturating_mul(1000)))
+        (gpu.compute_capability.0 < 10).then_some(()).ok_or(Status::NotSupported)?;
+        let list = samples(session, gpu, seen_micros)?.into_iter().map(|(pid, micros, percent)| {
+            Utilization { pid, micros, percents: [percent, 0, 0, 0] }
         });
-        let list = Vec::from_iter(samples.iter().filter_map(|sample| {
-            let pid = seats.iter().find(|(seat, _)| *seat == sample.seat)?.1;
-            Some(Utilization {
-                pid,
-                micros: sample.at / 1000,
-                percents: [sample.percent as u32, 0, 0, 0],
-            })
-        }));
         // SAFETY: passed on from the caller.
-        if list.is_empty() { Err(Status::NotFound) } else { unsafe { put_list(list, count, out) } }
+        unsafe { put_list(list.collect(), count, out) }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetProcessesUtilizationInfo(
+    handle: Handle,
+    request: &mut UtilizationRequest,
+) -> Status {
+    with_gpu(handle, |session, gpu| {
+        if request.version != size_of::<UtilizationRequest>() as u32 | 1 << 24 {
+            return Err(Status::ArgumentVersionMismatch);
+        }
+        let list = samples(session, gpu, request.seen_micros)?.into_iter().map(
+            |(pid, micros, percent)| UtilizationInfo {
+                micros,
+                pid,
+                percents: [percent, 0, 0, 0, 0, 0],
+            },
+        );
+        // SAFETY: passed on from the caller.
+        unsafe { put_list(list.collect(), Some(&mut request.count), request.list) }
     })
 }
 

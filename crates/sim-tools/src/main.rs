@@ -4,6 +4,7 @@
 mod cuda;
 mod driver_container;
 mod load;
+mod query;
 mod steps;
 mod whence;
 
@@ -28,6 +29,9 @@ fn main() -> ExitCode {
         ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
         ("nvidia-smi" | "nvml-client", ["time"]) => time_nvml(),
         ("nvidia-smi", ["-r" | "--gpu-reset", "-i", card]) => reset(card),
+        ("nvidia-smi", [fields, "--format=csv,noheader,nounits", "-i", card]) => {
+            query::run(fields, card)
+        }
         ("nv-fabricmanager", []) => manage_fabric(),
         ("cuda-client", []) => cuda::list_devices(),
         ("cuda-client", ["hold"]) => cuda::list_devices().map(|()| steps::run(&["hold"])),
@@ -39,10 +43,11 @@ fn main() -> ExitCode {
         ("whence", [route, names @ ..]) => whence::functions(route, names),
         ("nvidia-persistenced", []) => live::serve("/".as_ref()).map_err(Into::into),
         ("load-library", names) => names.iter().try_for_each(|name| cuda::load(name).map(drop)),
+        ("library-version", names) => whence::versions(names),
         ("driver-steps", [step]) => driver_container::run(step),
         ("modprobe", arguments) => modprobe(arguments),
         _ => Err(anyhow::anyhow!(
-            "usage: nvidia-smi [-L|-r -i GPU], nvml-client [-L|time], cuda-client [STEP...], load-library NAME..."
+            "usage: nvidia-smi [-L|-r -i GPU], nvml-client [-L|time], cuda-client [STEP...], load-library NAME..., library-version NAME..."
         )),
     };
     outcome
@@ -95,6 +100,8 @@ fn reset(card: &str) -> Result<()> {
 
 /// A node's services cannot stay down, so while the fabric is, this one goes by another name.
 fn manage_fabric() -> Result<()> {
+    let socket = Path::new("/").join(health::FABRIC_MANAGER_SOCKET);
+    fs::create_dir_all(socket.with_file_name("")).and_then(|()| fs::write(socket, ""))?;
     loop {
         let is_down =
             State::load("/".as_ref())?.machine.gpus.iter().any(|gpu| gpu.health.is_fabric_down);
@@ -109,6 +116,7 @@ fn modprobe(arguments: &[&str]) -> Result<()> {
     match arguments {
         ["nvidia"] => kernel::load(root, false),
         ["nvidia-uvm" | "nvidia_uvm"] => kernel::load(root, true),
+        ["-r", "nouveau"] => kernel::unload_nouveau(root),
         ["-r", "nvidia"] => kernel::unload(root),
         _ => bail!("FATAL: Module {} not found", arguments.join(" ")),
     }

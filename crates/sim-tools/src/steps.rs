@@ -12,7 +12,7 @@ use crate::{
 
 pub(crate) const HELP: &str = "A step is route=R, device=N, info, nvml, KIND=MIB, free, sync, reset, capture, \
     end-capture, fill=THREADS, churn, fork, burn=MICROS,SECONDS[,sync|graph], time-launch, hold, or - to read more. \
-    KIND is linear, pitched, managed, async, other-stream, pool, virtual, host, import, array, array3d, mipmap, graph or module";
+    KIND is linear, pitched, managed, async, other-stream, pool, managed-pool, default-managed-pool, virtual, host, import, array, array3d, mipmap, graph or module";
 
 type Undo = Box<dyn FnOnce() -> Result<()>>;
 
@@ -110,6 +110,14 @@ impl Client {
             "pool" => call!(route, cuMemPoolCreate(&mut other, &properties(1))).and_then(|()| {
                 call!(route, cuMemAllocFromPoolAsync(&mut it, bytes, other, stream))
             }),
+            "managed-pool" | "default-managed-pool" => {
+                let managed = std::array::from_fn::<_, 22, _>(|at| if at == 0 { 2 } else { 0 });
+                match kind {
+                    "managed-pool" => call!(route, cuMemPoolCreate(&mut other, &managed)),
+                    _ => call!(route, cuMemGetDefaultMemPool(&mut other, &[0_u32; 2], 2)),
+                }?;
+                call!(route, cuMemAllocFromPoolAsync(&mut it, bytes, other, stream))
+            }
             "array" => call!(route, cuArrayCreate_v2(&mut it, &[row, rows, floats])),
             "array3d" => call!(route, cuArray3DCreate_v2(&mut it, &[row, 1, rows, floats, 0])),
             "mipmap" => {
@@ -131,7 +139,7 @@ impl Client {
             _ => bail!("{HELP}"),
         }?;
         Ok(match kind {
-            "async" | "other-stream" | "pool" => {
+            "async" | "other-stream" | "pool" | "managed-pool" | "default-managed-pool" => {
                 Box::new(move || call!(route, cuMemFreeAsync(it, stream)))
             }
             "array" | "array3d" => Box::new(move || call!(route, cuArrayDestroy(it))),

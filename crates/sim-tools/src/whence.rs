@@ -38,6 +38,20 @@ pub(crate) fn functions(route: &str, names: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Prints the driver version of each library that the loader finds by these names.
+pub(crate) fn versions(names: &[&str]) -> Result<()> {
+    for name in names {
+        let _library = cuda::load(name)?;
+        let (maps, stem) = (fs::read_to_string("/proc/self/maps")?, name.trim_end_matches(".1"));
+        let path = maps.split_whitespace().find(|word| word.contains(stem));
+        println!(
+            "{}",
+            gpuyard_sim::library::version_of(path.context("it is not mapped")?.as_ref())
+        );
+    }
+    Ok(())
+}
+
 /// The CUDA runtime looks up the whole driver API at its first call. This reads what it has stored.
 pub(crate) fn runtime(path: &str) -> Result<()> {
     // The runtime closes the driver when it finds no GPU.

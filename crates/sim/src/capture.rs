@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use roxmltree::{Document, Node};
 
 use crate::{
-    health::Health,
+    health::{EXCLUSIVE_PROCESS, Health, PROHIBITED},
     machine::{DEFAULT_DRIVER, Gpu, MAX_GPUS, Machine, MigInstance, Pci, brand, made_up_uuid},
     readings::Readings,
 };
@@ -177,6 +177,10 @@ fn health(gpu: Node) -> Health {
             .iter()
             .find(|(name, _)| says("gpu_recovery_action", name))
             .map_or(0, |action| action.1),
+        compute_mode: [("Prohibited", PROHIBITED), ("Exclusive_Process", EXCLUSIVE_PROCESS)]
+            .iter()
+            .find(|(name, _)| says("compute_mode", name))
+            .map_or(0, |mode| mode.1),
         is_lost: gpu.descendants().any(|node| node.text() == Some("GPU is lost")),
         is_fabric_down: ["In Progress", "Not Started"]
             .iter()

@@ -11,15 +11,18 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::{library, machine::Gpu, put, state::State};
+use crate::{library, live, machine::Gpu, put, state::State};
 
-pub const KINDS: &str = "xid=N, sxid=N, needs=reset, needs=reboot, lost, hang, unreadable, ecc, correctable, retired=N, \
-    remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, storm=LINES or clear";
+pub const KINDS: &str = "xid=N, sxid=N, needs=reset, needs=reboot, needs=system-reboot, lost, hang, unreadable, ecc, contained, correctable, retired=N, \
+    remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, no-samples, exclusive, prohibited, storm=LINES or clear";
 pub(crate) const LOG: &str = "dev/kmsg";
 /// What a reboot does not cure.
 const WEAR: &str = "var/lib/simulator/wear.json";
 const THERMAL: u64 = 0x48;
 const POWER_BRAKE: u64 = 0x88;
+pub const PROHIBITED: u32 = 2;
+pub const EXCLUSIVE_PROCESS: u32 = 3;
+pub const FABRIC_MANAGER_SOCKET: &str = "run/nvidia-fabricmanager/socket";
 
 /// Pairs are of correctable and uncorrectable errors.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +45,10 @@ pub struct Health {
     pub links_down: u32,
     /// It looks well, but CUDA fails on it.
     pub is_broken: bool,
+    /// It tells no process's use of its time.
+    pub has_no_samples: bool,
+    /// NVML's number for it.
+    pub compute_mode: u32,
     /// Since the boot.
     pub xids: Vec<u32>,
 }
@@ -116,11 +123,11 @@ pub fn inject(root: &Path, card: &str, kind: &str) -> Result<()> {
             xid(health, 79, "GPU has fallen off the bus.");
         }
         ("xid", code) => xid(health, number(code)?, "Ch 00000008"),
-        ("needs", what @ ("reset" | "reboot")) => {
-            let (action, name) = if what == "reset" {
-                (1, "GPU Reset Required")
-            } else {
-                (2, "Node Reboot Required")
+        ("needs", what @ ("reset" | "reboot" | "system-reboot")) => {
+            let (action, name) = match what {
+                "reset" => (1, "GPU Reset Required"),
+                "reboot" => (2, "Node Reboot Required"),
+                _ => (7, "System Reboot Required"),
             };
             health.recovery_action = action;
             xid(
@@ -134,6 +141,15 @@ pub fn inject(root: &Path, card: &str, kind: &str) -> Result<()> {
                 .into_iter()
                 .for_each(|pair| add(pair, 1, 1));
             xid(health, 48, "An uncorrectable double bit error (DBE) has been detected");
+        }
+        // The counters and the pending repair are as for an error that was not contained.
+        ("contained", "") => {
+            [&mut health.volatile, &mut health.aggregate, &mut health.remapped]
+                .into_iter()
+                .for_each(|pair| add(pair, 1, 1));
+            health.is_pending = true;
+            xid(health, 94, "Contained: SM (0x1). RST: No, D-RST: No");
+            xid(health, 63, "Row Remapper: New row marked for remapping");
         }
         ("sxid", code) => lines.push(format!(
             "nvidia-nvswitch0: SXid (PCI:0000:fe:00.0): {}, Fatal, Link 4",
@@ -167,6 +183,9 @@ pub fn inject(root: &Path, card: &str, kind: &str) -> Result<()> {
         ("thermal", "") => health.slowdowns = THERMAL,
         ("power-brake", "") => health.slowdowns = POWER_BRAKE,
         ("broken", "") => health.is_broken = true,
+        ("no-samples", "") => health.has_no_samples = true,
+        ("exclusive", "") => health.compute_mode = EXCLUSIVE_PROCESS,
+        ("prohibited", "") => health.compute_mode = PROHIBITED,
         ("clear", "") => {
             *health =
                 Health { xids: health.xids.clone(), ..Health::sound(gpu.compute_capability.0 >= 8) }
@@ -204,19 +223,31 @@ pub(crate) fn restore_wear(root: &Path, gpus: &mut [Gpu]) {
     gpus.iter_mut().zip(wear.unwrap_or_default()).for_each(|(gpu, health)| gpu.health = health);
 }
 
-/// As `nvidia-smi -r`, which even an open NVML stands in the way of.
-pub fn reset(root: &Path, card: &str) -> Result<()> {
+/// As `nvidia-smi -r`, which even an open NVML stands in the way of. `cards` has commas between them.
+pub fn reset(root: &Path, cards: &str) -> Result<()> {
     let mut state = State::load(root)?;
-    let gpu = find(&mut state, card)?;
-    let (address, users) = (gpu.pci.address(), library::users(root, gpu)?);
-    ensure!(
-        !gpu.health.is_lost,
-        "Unable to determine the device handle for GPU {address}: GPU is lost"
-    );
-    ensure!(
-        users.contexts.or(users.monitors).is_none(),
-        "GPU {address} is in use by another client"
-    );
-    gpu.health = Health { xids: gpu.health.xids.clone(), ..gpu.health.after_reset() };
+    let is_joined = |gpu: &Gpu| gpu.nvlinks > 0 && gpu.compute_capability.0 < 8;
+    let joined = state.machine.gpus.iter().filter(|gpu| is_joined(gpu)).count();
+    // The daemons let go of a card only when they are asked, through the caller's own /var/run.
+    let is_out_of_reach =
+        |socket: &str| root.join(socket).exists() && !Path::new("/var").join(socket).exists();
+    let is_held = [live::DOOR, FABRIC_MANAGER_SOCKET].into_iter().any(is_out_of_reach);
+    for card in cards.split(',') {
+        let gpu = find(&mut state, card)?;
+        let (address, users) = (gpu.pci.address(), library::users(root, gpu)?);
+        ensure!(
+            !gpu.health.is_lost,
+            "Unable to determine the device handle for GPU {address}: GPU is lost"
+        );
+        ensure!(
+            !is_held && users.contexts.or(users.monitors).is_none(),
+            "GPU {address} is in use by another client"
+        );
+        ensure!(
+            !is_joined(gpu) || cards.split(',').count() >= joined,
+            "GPU {address} must be reset together with its NVLink peers"
+        );
+        gpu.health = Health { xids: gpu.health.xids.clone(), ..gpu.health.after_reset() };
+    }
     state.save(root)
 }

@@ -204,6 +204,22 @@ pub fn install(root: &Path, binaries: &Binaries, layout: Layout, version: &str) 
     links.iter().try_for_each(|(path, target)| link(&root.join(path), target))
 }
 
+/// The files of NVIDIA's cuda-compat package of that version: each one's SONAME, name and bytes.
+pub fn compat_libraries(
+    binaries: &Binaries,
+    version: &str,
+) -> Result<[(String, String, Vec<u8>); 2]> {
+    let compiler = "libnvidia-ptxjitcompiler";
+    let libraries = [
+        ("libcuda", fs::read(&binaries.cuda)?),
+        (compiler, stub::library(&format!("{compiler}.so.1"), &[])),
+    ];
+    Ok(libraries.map(|(name, mut bytes)| {
+        bytes.extend(format!("{version:TRAILER_BYTES$}").bytes());
+        (format!("{name}.so.1"), format!("{name}.so.{version}"), bytes)
+    }))
+}
+
 pub fn uninstall(root: &Path) -> Result<()> {
     let Ok(manifest) = fs::read_to_string(root.join(MANIFEST)) else { return Ok(()) };
     // A test may have taken some away already.

@@ -2,16 +2,24 @@
 
 use std::{
     fs::{self, File, Permissions},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, chown},
     path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use crate::{health, install, library, link, live, machine::Machine, put, state::State};
+use crate::{
+    health, install, library, link, live,
+    machine::{Gpu, Machine},
+    make_room, put,
+    state::State,
+};
 
 pub(crate) const CAPS_MAJOR: u32 = 2999;
+/// Not the real one, behind which this machine may have a display.
+const DRM_MAJOR: u32 = 2997;
+const RENDER_GROUP: u32 = 109;
 
 /// Puts the cards on the bus, with no module loaded.
 pub fn power_on(root: &Path, machine: &Machine) -> Result<()> {
@@ -101,15 +109,47 @@ pub fn make_nodes(root: &Path) -> Result<()> {
     for (name, major, minor) in
         cards.chain(uvm).chain(capabilities).chain([("nvidiactl".into(), 195, 255)])
     {
-        let path = root.join("dev").join(name);
-        let made =
-            mknodat(CWD, &path, FileType::CharacterDevice, Mode::RWXU, makedev(major, minor));
-        if made.is_err()
-            || File::open(&path).is_err_and(|error| error.raw_os_error() != Some(libc::ENXIO))
-        {
-            put(&path, "")?;
+        make_node(&root.join("dev").join(name), major, minor, 0o666)?;
+    }
+    Ok(())
+}
+
+fn make_node(path: &Path, major: u32, minor: u32, mode: u32) -> Result<()> {
+    make_room(path)?;
+    let made = mknodat(CWD, path, FileType::CharacterDevice, Mode::RWXU, makedev(major, minor));
+    if made.is_err()
+        || File::open(path).is_err_and(|error| error.raw_os_error() != Some(libc::ENXIO))
+    {
+        put(path, "")?;
+    }
+    Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
+}
+
+/// As udev does for `nvidia-drm`: nodes that only a group may open, and links to them by PCI address.
+fn make_drm_nodes(root: &Path, gpu: &Gpu) -> Result<()> {
+    let address = gpu.pci.address();
+    for (kind, name, minor) in
+        [("card", "card", gpu.minor + 1), ("render", "renderD", gpu.minor + 128)]
+    {
+        let name = format!("{name}{minor}");
+        fs::create_dir_all(root.join(format!("sys/bus/pci/devices/{address}/drm/{name}")))?;
+        let path = root.join("dev/dri").join(&name);
+        make_node(&path, DRM_MAJOR, minor, 0o660)?;
+        // Only root can give a file away.
+        _ = chown(&path, None, Some(RENDER_GROUP));
+        link(&root.join(format!("dev/dri/by-path/pci-{address}-{kind}")), format!("../{name}"))?;
+    }
+    Ok(())
+}
+
+/// As `modprobe -r nouveau`, which a display on one of its cards stands in the way of.
+pub fn unload_nouveau(root: &Path) -> Result<()> {
+    ensure!(!root.join("run/display").exists(), "FATAL: Module nouveau is in use.");
+    for card in fs::read_dir(root.join("sys/bus/pci/devices"))? {
+        let driver = card?.path().join("driver");
+        if fs::read_link(&driver).is_ok_and(|name| name.ends_with("nouveau")) {
+            fs::remove_file(driver)?;
         }
-        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
     }
     Ok(())
 }
@@ -149,6 +189,7 @@ fn show(root: &Path, state: &State) -> Result<()> {
             gpu.name, gpu.uuid, gpu.minor
         );
         put(&proc.join("gpus").join(address).join("information"), information)?;
+        make_drm_nodes(root, gpu)?;
     }
     let mut mig_minors = String::from("config 1\nmonitor 2\n");
     for gpu in &state.machine.gpus {
@@ -168,10 +209,13 @@ fn show(root: &Path, state: &State) -> Result<()> {
         &proc.join("params"),
         "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n",
     )?;
+    // Blackwell has no other flavour.
+    let is_open = state.machine.gpus.iter().any(|gpu| gpu.compute_capability.0 >= 10);
+    let flavour = if is_open { "Open Kernel Module for x86_64" } else { "x86_64 Kernel Module" };
     put(
         &proc.join("version"),
         format!(
-            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}  Release Build\nGCC version:  gcc version 12.2.0\n"
+            "NVRM version: NVIDIA UNIX {flavour}  {version}  Release Build\nGCC version:  gcc version 12.2.0\n"
         ),
     )
 }

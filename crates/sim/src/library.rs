@@ -30,6 +30,8 @@ pub(crate) const TRAILER_BYTES: usize = 32;
 pub enum Refusal {
     NoDriver,
     VersionMismatch,
+    /// The library is a newer, forward-compatible one, and a card does not allow that.
+    NotForwardCompatible,
 }
 
 /// A process's connection to the driver.
@@ -69,11 +71,16 @@ impl Session {
             Self { gpus: state.machine.gpus.clone(), state, root, file, live, stamp: None };
 
         let module = session.state.module.as_ref().filter(|_| session.may_open("nvidiactl", 195));
-        if module.ok_or(Refusal::NoDriver)? != trailer(&library).unwrap_or_default().trim_end() {
+        let (module, own) = (module.ok_or(Refusal::NoDriver)?, version_of(&library));
+        let is_forward = own > *module && library.iter().any(|folder| folder == "compat");
+        if own != *module && !is_forward {
             return Err(Refusal::VersionMismatch);
         }
         let mut gpus = mem::take(&mut session.gpus);
         gpus.retain(|gpu| session.may_open(&format!("nvidia{}", gpu.minor), 195));
+        if is_forward && !gpus.iter().all(Gpu::is_forward_compatible) {
+            return Err(Refusal::NotForwardCompatible);
+        }
         for Gpu { mig_instances, minor, .. } in &mut gpus {
             let may_use =
                 |minor| session.may_open(&format!("nvidia-caps/nvidia-cap{minor}"), CAPS_MAJOR);
@@ -187,6 +194,11 @@ fn own_path() -> Option<PathBuf> {
             .then(|| CStr::from_ptr(info.dli_fname))?
     };
     fs::canonicalize(OsStr::from_bytes(name.to_bytes())).ok()
+}
+
+/// The driver version that one of the simulated libraries belongs to.
+pub fn version_of(library: &Path) -> String {
+    trailer(library).unwrap_or_default().trim_end().into()
 }
 
 fn trailer(library: &Path) -> Option<String> {

@@ -29,7 +29,7 @@ use rustix::net::{
 use crate::{card::Card, machine::MAX_GPUS};
 
 const PATH: &str = "run/nvidia-persistenced/cards";
-const DOOR: &str = "run/nvidia-persistenced/door";
+pub(crate) const DOOR: &str = "run/nvidia-persistenced/door";
 
 type Cards = [Card; MAX_GPUS as usize];
 

@@ -13,6 +13,7 @@ use crate::{capture, health::Health, readings::Readings};
 
 pub const DEFAULT_DRIVER: &str = "580.178.04";
 pub const MAX_GPUS: u32 = 32;
+const MODELS: &str = "p4, v100, t4, rtx4090, a100, h100, b200, gb10 or rubin";
 const MAX_CAPTURE_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,7 @@ pub struct Gpu {
     pub uuid: String,
     pub minor: u32,
     pub pci: Pci,
+    /// Absent on a card that uses the machine's own memory.
     pub memory_mib: Option<u64>,
     pub reserved_mib: Option<u64>,
     pub compute_capability: (i32, i32),
@@ -59,6 +61,13 @@ pub struct MigInstance {
     pub counts: [u32; 8],
     pub memory_mib: u64,
     pub used_mib: u64,
+}
+
+impl Gpu {
+    /// Whether it runs under a libcuda that is newer than the kernel module.
+    pub fn is_forward_compatible(&self) -> bool {
+        matches!(self.brand, 1 | 2 | 7..=14)
+    }
 }
 
 impl MigInstance {
@@ -105,7 +114,7 @@ impl Machine {
     fn from_file(path: &str) -> Result<Self> {
         let mut bytes = Vec::new();
         File::open(path).and_then(|file| file.take(MAX_CAPTURE_BYTES + 1).read_to_end(&mut bytes)).with_context(|| {
-            format!("{path} is neither a machine (none, or p4, t4, a100 or h100 with a count, as in t4*2) nor a readable capture")
+            format!("{path} is neither a machine (none, or {MODELS} with a count, as in t4*2) nor a readable capture")
         })?;
         ensure!(
             bytes.len() as u64 <= MAX_CAPTURE_BYTES,
@@ -119,6 +128,12 @@ impl Machine {
 fn built_in(model: &str) -> Option<Gpu> {
     let (name, product, memory, reserved, compute_capability, nvlinks) = match model {
         "p4" => ("Tesla P4", 0x1bb3, 7680, 73, (6, 1), 0),
+        "v100" => ("Tesla V100-SXM3-32GB", 0x1db8, 32768, 268, (7, 0), 6),
+        "rtx4090" => ("NVIDIA GeForce RTX 4090", 0x2684, 24564, 482, (8, 9), 0),
+        "b200" => ("NVIDIA B200", 0x2901, 183_359, 717, (10, 0), 18),
+        "gb10" => ("NVIDIA GB10", 0x2e12, 0, 0, (12, 1), 0),
+        // Only its number of links is from NVIDIA's headers.
+        "rubin" => ("NVIDIA Rubin", 0x3000, 294_912, 1024, (10, 7), 36),
         "t4" => ("Tesla T4", 0x1eb8, 15360, 448, (7, 5), 0),
         "a100" => ("NVIDIA A100-SXM4-40GB", 0x20b0, 40960, 518, (8, 0), 12),
         "h100" => ("NVIDIA H100 80GB HBM3", 0x2330, 81559, 480, (9, 0), 18),
@@ -127,14 +142,18 @@ fn built_in(model: &str) -> Option<Gpu> {
     Some(Gpu {
         name: name.into(),
         pci: Pci { product, ..Pci::default() },
-        memory_mib: Some(memory),
-        reserved_mib: Some(reserved),
+        memory_mib: (memory > 0).then_some(memory),
+        reserved_mib: (memory > 0).then_some(reserved),
         compute_capability,
-        mig_enabled: (compute_capability.0 >= 8).then_some(false),
+        mig_enabled: (compute_capability.0 >= 8 && nvlinks > 0).then_some(false),
         nvlinks,
-        brand: brand(if model == "p4" { "Tesla" } else { "NVIDIA" }),
+        brand: brand(match model {
+            "p4" | "v100" => "Tesla",
+            "rtx4090" => "GeForce",
+            _ => "NVIDIA",
+        }),
         // From Hopper on, cards report their fabric. That of one machine has no name.
-        fabric: (compute_capability.0 >= 9).then(|| ("0".into(), 0)),
+        fabric: (compute_capability.0 >= 9 && nvlinks > 0).then(|| ("0".into(), 0)),
         health: Health::sound(compute_capability.0 >= 8),
         readings: Readings::idle(compute_capability.0 >= 8),
         ..Gpu::default()
