@@ -205,6 +205,11 @@ spec:
                       minimum: 0.0
                       nullable: true
                       type: integer
+                    resetWith:
+                      description: The UUIDs of the cards that a reset of this one takes along.
+                      items:
+                        type: string
+                      type: array
                     unshared:
                       description: It takes no new shares.
                       type: boolean

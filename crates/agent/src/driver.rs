@@ -194,6 +194,12 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
         }
         state.supply = Some(proven.map(|(supply, _)| supply));
     });
+    let unloaded =
+        shared.read(State::is_blocked_by_nouveau).then(|| kernel::unload_nouveau(&config.root));
+    let refusal = unloaded
+        .and_then(Result::err)
+        .map(|error| format!("nouveau cannot be unloaded: {error:#}"));
+    shared.report(&cause::NOUVEAU_HOLDS_GPU, refusal);
     shared.report(
         &cause::LEFTOVER_DEFAULT_RUNTIME_AFTER_UNINSTALL,
         engine::leftover_default_runtime(&config.root),
@@ -206,6 +212,7 @@ fn prepare(config: &Config, shared: &Shared, mut supply: Supply) -> Result<Suppl
     let extras = shared.read(|state| state.ledger.policy.extra_devices.clone());
     supply.nodes = device_nodes::ensure(&config.root, &supply.driver.root, &extras)?;
     diagnose::check_cuda(&supply)?;
+    supply.open_nodes = device_nodes::open_copies(&config.root, &supply.nodes);
     stage(&config.root, &supply.driver, &config.staged_dir())
         .map_err(|error| cause::STATE_DIRECTORY_UNUSABLE.found(format!("{error:#}")))?;
     Ok(supply)

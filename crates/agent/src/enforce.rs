@@ -8,7 +8,12 @@ use std::{
 };
 
 use gpuyard_api::notice::{Notice, PodName};
-use gpuyard_core::{cause, ledger::Grant, pace::Pacer, usage::is_overrun};
+use gpuyard_core::{
+    cause::{self, Finding},
+    ledger::Grant,
+    pace::Pacer,
+    usage::is_overrun,
+};
 use gpuyard_host::{
     governor::{Governed, Governor, TICK},
     limits::Limits,
@@ -27,6 +32,9 @@ const DEADLINE: Duration = Duration::from_millis(500);
 /// In checks: a context that turns out too large is over the limit until it has been undone.
 const OVERRUN_AFTER: u32 = 2;
 
+/// In checks: the driver's worker is away for a moment when it is replaced.
+const UNHELD_AFTER: u32 = 2;
+
 const REPORT_EVERY: u32 = 180;
 
 /// One container on one card.
@@ -37,7 +45,11 @@ struct Share {
     /// Absent until the container has been made.
     limits: Option<Limits>,
     pacer: Pacer,
+    /// At the last check.
+    has_processes: bool,
     checks_over: u32,
+    /// For how many checks in a row its time has not been capped, and why.
+    unheld: Option<(u32, String)>,
     /// The cgroup that the driver has been asked to cap.
     capped: Option<String>,
 }
@@ -67,6 +79,7 @@ pub(crate) fn run(node: &Node) -> ! {
         tick = (tick + 1) % TICKS_A_CHECK;
         if tick == 0 {
             enforcer.check_memory();
+            enforcer.check_pacing();
             enforcer.owners.age();
         }
         sleep(TICK.saturating_sub(start.elapsed()));
@@ -179,6 +192,7 @@ impl Enforcer<'_> {
                 }
             }
             for share in shares {
+                share.has_processes = held.contains_key(&share.owner);
                 let (bytes, cgroup) = held.remove(&share.owner).unwrap_or_default();
                 if let Some(path) = cgroup.filter(|path| share.capped.as_ref() != Some(path)) {
                     let capped = line.cap_cgroup(
@@ -206,6 +220,27 @@ impl Enforcer<'_> {
             node.shared.update(|state| state.overruns = over);
         }
     }
+
+    /// Launches go unhindered where they cannot be paced, which the pod and the node must hear of.
+    fn check_pacing(&mut self) {
+        let Self { node, line, cards, .. } = self;
+        for (uuid, Card { shares, .. }) in cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
+        {
+            let mut capped = shares.iter_mut().filter(|share| share.percent > 0).peekable();
+            let blindness = capped.peek().and_then(|_| Governor::check(line, uuid).err());
+            capped.for_each(|share| share.judge_pacing(node, uuid, blindness.as_ref()));
+        }
+        let unheld = cards.values().flat_map(|card| &card.shares).filter_map(|share| {
+            let (_, why) = share.unheld.as_ref().filter(|(checks, _)| *checks >= UNHELD_AFTER)?;
+            Some(format!("{}/{}: {why}", share.owner.pod.namespace, share.owner.pod.name))
+        });
+        let evidence = match &Vec::from_iter(unheld)[..] {
+            [] => None,
+            [only] => Some(only.clone()),
+            [first, others @ ..] => Some(format!("{first}; and likewise {} more", others.len())),
+        };
+        node.shared.report(&cause::COMPUTE_CAP_NOT_HELD, evidence);
+    }
 }
 
 /// Waiting on a hung card would stall the others' budgets.
@@ -227,9 +262,36 @@ impl Share {
             percent: slice.compute,
             limits: None,
             pacer: Pacer::new(slice.compute, 0),
+            has_processes: false,
             checks_over: 0,
+            unheld: None,
             capped: None,
         })
+    }
+
+    /// `blindness` is why the driver tells nothing of the card's time.
+    fn judge_pacing(&mut self, node: &Node, card: &str, blindness: Option<&Finding>) {
+        let contexts =
+            self.limits.as_ref().and_then(|limits| Some(limits.counters(card)?.contexts));
+        let why = match blindness {
+            Some(finding) => {
+                format!("the driver does not report each process's use ({})", finding.evidence)
+            }
+            None if self.has_processes && contexts == Some(0) => {
+                "its programs do not pass the limiter".into()
+            }
+            None => return self.unheld = None,
+        };
+        let Owner { pod, container } = &self.owner;
+        let (container, percent) = (container.as_deref().unwrap_or_default(), self.percent);
+        let evidence =
+            format!("container {container} is not held to {percent}% of its card, since {why}");
+        let checks = self.unheld.as_ref().map_or(1, |(checks, _)| checks + 1);
+        if checks.checked_sub(UNHELD_AFTER).is_some_and(|checks| checks % REPORT_EVERY == 0) {
+            let finding = cause::COMPUTE_CAP_NOT_HELD.found(&evidence);
+            node.outbox.send(Notice::warning(Some(pod), "GpuCapNotHeld", finding));
+        }
+        self.unheld = Some((checks, evidence));
     }
 
     fn judge(&mut self, node: &Node, card: &str, bytes: u64) {

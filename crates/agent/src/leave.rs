@@ -4,7 +4,7 @@ use std::{fs, io::ErrorKind};
 
 use anyhow::{Context, Result};
 use gpuyard_host::{
-    agent_socket,
+    agent_socket, cdi,
     engine::{self, Goal},
     shim,
 };
@@ -28,6 +28,7 @@ fn undo(Node { config, shared, .. }: &Node) -> Result<()> {
     let (has_edited, has_pods) =
         shared.read(|state| (state.ledger.has_edited_runtime, !state.ledger.grants.is_empty()));
     plugin::remove_all_sockets(config);
+    cdi::withdraw(root);
     let state_file = |name| root.local(&config.state_dir).join(name);
     let mut files = vec![state_file("ledger.json"), state_file("ledger.json.damaged")];
     // Pods that were started through the shim go on calling it, and must not start to obey variables.

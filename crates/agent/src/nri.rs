@@ -1,16 +1,18 @@
 //! The NRI plugin. NRI fails open, so it also stops the containers that started without it.
 
+mod adjustment;
 mod ttrpc;
 
-use std::{convert::Infallible, fs, path::Path, time::Duration};
+use std::{convert::Infallible, fs, time::Duration};
 
 use anyhow::{Result, bail};
 use gpuyard_api::nri as wire;
 use gpuyard_core::{
-    edits::{Edits, TRITON_PATH},
+    edits::Edits,
+    loader,
     share::{GRANTED, MARKER, REQUESTED},
 };
-use gpuyard_host::agent_socket::Question;
+use gpuyard_host::{agent_socket::Question, namespaces};
 use prost::Message;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::UnixStream;
@@ -53,10 +55,12 @@ pub(crate) async fn session(
         };
         let payload = &call.payload[..];
         let outcome = match call.method.as_str() {
-            "Configure" => Ok(wire::Subscription {
-                events: 1 << (wire::CREATE_CONTAINER - 1) | 1 << (wire::POST_START_CONTAINER - 1),
+            "Configure" => {
+                let wanted =
+                    [wire::CREATE_CONTAINER, wire::START_CONTAINER, wire::POST_START_CONTAINER];
+                let events = wanted.iter().map(|event| 1 << (event - 1)).sum();
+                Ok(wire::Subscription { events }.encode_to_vec())
             }
-            .encode_to_vec()),
             "Synchronize" => {
                 existing.more = false;
                 existing.merge(payload)?;
@@ -77,14 +81,21 @@ pub(crate) async fn session(
             "CreateContainer" => create(desk, wire::Event::decode(payload)?)
                 .await
                 .map_err(|reason| (UNAVAILABLE, format!("gpuyard: {reason}"))),
+            "StartContainer" => {
+                before_start(desk, wire::Event::decode(payload)?.container.as_ref());
+                Ok(Vec::new())
+            }
             "PostStartContainer" => {
                 let wire::Event { pod, container } = Message::decode(payload)?;
                 stop_if_slipped(desk, pod.as_ref(), container.as_ref());
                 Ok(Vec::new())
             }
             "StateChange" => {
-                let wire::StateChange { pod, container } = Message::decode(payload)?;
-                stop_if_slipped(desk, pod.as_ref(), container.as_ref());
+                let wire::StateChange { event, pod, container } = Message::decode(payload)?;
+                match event {
+                    wire::START_CONTAINER => before_start(desk, container.as_ref()),
+                    _ => stop_if_slipped(desk, pod.as_ref(), container.as_ref()),
+                }
                 Ok(Vec::new())
             }
             "Shutdown" => Ok(Vec::new()),
@@ -102,9 +113,7 @@ pub(crate) async fn session(
 
 /// Nothing for a container that waits for no share, so that ordinary pods never wait for us.
 fn question(pod: Option<&wire::Pod>, container: &wire::Container) -> Option<Question> {
-    let marker =
-        container.env.iter().rev().find_map(|pair| pair.strip_prefix(MARKER)?.strip_prefix('='))?;
-    (marker == REQUESTED)
+    (adjustment::variable(container, MARKER)? == REQUESTED)
         .then_some(Question { pod_uid: pod?.uid.clone(), container: container.name.clone() })
 }
 
@@ -117,37 +126,19 @@ async fn create(
         Some(question) => desk.answer(&question, ANSWER_WITHIN).await?,
         None => None,
     };
-    Ok(wire::Created { adjustment: edits.map(|edits| adjustment(edits, &container)) }
+    // A container with whole cards has its mounts from the device plugin.
+    let edits =
+        edits.or_else(|| adjustment::has_mount(&container, loader::HOOK).then(Edits::default));
+    Ok(wire::Created { adjustment: edits.map(|edits| adjustment::of(edits, &container)) }
         .encode_to_vec())
 }
 
-fn adjustment(
-    Edits { devices, mut mounts, mut env }: Edits,
-    container: &wire::Container,
-) -> wire::Adjustment {
-    mounts.retain(|mount| {
-        container.mounts.iter().all(|own| Path::new(&own.destination) != mount.target)
-    });
-    if container.env.iter().any(|pair| pair.split('=').next() == Some(TRITON_PATH)) {
-        env.remove(TRITON_PATH);
-    }
-    let mounts = mounts.iter().map(|mount| wire::Mount {
-        destination: mount.target.display().to_string(),
-        kind: "bind".into(),
-        source: mount.source.display().to_string(),
-        options: mount.options().map(Into::into).into(),
-    });
-    let devices = devices.into_iter().map(|(path, number)| wire::Device {
-        path,
-        kind: "c".into(),
-        major: number.major.into(),
-        minor: number.minor.into(),
-        mode: Some(wire::Mode { value: 0o666 }),
-    });
-    wire::Adjustment {
-        mounts: mounts.collect(),
-        env: env.into_iter().map(|(name, value)| wire::Variable { name, value }).collect(),
-        linux: Some(wire::LinuxAdjustment { devices: devices.collect() }),
+fn before_start(desk: &Desk, container: Option<&wire::Container>) {
+    if let Some(container) =
+        container.filter(|container| adjustment::has_mount(container, loader::HOOK))
+        && let Err(error) = namespaces::mask_driver_parameters(&desk.config.root, container.pid)
+    {
+        tracing::info!("container {} sees the driver's own parameters: {error:#}", container.name);
     }
 }
 

@@ -101,6 +101,7 @@ async fn serve(
         let service = Service {
             resource: resource.as_str().into(),
             shared: shared.clone(),
+            root: config.root.clone(),
             staged: config.staged_dir().into(),
             allocated: allocated.clone(),
             hung_up: Arc::default(),

@@ -18,7 +18,7 @@ use gpuyard_host::{
     Root,
     agent_socket::{Answer, Question},
     ledger::LedgerFile,
-    limits,
+    limits, stage,
 };
 use tokio::time::{sleep, timeout};
 
@@ -132,7 +132,8 @@ impl Desk {
             own.iter().filter_map(|grant| Some((&*grant.card, grant.share.as_ref()?.memory_mib))),
         );
         let (root, copy) = (&self.config.root, Ledger { grants: pod.clone(), ..Ledger::default() });
-        let saved = copy_of_grants(root, pod_uid).save(&copy);
+        let saved =
+            copy_of_grants(root, pod_uid).save(&copy).and_then(|()| stage::complete(root, &edits));
         match saved.and_then(|()| limits::prepare(root, &folder(pod_uid, container), &caps)) {
             Ok(mounts) => edits.mounts.extend(mounts),
             Err(error) => return refusal(&format!("{error:#}")),

@@ -16,7 +16,7 @@ use gpuyard_core::{
     diagnose,
     edits::Supply,
     gpu::Gpu,
-    health::{Fault, Order},
+    health::{Action, Fault, Order, Stage},
     labels::{self, Labels},
     ledger::{Grant, Ledger},
     offer::Listing,
@@ -98,7 +98,37 @@ impl State {
     }
 
     pub(crate) fn objection(&self, gpu: &Gpu) -> Option<Finding> {
-        self.ledger.health.objection(&gpu.uuid, &gpu.label())
+        self.ledger.health.objection(&gpu.uuid, &gpu.label()).or_else(|| {
+            let faulty = self.gpus().iter().filter(|other| self.awaits_reset(other));
+            let mut faulty = faulty.filter(|other| self.reset_peers(other).contains(&gpu));
+            let (own, other) = (gpu.label(), faulty.next()?.index);
+            Some(
+                cause::GPU_AWAITS_PEER_RESET
+                    .found(format!("{own} is to be reset together with GPU {other}")),
+            )
+        })
+    }
+
+    pub(crate) fn reset_peers(&self, gpu: &Gpu) -> Vec<&Gpu> {
+        self.ledger
+            .inventory
+            .as_ref()
+            .map(|inventory| inventory.reset_peers(gpu))
+            .unwrap_or_default()
+    }
+
+    /// Its peers are held back only then, since under `Isolate` they would be for ever.
+    fn awaits_reset(&self, gpu: &Gpu) -> bool {
+        let Some(fault) = self.ledger.health.faults.get(&gpu.uuid) else { return false };
+        let is_ordered = |order: &Order| order.action == Action::Reset && fault.is_due(order);
+        match fault.stage {
+            Stage::Isolated if self.orders.get(&gpu.uuid).is_some_and(is_ordered) => true,
+            Stage::Isolated => {
+                !self.is_excluded(gpu)
+                    && fault.action(self.ledger.policy.health.remediation) == Some(Action::Reset)
+            }
+            stage => stage == Stage::Resetting,
+        }
     }
 
     /// Whether it is known which cards can be offered.

@@ -113,6 +113,9 @@ pub struct Card {
     /// The policy keeps it out, or another plugin serves it. It is never remedied.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub excluded: bool,
+    /// The UUIDs of the cards that a reset of this one takes along.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reset_with: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

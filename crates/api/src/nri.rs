@@ -4,6 +4,7 @@ use prost::Message;
 
 pub const RUNTIME_SERVICE: &str = "nri.pkg.api.v1alpha1.Runtime";
 pub const CREATE_CONTAINER: i32 = 4;
+pub const START_CONTAINER: i32 = 6;
 pub const POST_START_CONTAINER: i32 = 7;
 
 #[derive(Clone, PartialEq, Message)]
@@ -63,7 +64,7 @@ pub struct ExistingNoted {
     pub more: bool,
 }
 
-/// The request of CreateContainer and of PostStartContainer.
+/// The request of CreateContainer, StartContainer and PostStartContainer.
 #[derive(Clone, PartialEq, Message)]
 pub struct Event {
     #[prost(message, optional, tag = "1")]
@@ -72,9 +73,11 @@ pub struct Event {
     pub container: Option<Container>,
 }
 
-/// How older runtimes tell of PostStartContainer.
+/// How older runtimes tell of the last two.
 #[derive(Clone, PartialEq, Message)]
 pub struct StateChange {
+    #[prost(int32, tag = "1")]
+    pub event: i32,
     #[prost(message, optional, tag = "2")]
     pub pod: Option<Pod>,
     #[prost(message, optional, tag = "3")]
@@ -115,8 +118,25 @@ pub struct Adjustment {
     pub mounts: Vec<Mount>,
     #[prost(message, repeated, tag = "4")]
     pub env: Vec<Variable>,
+    #[prost(message, optional, tag = "5")]
+    pub hooks: Option<Hooks>,
     #[prost(message, optional, tag = "6")]
     pub linux: Option<LinuxAdjustment>,
+}
+
+/// Only the stage that runs with the container's own rights.
+#[derive(Clone, PartialEq, Message)]
+pub struct Hooks {
+    #[prost(message, repeated, tag = "4")]
+    pub start_container: Vec<Hook>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Hook {
+    #[prost(string, tag = "1")]
+    pub path: String,
+    #[prost(string, repeated, tag = "2")]
+    pub args: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]

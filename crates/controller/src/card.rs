@@ -74,10 +74,11 @@ fn change(node: &GpuNode, card: &Card, wish: &Wish) -> Result<(Value, &'static s
                 .status
                 .iter()
                 .flat_map(|status| &status.grants)
-                .find(|grant| grant.card == *uuid)
+                .find(|grant| grant.card == *uuid || card.reset_with.contains(&grant.card))
             {
+                let held = if grant.card == *uuid { "it" } else { "a card that is reset with it" };
                 bail!(
-                    "the pod {}/{} still holds it; delete or evict that first",
+                    "the pod {}/{} still holds {held}; delete or evict that first",
                     grant.namespace,
                     grant.pod
                 );

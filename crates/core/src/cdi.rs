@@ -1,28 +1,41 @@
 //! The Container Device Interface spec of a machine's GPUs.
 
+use std::path::Path;
+
+use gpuyard_hook::{FROM_CDI, egl};
 use serde_json::{Value, json};
 
 use crate::{
     capability::Capabilities,
-    edits::{Edits, Files, Mount, Request, Supply, container_edits},
+    edits::{Edits, Files, Mount, Request, Supply, TRITON_PATH, container_edits},
     gpu::{Device, Inventory},
+    loader,
+    pci::PciCard,
 };
 
 pub const KIND: &str = "nvidia.com/gpu";
+/// Holds the `edits::link_plan` of every spec that gpuyard writes.
+pub const FOLDER: &str = "/var/lib/gpuyard/cdi";
 /// The first that allows a device's name to start with a digit.
 const VERSION: &str = "0.5.0";
 
 /// JSON, which is YAML too, so it serves under either file name.
 pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
-    let edits = |devices: &[Device<'_>]| {
-        container_edits(
-            supply,
-            Request { devices, extras: &[], files: Files::Installed(Capabilities::ALL) },
-        )
-    };
+    let files = Files::Installed(Capabilities::ALL, FOLDER.as_ref());
+    let edits =
+        |devices: &[Device<'_>]| container_edits(supply, Request { devices, extras: &[], files });
     let shared = edits(&[]);
     // No numbers: the engine reads them from the host, where `nvidia-uvm`'s changes between boots.
-    let node = |path: &String| json!({ "path": path, "permissions": "rw" });
+    // The mode stands in for `additionalGids`, which only engines with version 0.7.0 know.
+    let node = |path: &String| {
+        let mut node = json!({ "path": path, "permissions": "rw", "fileMode": 0o666 });
+        // Engines do not follow udev's links.
+        let mut drm = supply.cards.iter().flat_map(PciCard::drm_paths);
+        if let Some([real, _]) = drm.find(|[_, link]| link == path) {
+            node["hostPath"] = real.into();
+        }
+        node
+    };
     let entry = |name: &str, Edits { devices, .. }: &Edits| {
         let own: Vec<_> =
             devices.keys().filter(|path| !shared.devices.contains_key(*path)).map(node).collect();
@@ -35,16 +48,21 @@ pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
         device.names().map(|name| entry(&name, &edits))
     });
     let mount = |mount: &Mount| json!({ "hostPath": mount.source.to_string_lossy(), "containerPath": mount.target.to_string_lossy(), "options": mount.options() });
-    // A spec outlives the check that a folder in /tmp is what it seems.
-    let is_lasting = |mount: &&Mount| !mount.source.starts_with("/tmp");
+    // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
+    let is_lasting =
+        |mount: &&Mount| !mount.source.starts_with("/tmp") && mount.target != *egl::PROFILE;
+    let tmpfs = |path: &Path| json!({ "hostPath": "tmpfs", "containerPath": path, "type": "tmpfs", "options": loader::SCRATCH_OPTIONS });
+    let scratch = [Path::new(loader::SCRATCH)].into_iter().chain(Path::new(egl::PROFILE).parent());
+    let everything = edits(&all);
     let spec = json!({
         "cdiVersion": VERSION,
         "kind": KIND,
-        "devices": Vec::from_iter(single.chain([entry("all", &edits(&all))]).flatten()),
+        "devices": Vec::from_iter(single.chain([entry("all", &everything)]).flatten()),
         "containerEdits": {
             "env": Vec::from_iter(shared.env.iter().map(|(name, value)| format!("{name}={value}"))),
             "deviceNodes": Vec::from_iter(shared.devices.keys().map(node)),
-            "mounts": Vec::from_iter(shared.mounts.iter().filter(is_lasting).map(mount)),
+            "mounts": Vec::from_iter(everything.mounts.iter().filter(is_lasting).map(mount).chain(scratch.map(tmpfs))),
+            "hooks": [{ "hookName": "startContainer", "path": loader::HOOK, "args": [loader::HOOK, FROM_CDI] }],
         },
     });
     format!("{spec:#}\n")
@@ -56,10 +74,10 @@ pub enum Author {
     Other,
 }
 
-/// Who wrote a spec of our kind. Version 0.5.0 has no field to sign in, but NVIDIA's always have hooks.
+/// Who wrote a spec of our kind. Version 0.5.0 has no field to sign in, but NVIDIA's always have its hooks.
 pub fn author(text: &str) -> Option<Author> {
     if let Ok(spec) = serde_json::from_str::<Value>(text) {
-        let is_ours = text.contains("TRITON_LIBCUDA_PATH") && !text.contains("hooks");
+        let is_ours = text.contains(TRITON_PATH) && !text.contains("createContainer");
         return (spec["kind"] == KIND).then_some(if is_ours {
             Author::Gpuyard
         } else {

@@ -30,6 +30,10 @@ pub fn card_node(minor: u32) -> String {
     format!("/dev/nvidia{minor}")
 }
 
+pub fn imex_channel(number: u32) -> String {
+    format!("/dev/nvidia-caps-imex-channels/channel{number}")
+}
+
 /// The major number that the text of `/proc/devices` gives a character driver.
 pub fn major_of(proc_devices: &str, driver: &str) -> Option<u32> {
     let mut lines = proc_devices.lines().take_while(|line| !line.starts_with("Block"));
@@ -62,17 +66,32 @@ pub fn mig_nodes(
     mig: &MigInstance,
 ) -> DeviceNodes {
     let gpu_instance = format!("gpu{}/gi{}", gpu.minor, mig.gpu_instance);
-    let node = |name: String| {
-        let minor =
-            mig_minors.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok())?;
-        let major = major_of(proc_devices, "nvidia-caps")?;
-        Some((format!("/dev/nvidia-caps/nvidia-cap{minor}"), DeviceNumber { major, minor }))
-    };
     let names = [
         format!("{gpu_instance}/access"),
         format!("{gpu_instance}/ci{}/access", mig.compute_instance),
     ];
-    names.into_iter().filter_map(node).collect()
+    capability_nodes(proc_devices, mig_minors, |name| names.iter().any(|own| own == name))
+}
+
+/// The nodes of the capabilities that are wanted, by their names in the driver's table.
+pub fn capability_nodes(
+    proc_devices: &str,
+    mig_minors: &str,
+    is_wanted: impl Fn(&str) -> bool,
+) -> DeviceNodes {
+    let node = |(_, minor): (&str, &str)| {
+        let (major, minor) = (major_of(proc_devices, "nvidia-caps")?, minor.trim().parse().ok()?);
+        Some((format!("/dev/nvidia-caps/nvidia-cap{minor}"), DeviceNumber { major, minor }))
+    };
+    let rows = mig_minors.lines().filter_map(|line| line.split_once(' '));
+    rows.filter(|(name, _)| is_wanted(name)).filter_map(node).collect()
+}
+
+/// The module's parameters as a container should see them, unless they are so already. With these,
+/// the driver's libraries make no node for the cards that it was not given.
+pub fn without_node_making(parameters: &str) -> Option<String> {
+    let line = "ModifyDeviceFiles: 1\n";
+    parameters.contains(line).then(|| parameters.replace(line, "ModifyDeviceFiles: 0\n"))
 }
 
 #[cfg(test)]

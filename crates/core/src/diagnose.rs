@@ -83,7 +83,17 @@ pub fn shortcomings(supply: &Supply, inventory: &Inventory, policy: &NodePolicy)
                 card.address
             ))
         });
-    unreadable.chain(unlisted).chain(withheld).chain(absent).collect()
+    let exclusive =
+        inventory.gpus.iter().filter(|gpu| policy.offering.is_blocked_by_compute_mode(gpu)).map(
+            |gpu| {
+                cause::GPU_COMPUTE_MODE_EXCLUSIVE.found(format!(
+                    "{} takes no shares or replicas, since its compute mode is {:?}",
+                    gpu.label(),
+                    gpu.compute_mode
+                ))
+            },
+        );
+    unreadable.chain(unlisted).chain(withheld).chain(exclusive).chain(absent).collect()
 }
 
 #[cfg(test)]

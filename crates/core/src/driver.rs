@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::version::Version;
+use crate::{loader, version::Version};
 
 pub const NVML: &str = "libnvidia-ml.so.1";
 pub const CUDA: &str = "libcuda.so.1";
@@ -115,13 +115,18 @@ pub fn version_in(name: &str) -> Option<Version> {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Staged {
     File(PathBuf),
-    /// A relative symlink, which means the same wherever the folder is mounted.
+    /// A symlink, as a container reads it.
     Link(String),
+    Text(String),
+    /// The program of `gpuyard_hook`.
+    Hook,
 }
 
 pub const STAGED_LIBRARIES: &str = "lib64";
 pub const STAGED_PROGRAMS: &str = "bin";
 pub const STAGED_FIRMWARE: &str = "firmware";
+/// One EGL profile for each set of cards that has been granted. No plan lists them.
+pub const STAGED_PROFILES: &str = "gpuyard/egl";
 
 impl Driver {
     pub fn library(&self, name: &str) -> Option<&DriverFile> {
@@ -157,6 +162,7 @@ impl Driver {
             .map(|(name, soname)| link(name.as_ref(), soname))
             .chain(file_names)
             .chain(files)
+            .chain(loader::files(&self.version))
             .collect()
     }
 }

@@ -1,25 +1,25 @@
-//! What a container needs in order to use GPUs: device nodes, mounts and variables. Never a hook.
+//! What a container needs in order to use GPUs: device nodes, mounts and variables.
 
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
 };
 
+use gpuyard_hook::{LIBRARIES as CLOUD_LIBRARIES, egl};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     capability::Capabilities,
     devices::{self, DeviceNodes},
-    driver::{self, Driver, Role},
+    driver::{self, Driver, DriverFile, Role, Staged},
     gpu::Device,
+    loader,
     pci::PciCard,
     policy::ExtraDevice,
 };
 
 /// Where the loader and the linker look with no `ldconfig` run, in Debian-style and RHEL-style images.
 const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
-/// Subfolders that the loader tries first: from glibc 2.33, and until 2.36.
-const LOADER_SUBFOLDERS: [&str; 2] = ["glibc-hwcaps/x86-64-v2", "tls"];
 /// Also in the library folder itself: for linkers, for a CPU below x86-64-v2, and because the RHEL
 /// family's Vulkan file names its library by an absolute path.
 const UNNESTED: [&str; 6] = [
@@ -33,7 +33,6 @@ const UNNESTED: [&str; 6] = [
 /// Where GKE and CCE put the driver, and so where many images and manifests look. One mount, so that
 /// a pod's own volume there replaces it.
 const CLOUD_FOLDER: &str = "/usr/local/nvidia";
-const CLOUD_LIBRARIES: &str = "/usr/local/nvidia/lib64";
 /// The one variable of ours that a container's own value overrides.
 pub const TRITON_PATH: &str = "TRITON_LIBCUDA_PATH";
 const FIRMWARE: &str = "/lib/firmware/nvidia";
@@ -44,6 +43,9 @@ pub struct Edits {
     pub devices: DeviceNodes,
     pub mounts: Vec<Mount>,
     pub env: BTreeMap<String, String>,
+    /// A mount's source that is yet to be written, and its text.
+    #[serde(skip)]
+    pub egl_profile: Option<(PathBuf, String)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,6 +56,10 @@ pub struct Mount {
 }
 
 impl Mount {
+    pub fn read_only(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
+        Self { source: source.into(), target: target.into(), writable: false }
+    }
+
     /// As the OCI runtime takes them.
     pub fn options(&self) -> [&'static str; 5] {
         ["bind", "rprivate", "nosuid", "nodev", if self.writable { "rw" } else { "ro" }]
@@ -68,6 +74,8 @@ pub struct Supply {
     pub cards: Vec<PciCard>,
     /// The nodes of each MIG instance, by its UUID.
     pub mig_nodes: BTreeMap<String, DeviceNodes>,
+    /// For each node that only its owner or group may open, a copy that any user may.
+    pub open_nodes: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -83,19 +91,26 @@ pub enum Files<'a> {
     /// All of them, from the staged folder. The kubelet replays edits after a driver upgrade, so these
     /// name only paths that are free of the driver's version.
     Staged(&'a Path),
-    /// Those that serve the capabilities, from where they are installed. Needs no state on the host.
-    Installed(Capabilities),
+    /// Those that serve the capabilities, from where they are installed. The folder holds the
+    /// [`link_plan`], which is small enough to be made for one container.
+    Installed(Capabilities, &'a Path),
 }
 
 pub fn container_edits(supply: &Supply, request: Request<'_>) -> Edits {
-    let (mut mounts, capabilities, libcuda_folder) = match request.files {
+    let (mut mounts, capabilities, folder, libcuda_folder) = match request.files {
         Files::Staged(staged) => {
-            (staged_mounts(&supply.driver, staged), Capabilities::ALL, CLOUD_LIBRARIES)
+            (staged_mounts(&supply.driver, staged), Capabilities::ALL, staged, CLOUD_LIBRARIES)
         }
-        Files::Installed(wanted) => {
-            (installed_mounts(&supply.driver, wanted), wanted, LIBRARY_FOLDERS[1])
+        Files::Installed(wanted, links) => {
+            (installed_mounts(&supply.driver, wanted), wanted, links, LIBRARY_FOLDERS[1])
         }
     };
+    let gpus = || request.devices.iter().map(|device| device.gpu);
+    mounts.push(Mount::read_only(folder, CLOUD_FOLDER));
+    mounts.extend(
+        loader::mounts(gpus().all(|gpu| gpu.is_forward_compatible()))
+            .map(|(source, target)| Mount::read_only(folder.join(source), target)),
+    );
     let draws = capabilities.has_any(Capabilities::GRAPHICS);
 
     let mut devices = supply.nodes.clone();
@@ -105,6 +120,12 @@ pub fn container_edits(supply: &Supply, request: Request<'_>) -> Edits {
             || request.extras.iter().any(|extra| extra.owns(node))
     });
     devices.extend(request.devices.iter().flat_map(|device| own_nodes(supply, device, draws)));
+
+    let egl_profile = draws.then(|| {
+        let mask = egl::mask(gpus().map(|gpu| gpu.minor));
+        (folder.join(driver::STAGED_PROFILES).join(format!("{mask:x}")), egl::profile(mask))
+    });
+    mounts.extend(egl_profile.iter().map(|(source, _)| Mount::read_only(source, egl::PROFILE)));
 
     // Folders, since a daemon that restarts makes a new socket.
     mounts.extend(supply.driver.sockets.iter().map(|folder| Mount {
@@ -119,12 +140,31 @@ pub fn container_edits(supply: &Supply, request: Request<'_>) -> Edits {
         // Triton would otherwise ask `ldconfig -p`.
         (TRITON_PATH, libcuda_folder),
     ];
-    Edits { devices, mounts, env: env.map(|(name, value)| (name.into(), value.into())).into() }
+    let env = env.map(|(name, value)| (name.into(), value.into())).into();
+    Edits { devices, mounts, env, egl_profile }
+}
+
+/// As the staged folder, but with links to where the container has each library and program.
+pub fn link_plan(driver: &Driver, wanted: Capabilities) -> BTreeMap<PathBuf, Staged> {
+    let link = |file: &DriverFile| {
+        let target = match &file.role {
+            Role::Library { soname } => format!("{}/{soname}", LIBRARY_FOLDERS[1]),
+            Role::Program { name } => format!("/usr/bin/{name}"),
+            _ => return None,
+        };
+        Some((driver.staged_path(file), Staged::Link(target)))
+    };
+    let mut given = driver.clone();
+    given.files.retain(|file| wanted.has_any(Capabilities::served_by(&file.role)));
+    let mut plan = given.staging_plan();
+    plan.retain(|_, staged| !matches!(staged, Staged::File(_)));
+    plan.extend(given.files.iter().filter_map(link));
+    plan
 }
 
 fn own_nodes(supply: &Supply, device: &Device<'_>, draws: bool) -> DeviceNodes {
     let cards = supply.cards.iter().filter(|card| draws && card.address == device.gpu.pci);
-    let drm = cards.flat_map(|card| &card.drm_nodes).map(|name| format!("/dev/dri/{name}"));
+    let drm = cards.flat_map(PciCard::drm_paths).flatten();
     let names = drm.chain([devices::card_node(device.gpu.minor)]);
     let mig =
         device.mig.and_then(|mig| supply.mig_nodes.get(&mig.uuid)).cloned().unwrap_or_default();
@@ -153,15 +193,17 @@ fn installed_mounts(driver: &Driver, wanted: Capabilities) -> Vec<Mount> {
         driver.files.iter().filter(|file| wanted.has_any(Capabilities::served_by(&file.role)));
     let pairs = files
         .flat_map(|file| targets(&file.role).into_iter().map(|target| (file.path.clone(), target)));
-    pairs.map(|(source, target)| Mount { source, target, writable: false }).collect()
+    pairs.map(|(source, target)| Mount::read_only(source, target)).collect()
 }
 
 fn staged_mounts(driver: &Driver, staged: &Path) -> Vec<Mount> {
     let libraries = Path::new(driver::STAGED_LIBRARIES);
     let plan = driver.staging_plan();
-    let mut pairs: Vec<(PathBuf, PathBuf)> = vec![("".into(), CLOUD_FOLDER.into())];
+    // Only for pods: `docker commit` would keep the mount point, as an ldconfig that does nothing.
+    let mut pairs: Vec<(PathBuf, PathBuf)> =
+        vec![(loader::STAGED_HOOK.into(), loader::LDCONFIG.into())];
     for folder in LIBRARY_FOLDERS.map(Path::new) {
-        pairs.extend(LOADER_SUBFOLDERS.map(|name| (libraries.into(), folder.join(name))));
+        pairs.extend(loader::SUBFOLDERS.map(|name| (libraries.into(), folder.join(name))));
         let unnested = UNNESTED.map(|name| (libraries.join(name), folder.join(name)));
         pairs.extend(unnested.into_iter().filter(|(source, _)| plan.contains_key(source)));
     }
@@ -176,8 +218,10 @@ fn staged_mounts(driver: &Driver, staged: &Path) -> Vec<Mount> {
         });
     }
     pairs.dedup();
-    let mount = |(source, target)| Mount { source: staged.join(source), target, writable: false };
-    pairs.into_iter().map(mount).collect()
+    pairs
+        .into_iter()
+        .map(|(source, target)| Mount::read_only(staged.join(source), target))
+        .collect()
 }
 
 /// Mesa loads NVIDIA's allocator by this path.
@@ -188,7 +232,10 @@ fn gbm_backend() -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{inventory, supply};
+    use crate::{
+        fixtures::{inventory, supply},
+        gpu::Gpu,
+    };
 
     fn edits_from(version: &str, extras: &[ExtraDevice], files: Files<'_>) -> Edits {
         let devices = &[Device { gpu: &inventory(2).gpus[0], mig: None }];
@@ -205,7 +252,7 @@ mod tests {
             let edits = edits_from(
                 "550.1",
                 &[],
-                Files::Installed(Capabilities::parse(capabilities).unwrap()),
+                Files::Installed(Capabilities::parse(capabilities).unwrap(), "/links".as_ref()),
             );
             edits.mounts.iter().any(|mount| mount.target.ends_with(name))
                 || edits.devices.contains_key(name)
@@ -238,6 +285,43 @@ mod tests {
     }
 
     #[test]
+    fn only_cards_that_allow_it_get_a_newer_libcuda() {
+        let allows = |brand: &str| {
+            let gpu = &Gpu { brand: Some(brand.into()), ..inventory(2).gpus.remove(0) };
+            let (devices, files) =
+                (&[Device { gpu, mig: None }], Files::Staged("/staged".as_ref()));
+            let edits = container_edits(&supply("550.1"), Request { devices, extras: &[], files });
+            edits.mounts.iter().any(|mount| mount.target == *gpuyard_hook::FORWARD_COMPATIBLE)
+        };
+        assert_eq!(
+            ["tesla", "nvidia", "geforce", "titanrtx"].map(allows),
+            [true, true, false, false]
+        );
+    }
+
+    #[test]
+    fn every_link_of_a_container_leads_to_what_it_has_mounted() {
+        let (wanted, driver) = (Capabilities::DEFAULT, supply("550.1").driver);
+        let mounts = edits_from("550.1", &[], Files::Installed(wanted, "/links".as_ref())).mounts;
+        let links =
+            Vec::from_iter(link_plan(&driver, wanted).into_values().filter_map(
+                |staged| match staged {
+                    Staged::Link(target)
+                        if target.starts_with('/') && !target.contains("compat") =>
+                    {
+                        Some(target)
+                    }
+                    _ => None,
+                },
+            ));
+        assert_eq!(
+            links,
+            ["/usr/bin/nvidia-smi", "/usr/lib64/libcuda.so.1", "/usr/lib64/libnvidia-ml.so.1"]
+        );
+        assert!(links.iter().all(|link| mounts.iter().any(|mount| mount.target == **link)));
+    }
+
+    #[test]
     fn a_reply_is_as_good_after_a_driver_upgrade() {
         assert_eq!(edits("550.107.02", &[]), edits("580.178.04", &[]));
     }
@@ -245,7 +329,10 @@ mod tests {
     #[test]
     fn every_source_is_staged_and_read_only() {
         let plan = supply("550.107.02").driver.staging_plan();
-        for mount in edits("550.107.02", &[]).mounts {
+        let Edits { mounts, egl_profile, .. } = edits("550.107.02", &[]);
+        let (profile, text) = egl_profile.unwrap();
+        assert!(text.contains(r#"["EGLVisibleDGPUDevices", 0x2]"#), "{text}");
+        for mount in mounts.into_iter().filter(|mount| mount.source != profile) {
             let source = mount.source.strip_prefix("/var/lib/gpuyard/driver").unwrap();
             assert!(
                 plan.keys().any(|path| path.starts_with(source)) && !mount.writable,

@@ -42,6 +42,7 @@ pub(crate) fn inventory(count: u32) -> Inventory {
         clique: None,
         brand: Some("nvidia".into()),
         mig_instances: Vec::new(),
+        compute_mode: Default::default(),
     };
     Inventory {
         driver_version: Version::parse("550.163.01").unwrap(),
@@ -106,6 +107,7 @@ pub(crate) fn supply(version: &str) -> Supply {
         nodes: nodes.split(' ').zip(0..).map(node).collect(),
         cards: (0..2).map(card).collect(),
         mig_nodes: Default::default(),
+        open_nodes: Default::default(),
     }
 }
 

@@ -25,6 +25,7 @@ pub struct Gpu {
     pub name: String,
     /// The `N` of `/dev/nvidiaN`.
     pub minor: u32,
+    /// The machine's own, on a card that has none.
     #[serde(rename = "memoryMiB")]
     pub memory_mib: Option<u64>,
     /// The part of the memory that the driver keeps for itself.
@@ -42,6 +43,24 @@ pub struct Gpu {
     pub brand: Option<String>,
     #[serde(default)]
     pub mig_instances: Vec<MigInstance>,
+    #[serde(default, skip_serializing_if = "ComputeMode::is_shareable")]
+    pub compute_mode: ComputeMode,
+}
+
+/// How many processes may have a context on a card.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum ComputeMode {
+    #[default]
+    Default,
+    ExclusiveProcess,
+    Prohibited,
+}
+
+impl ComputeMode {
+    pub fn is_shareable(&self) -> bool {
+        *self == Self::Default
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -116,6 +135,12 @@ impl Gpu {
         self.compute_capability.as_ref().is_some_and(|version| version.number(0) < 9)
     }
 
+    /// Whether it runs under a cuda-compat that is newer than its driver. Consumer cards give error 804.
+    pub fn is_forward_compatible(&self) -> bool {
+        const CONSUMER_BRANDS: [&str; 5] = ["geforce", "geforcertx", "titan", "titanrtx", "nvs"];
+        self.brand.as_deref().is_none_or(|brand| !CONSUMER_BRANDS.contains(&brand))
+    }
+
     /// How findings call it.
     pub fn label(&self) -> String {
         format!("GPU {} ({})", self.index, self.uuid)
@@ -168,6 +193,25 @@ impl Inventory {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 
+    /// The other cards that a reset of `gpu` takes along: before Ampere, all that NVLinks lead to.
+    pub fn reset_peers(&self, gpu: &Gpu) -> Vec<&Gpu> {
+        if gpu.compute_capability.as_ref().is_none_or(|version| version.number(0) >= 8) {
+            return Vec::new();
+        }
+        let mut joined = vec![gpu.index];
+        let leads_out = |link: &&Link, joined: &[u32]| {
+            link.nvlinks > 0
+                && joined.contains(&link.between[0]) != joined.contains(&link.between[1])
+        };
+        while let Some(link) = self.links.iter().find(|link| leads_out(link, &joined)) {
+            joined.extend(link.between);
+        }
+        self.gpus
+            .iter()
+            .filter(|peer| peer.index != gpu.index && joined.contains(&peer.index))
+            .collect()
+    }
+
     /// What one of the kubelet's device ids stands for. Pods from before gpuyard may hold GKE's.
     pub fn device(&self, id: &str) -> Option<Device<'_>> {
         let name = id.split("::").next()?;
@@ -183,6 +227,16 @@ impl Inventory {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn old_cards_are_reset_with_all_that_nvlinks_lead_to() {
+        let mut inventory = crate::fixtures::inventory(4);
+        let link = |between, nvlinks| Link { between, pcie: PciePath::Sockets, nvlinks };
+        inventory.links = vec![link([0, 1], 1), link([1, 2], 2), link([2, 3], 0)];
+        assert!(inventory.reset_peers(&inventory.gpus[2]).is_empty());
+        inventory.gpus[2].compute_capability = Some(Version::new(7, 0));
+        assert!(inventory.reset_peers(&inventory.gpus[2]).iter().map(|gpu| gpu.index).eq([0, 1]));
+    }
 
     #[test]
     fn mig_profiles_have_nvidias_names() {

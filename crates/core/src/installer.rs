@@ -79,6 +79,9 @@ pub struct Recipe {
     pub image: String,
     pub pull_secrets: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// The container downloads RHEL's packages, on the host's subscription. It follows from the image.
+    #[serde(skip)]
+    pub needs_entitlement: bool,
 }
 
 impl Platform {
@@ -137,6 +140,7 @@ impl Recipe {
             image: format!("{repository}:{tag}"),
             pull_secrets: policy.image_pull_secrets.clone(),
             env,
+            needs_entitlement: os.starts_with("rhel") && !policy.precompiled,
         })
     }
 

@@ -18,6 +18,7 @@ pub mod import;
 pub mod installer;
 pub mod labels;
 pub mod ledger;
+pub mod loader;
 pub mod metrics;
 pub mod module;
 pub mod oci;

@@ -6,9 +6,11 @@ use serde_json::{Value, json};
 
 use crate::{
     cause::Finding,
-    edits::{Edits, TRITON_PATH},
-    share,
-    variables::Wish,
+    devices,
+    edits::{Edits, Supply, TRITON_PATH},
+    gpu::{Device, Inventory},
+    loader, share,
+    variables::{Extras, Wish},
 };
 
 /// dockerd looks for a program of this name before it accepts `--gpus`, and adds it as a hook.
@@ -23,6 +25,7 @@ const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
 pub struct Trust {
     pub unprivileged_variables: bool,
     pub mounts: bool,
+    pub imex_requests: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -40,7 +43,61 @@ impl Spec {
             env: ours.map(|(name, value)| (name.into(), value.into())).collect(),
             ..Edits::default()
         });
+        if self.has_hook_program() {
+            spec.extend_search_paths();
+        }
         *process = spec.0["process"].take();
+    }
+
+    /// Whether the container has gpuyard's mounts, from whichever side.
+    pub fn has_hook_program(&self) -> bool {
+        self.has_mount(loader::HOOK.as_ref())
+    }
+
+    /// What the device plugin's mounts and a CDI spec cannot do. NRI or CDI may have done a part.
+    pub fn lead_loader(&mut self) {
+        if !self.has_mount(loader::SCRATCH.as_ref()) {
+            let tmpfs = json!({ "destination": loader::SCRATCH, "type": "tmpfs", "source": "tmpfs", "options": loader::SCRATCH_OPTIONS });
+            self.push(&["mounts"], tmpfs);
+        }
+        if self.list("/hooks/startContainer").iter().all(|hook| hook["path"] != loader::HOOK) {
+            self.push(
+                &["hooks", "startContainer"],
+                json!({ "path": loader::HOOK, "args": [loader::HOOK] }),
+            );
+        }
+        self.extend_search_paths();
+    }
+
+    fn extend_search_paths(&mut self) {
+        let own = self.env();
+        let env = loader::search_paths(|name| own.get(name).copied()).into_iter().collect();
+        self.apply(&Edits { env, ..Edits::default() });
+    }
+
+    fn has_mount(&self, target: &Path) -> bool {
+        self.list("/mounts")
+            .iter()
+            .any(|own| own["destination"].as_str().map(Path::new) == Some(target))
+    }
+
+    fn has_device(&self, path: &str) -> bool {
+        self.list("/linux/devices").iter().any(|device| device["path"] == path)
+    }
+
+    /// Whether the engine has given it the driver, as Docker does from a CDI spec.
+    pub fn has_driver(&self) -> bool {
+        self.has_device(devices::CONTROL) && self.env().get(VISIBLE) == Some(&"void")
+    }
+
+    /// The cards and MIG instances whose nodes it has.
+    pub fn devices<'a>(&self, supply: &Supply, inventory: &'a Inventory) -> Vec<Device<'a>> {
+        let has = |device: &Device<'_>| {
+            let own = device.mig.and_then(|mig| supply.mig_nodes.get(&mig.uuid));
+            self.has_device(&devices::card_node(device.gpu.minor))
+                && own.is_none_or(|nodes| nodes.keys().all(|node| self.has_device(node)))
+        };
+        inventory.devices().filter(has).collect()
     }
 
     /// False for most containers, which then need not even be parsed.
@@ -77,9 +134,18 @@ impl Spec {
         let mounted = mounts.filter_map(|mount| {
             mount["destination"].as_str()?.strip_prefix(DEVICE_MOUNTS)?.strip_prefix('/')
         });
-        let (mounted, mut env) = (Vec::from_iter(mounted).join(","), self.env());
-        let is_believed = trust.unprivileged_variables
-            || self.list("/process/capabilities/bounding").contains(&"CAP_SYS_ADMIN".into());
+        let (channels, mounted): (Vec<_>, Vec<_>) =
+            mounted.partition(|name| name.starts_with("imex/"));
+        let (channels, mounted) = (channels.join(",").replace("imex/", ""), mounted.join(","));
+        let is_admin =
+            self.list("/process/capabilities/bounding").contains(&"CAP_SYS_ADMIN".into());
+        let (is_believed, mut env) = (trust.unprivileged_variables || is_admin, self.env());
+        env.retain(|name, _| is_admin || !Extras::MIG.contains(name));
+        if trust.imex_requests && trust.mounts && !channels.is_empty() {
+            env.insert(Extras::IMEX, &channels);
+        } else if !(trust.imex_requests && is_believed) {
+            env.remove(Extras::IMEX);
+        }
         if (trust.mounts && !mounted.is_empty())
             || (is_believed && env.get(VISIBLE) == Some(&DEVICE_MOUNTS))
         {
@@ -137,7 +203,7 @@ impl Spec {
     /// What the user has mounted stays.
     pub fn apply(&mut self, edits: &Edits) {
         for (path, number) in &edits.devices {
-            if self.list("/linux/devices").iter().all(|device| device["path"] != **path) {
+            if !self.has_device(path) {
                 let device = json!({ "path": path, "type": "c", "major": number.major, "minor": number.minor, "fileMode": 0o666, "uid": 0, "gid": 0 });
                 self.push(&["linux", "devices"], device);
             }
@@ -146,11 +212,7 @@ impl Spec {
             self.push(&["linux", "resources", "devices"], rule);
         }
         for mount in &edits.mounts {
-            if self
-                .list("/mounts")
-                .iter()
-                .all(|own| own["destination"].as_str().map(Path::new) != Some(&mount.target))
-            {
+            if !self.has_mount(&mount.target) {
                 let (source, target) =
                     (mount.source.to_string_lossy(), mount.target.to_string_lossy());
                 self.push(&["mounts"], json!({ "destination": target, "type": "bind", "source": source, "options": mount.options() }));
@@ -201,6 +263,7 @@ mod tests {
                 (TRITON_PATH.into(), "2".into()),
             ]
             .into(),
+            ..Edits::default()
         });
         let expected = json!({
             "future": { "limit": u64::MAX },
@@ -226,12 +289,35 @@ mod tests {
             let spec = Spec(
                 json!({ "process": { "env": ["NVIDIA_VISIBLE_DEVICES=all"] }, "mounts": mounts }),
             );
-            spec.wish(Trust { unprivileged_variables: false, mounts: true })
+            spec.wish(Trust { unprivileged_variables: false, mounts: true, imex_requests: true })
         };
         assert_eq!(
             [wish(&[]), wish(&[&by_mount])],
             [None, Wish::from_env(&[(VISIBLE, "GPU-1")].into())]
         );
+    }
+
+    #[test]
+    fn channels_and_mig_rights_are_only_for_those_who_may_ask() {
+        let extras = |variable: &str, capability: &str, imex_requests| {
+            let process = json!({ "env": ["NVIDIA_VISIBLE_DEVICES=0", variable], "capabilities": { "bounding": [capability] } });
+            let trust = Trust { unprivileged_variables: true, mounts: false, imex_requests };
+            Spec(json!({ "process": process })).wish(trust).unwrap().unwrap().extras
+                != Extras::default()
+        };
+        let (mig, imex) = ("NVIDIA_MIG_CONFIG_DEVICES=all", "NVIDIA_IMEX_CHANNELS=1");
+        assert!(extras(mig, "CAP_SYS_ADMIN", true) && !extras(mig, "CAP_CHOWN", true));
+        assert!(extras(imex, "CAP_CHOWN", true) && !extras(imex, "CAP_SYS_ADMIN", false));
+    }
+
+    #[test]
+    fn the_loader_is_led_once_however_many_sides_do_it() {
+        let mut spec = Spec(json!({ "process": { "env": ["LD_LIBRARY_PATH=/opt"] } }));
+        spec.lead_loader();
+        let once = spec.clone();
+        spec.lead_loader();
+        assert_eq!((spec.env()["LD_LIBRARY_PATH"], &spec), ("/opt:/usr/local/nvidia/lib64", &once));
+        assert!(spec.0["hooks"].as_object().unwrap().keys().eq(["startContainer"]));
     }
 
     #[test]

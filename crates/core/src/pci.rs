@@ -23,6 +23,17 @@ pub struct Vgpu {
 }
 
 impl PciCard {
+    /// Each of its nodes in `/dev/dri`, and udev's other name for it.
+    pub fn drm_paths(&self) -> impl Iterator<Item = [String; 2]> {
+        self.drm_nodes.iter().filter_map(|name| {
+            let kind = ["card", "render"].into_iter().find(|kind| name.starts_with(kind))?;
+            Some([
+                format!("/dev/dri/{name}"),
+                format!("/dev/dri/by-path/pci-{}-{kind}", self.address),
+            ])
+        })
+    }
+
     pub const VENDOR: u32 = 0x10de;
     pub const CLASS_VGA: u32 = 0x03_0000;
     pub const CLASS_3D: u32 = 0x03_0200;

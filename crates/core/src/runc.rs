@@ -10,6 +10,8 @@ use std::{
 pub struct Invocation {
     /// Set when the command makes a container.
     pub bundle: Option<PathBuf>,
+    /// Set when the command leaves the container waiting for `start`, and writes its PID there.
+    pub waiting_pid_file: Option<PathBuf>,
     /// Set when the command runs one more process in a container.
     pub exec: Option<Exec>,
     /// Engines read a failure from this file.
@@ -47,9 +49,10 @@ const GLOBALS_WITH_A_VALUE: [&str; 7] =
 impl Invocation {
     pub fn parse(arguments: &[OsString]) -> Self {
         let (mut invocation, mut makes_a_container) = (Self::default(), None);
-        let mut words = arguments.iter().map(|word| word.as_bytes());
+        let (mut words, mut is_create) = (arguments.iter().map(|word| word.as_bytes()), false);
         while let Some(word) = words.next() {
             let Some(option) = word.strip_prefix(b"--").or(word.strip_prefix(b"-")) else {
+                is_create |= makes_a_container.is_none() && word == b"create";
                 if !*makes_a_container
                     .get_or_insert(matches!(word, b"create" | b"run" | b"restore"))
                 {
@@ -63,7 +66,7 @@ impl Invocation {
             let mut halves = option.splitn(2, |&byte| byte == b'=');
             let name = String::from_utf8_lossy(halves.next().unwrap_or_default());
             let has_value = if makes_a_container.is_some() {
-                name == "bundle" || name == "b"
+                matches!(&*name, "bundle" | "b" | "pid-file")
             } else {
                 GLOBALS_WITH_A_VALUE.contains(&&*name)
             };
@@ -72,6 +75,7 @@ impl Invocation {
                 ("log", Some(path)) => invocation.log = Some(path),
                 ("root", Some(path)) => invocation.prefers_crun = path.ends_with("crun"),
                 ("bundle" | "b", Some(path)) => invocation.bundle = Some(path),
+                ("pid-file", path) if is_create => invocation.waiting_pid_file = path,
                 _ => {}
             }
         }

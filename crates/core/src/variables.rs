@@ -1,19 +1,22 @@
 //! How a container outside Kubernetes asks for GPUs: by NVIDIA's variables.
 
+mod cap;
+mod extras;
+
 use std::collections::BTreeMap;
 
+pub use self::{
+    cap::Cap,
+    extras::{Extras, KernelTables},
+};
 use crate::{
     capability::Capabilities,
     cause::{self, Finding},
     cdi,
     gpu::{Device, Inventory},
     require,
-    share::{Memory, quantity},
     version::Version,
 };
-
-const MEMORY: &str = "GPUYARD_GPU_MEMORY";
-const MILLI: &str = "GPUYARD_GPU_MILLI";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Wish {
@@ -22,8 +25,7 @@ pub struct Wish {
     pub capabilities: Capabilities,
     /// Variable and expression.
     requirements: Vec<(String, String)>,
-    /// Of each card.
-    memory: Option<Memory>,
+    pub extras: Extras,
 }
 
 impl Wish {
@@ -69,29 +71,11 @@ impl Wish {
             requirements.clear();
         }
         Some(capabilities.and_then(|capabilities| {
-            let memory = memory(env)?;
             // The limiter asks NVML what a context takes.
-            let capabilities = if memory.is_some() {
-                capabilities.and(Capabilities::UTILITY)
-            } else {
-                capabilities
-            };
-            Ok(Self { names, capabilities, requirements, memory })
+            let for_cap = Cap::from_env(env)?.map_or(capabilities, |_| Capabilities::UTILITY);
+            let (capabilities, extras) = (capabilities.and(for_cap), Extras::from_env(env)?);
+            Ok(Self { names, capabilities, requirements, extras })
         }))
-    }
-
-    /// The UUID and the MiB of each granted card, if it asks for a cap.
-    pub fn caps<'a>(&self, granted: &[Device<'a>]) -> Result<Vec<(&'a str, u64)>, Finding> {
-        let Some(memory) = self.memory else { return Ok(Vec::new()) };
-        if granted.iter().any(|device| device.mig.is_some()) {
-            return Err(cause::BAD_NVIDIA_VARIABLE.found(format!(
-                "{MEMORY} and {MILLI} cannot cap a MIG instance, which has its own size"
-            )));
-        }
-        Ok(granted
-            .iter()
-            .map(|device| (&*device.gpu.uuid, memory.on_card_of(device.gpu.sellable_mib())))
-            .collect())
     }
 
     /// The devices that it names, if they exist and meet its requirements.
@@ -123,38 +107,6 @@ impl Wish {
         }
         Ok(granted)
     }
-}
-
-fn memory(env: &BTreeMap<&str, &str>) -> Result<Option<Memory>, Finding> {
-    let value = |name| env.get(name).map(|text| text.trim()).filter(|text| !text.is_empty());
-    let bad = |name: &str, text: &str, wanted: &str| {
-        cause::BAD_NVIDIA_VARIABLE.found(format!("{name} is {text:?}, and not {wanted}"))
-    };
-    match (value(MEMORY), value(MILLI)) {
-        (None, None) => Ok(None),
-        (Some(text), None) => mib(text)
-            .map(|mib| Some(Memory::Mib(mib)))
-            .ok_or_else(|| bad(MEMORY, text, "a size such as 3072 (MiB) or 3g")),
-        (None, Some(text)) => match text.parse() {
-            Ok(milli @ 1..=1000) => Ok(Some(Memory::Milli(milli))),
-            _ => Err(bad(MILLI, text, "1 to 1000 thousandths of a card")),
-        },
-        _ => Err(cause::BAD_NVIDIA_VARIABLE.found(format!("{MEMORY} and {MILLI} are both set"))),
-    }
-}
-
-/// As in Docker's `--memory`, every unit is binary.
-fn mib(text: &str) -> Option<u64> {
-    let text = text.to_lowercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let scale = match unit {
-        "" | "m" | "mi" | "mb" | "mib" => 1,
-        "g" | "gi" | "gb" | "gib" => 1024,
-        _ => return None,
-    };
-    Some(quantity::milli(number)?.checked_mul(scale)? / 1000)
-        .filter(|mib| (1..1 << 24).contains(mib))
 }
 
 /// `name` is in lower case. The start of a UUID is enough.
@@ -213,10 +165,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cap_is_read_as_people_write_sizes() {
-        for text in ["1536", "1536m", "1.5Gi", "1.5 GB", "1536MiB"] {
-            assert_eq!(mib(text), Some(1536), "{text}");
-        }
+    fn a_cap_that_makes_no_sense_is_refused() {
         for bad in [
             "MEMORY=0",
             "MEMORY=3221225472",

@@ -82,7 +82,9 @@ fn main() -> ExitCode {
     let program = PathBuf::from(words.next().unwrap_or_default());
     // runc's arguments are not ours to parse, and every container's start waits for this.
     let outcome = match program.file_name().and_then(|name| name.to_str()) {
-        Some(SHIM | NVIDIA_SHIM) => return fail(shim::run(&words.collect::<Vec<_>>())),
+        Some(SHIM | NVIDIA_SHIM) => {
+            return shim::run(&words.collect::<Vec<_>>()).unwrap_or_else(fail);
+        }
         Some(HOOK) => Err(cause::RUNTIME_NOT_DEFAULT
             .found("the container asked for GPUs, but did not run on the nvidia runtime")
             .into()),

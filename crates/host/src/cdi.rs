@@ -4,12 +4,13 @@ use std::{fs, path::PathBuf};
 
 use anyhow::Result;
 use gpuyard_core::{
+    capability::Capabilities,
     cdi::{self, Author},
     edits::Supply,
     gpu::Inventory,
 };
 
-use crate::Root;
+use crate::{Root, stage};
 
 const PATTERNS: [&str; 4] =
     ["/etc/cdi/*.json", "/etc/cdi/*.yaml", "/run/cdi/*.json", "/run/cdi/*.yaml"];
@@ -24,10 +25,24 @@ pub fn specs(root: &Root) -> Vec<(PathBuf, Author, String)> {
     PATTERNS.iter().flat_map(|pattern| root.glob(pattern)).filter_map(read).collect()
 }
 
+/// The spec's text, once the folder that it mounts is ready.
+pub fn generate(root: &Root, supply: &Supply, inventory: &Inventory) -> Result<String> {
+    stage::link(root, &supply.driver, Capabilities::ALL, &root.resolve(cdi::FOLDER))?;
+    Ok(cdi::spec(supply, inventory))
+}
+
+/// For an uninstall: removes the agent's own spec, and the folder unless an admin's spec needs it.
+pub fn withdraw(root: &Root) {
+    _ = fs::remove_file(root.local(AGENTS_OWN));
+    if specs(root).iter().all(|(_, author, _)| *author != Author::Gpuyard) {
+        _ = fs::remove_dir_all(root.local(cdi::FOLDER));
+    }
+}
+
 /// Rewrites the specs that gpuyard wrote. Keeps one of its own only where there is no other, since a
 /// name that two files of a folder have is unusable.
 pub fn refresh(root: &Root, supply: &Supply, inventory: &Inventory) -> Result<()> {
-    let (current, mut specs) = (cdi::spec(supply, inventory), specs(root));
+    let (current, mut specs) = (generate(root, supply, inventory)?, specs(root));
     let own = specs.extract_if(.., |(path, ..)| path == AGENTS_OWN).next();
     match own {
         Some(_) if !specs.is_empty() => fs::remove_file(root.local(AGENTS_OWN))?,

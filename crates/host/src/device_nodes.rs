@@ -2,8 +2,9 @@
 
 use std::{
     cell::LazyCell,
-    fs::{self, Permissions},
-    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown, symlink},
+    collections::BTreeMap,
+    fs::{self, DirBuilder, Permissions},
+    os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, chown, symlink},
     path::Path,
 };
 
@@ -20,14 +21,18 @@ use rustix::process::geteuid;
 
 use crate::{Root, kernel};
 
-const PATTERNS: [&str; 6] = [
+const PATTERNS: [&str; 7] = [
     "/dev/nvidia*",
     "/dev/nvidia-caps/*",
     "/dev/nvidia-caps-imex-channels/*",
     "/dev/dri/*",
+    "/dev/dri/by-path/*",
     "/dev/infiniband/*",
     "/dev/gdrdrv",
 ];
+
+/// Only root can enter it, so the host's own users gain nothing.
+const OPEN_COPIES: &str = "/run/gpuyard/nodes";
 
 /// Every node that a GPU container might be given.
 pub fn present(root: &Root) -> DeviceNodes {
@@ -78,6 +83,29 @@ pub fn complete(root: &Root, supply: &mut Supply, inventory: &Inventory) -> Resu
         supply.nodes = make_all(root, &wanted, supply.nodes.clone())?;
     }
     Ok(())
+}
+
+/// The device plugin can add no group to a container, whose nodes get the modes of their sources. So
+/// each node that a group guards, as in `/dev/dri`, gets a copy that all may open. Returns their paths.
+pub fn open_copies(root: &Root, nodes: &DeviceNodes) -> BTreeMap<String, String> {
+    let is_guarded = |path: &String| {
+        // MIG's nodes are only ever read.
+        let needed = if path.starts_with("/dev/nvidia-caps/") { 0o4 } else { 0o6 };
+        fs::metadata(root.local(path)).is_ok_and(|node| node.mode() & needed != needed)
+    };
+    let copy = |path: &String, number: DeviceNumber| -> Result<String> {
+        let (copy, device) = (format!("{OPEN_COPIES}{path}"), makedev(number.major, number.minor));
+        let local = root.local(&copy);
+        if !fs::metadata(&local).is_ok_and(|node| node.rdev() == device) {
+            DirBuilder::new().recursive(true).mode(0o700).create(local.with_file_name(""))?;
+            _ = fs::remove_file(&local);
+            mknodat(CWD, &local, FileType::CharacterDevice, Mode::empty(), device)?;
+        }
+        fs::set_permissions(&local, Permissions::from_mode(0o666))?;
+        Ok(copy)
+    };
+    let guarded = nodes.iter().filter(|(path, _)| is_guarded(path));
+    guarded.filter_map(|(path, &number)| Some((path.clone(), copy(path, number).ok()?))).collect()
 }
 
 fn make_all(

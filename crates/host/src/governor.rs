@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use gpuyard_core::{
+    cause::Finding,
     pace::{self, Pacer, Reading},
     usage::{self, SAMPLE_PERIOD},
 };
@@ -32,6 +33,11 @@ fn now_micros() -> u64 {
 impl Governor {
     pub fn new(card: &str) -> Self {
         Self { card: card.into(), seen_micros: now_micros(), stepped_at: Instant::now() }
+    }
+
+    /// Whether the driver gives the samples that [`Self::step`] needs.
+    pub fn check(line: &mut Line, card: &str) -> Result<(), Finding> {
+        line.samples(card, now_micros()).map(drop)
     }
 
     /// `owner` gives the place of a process's container. Where the driver gives no samples, the budgets

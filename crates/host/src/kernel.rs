@@ -91,10 +91,19 @@ pub fn product_name(root: &Root) -> Option<String> {
 /// Runs the machine's own `modprobe`, which knows its kernel's modules and options. A driver
 /// container has both under its own root.
 pub(crate) fn load_module(root: &Root, driver_root: &Path, module: &str) -> Result<()> {
+    modprobe(root, driver_root, &[module])
+}
+
+/// The kernel refuses while a display uses it.
+pub fn unload_nouveau(root: &Root) -> Result<()> {
+    modprobe(root, "/".as_ref(), &["-r", "nouveau"])
+}
+
+fn modprobe(root: &Root, driver_root: &Path, arguments: &[&str]) -> Result<()> {
     let modprobe_in = |root: Root| Some((programs::find(&root, "modprobe")?, root));
     let found = modprobe_in(root.nested(driver_root)).or_else(|| modprobe_in(root.clone()));
     let (modprobe, root) = found.context("the host has no modprobe")?;
-    programs::run(&root, &modprobe, &[module]).map(drop)
+    programs::run(&root, &modprobe, arguments).map(drop)
 }
 
 #[cfg(test)]

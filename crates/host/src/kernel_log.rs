@@ -34,7 +34,7 @@ pub fn follow(root: &Root, each: impl FnMut(&str)) -> io::Error {
 }
 
 /// The messages so far that may bear on NVIDIA's cards. Often only root may read them.
-pub(crate) fn on_nvidia(root: &Root) -> Option<String> {
+pub fn on_nvidia(root: &Root) -> Option<String> {
     const MAX_BYTES: usize = 4 << 20;
     let mut text = String::new();
     let keep = |line: &str| {

@@ -12,6 +12,7 @@ pub mod kernel;
 pub mod kernel_log;
 pub mod ledger;
 pub mod limits;
+pub mod namespaces;
 pub mod process;
 pub mod remedy;
 pub mod root;
@@ -63,6 +64,7 @@ pub fn observe(
         nodes: device_nodes::present(root),
         cards: cards.to_vec(),
         mig_nodes: Default::default(),
+        open_nodes: Default::default(),
     })
 }
 

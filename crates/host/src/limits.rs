@@ -2,9 +2,9 @@
 
 use std::{
     ffi::CStr,
-    fs::File,
+    fs::{self, File, Permissions},
     mem::offset_of,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -14,8 +14,14 @@ use gpuyard_limiter::layout::{self, Allowance, BUDGET, Budget, FORMAT, MAX_CARDS
 
 use crate::Root;
 
-pub const LIBRARY: &str = "limiter.so";
-const PRELOAD: &str = "preload";
+const LIBRARY: &str = "limiter.so";
+/// AddressSanitizer aborts unless the first library's path has its name in it, in case that library
+/// takes over `malloc`. Ours does not, so its path leads through this folder. The file itself cannot
+/// have that name, since a static AddressSanitizer aborts when a mapped file has.
+const DETOUR: &str = "before-libasan.so";
+const PRELOAD: &str = "ld.so.preload";
+/// Release 0.2.0 mounts this one, with no [`DETOUR`], when it restarts a container after a rollback.
+const PLAIN_PRELOAD: &str = "preload";
 const IN_CONTAINER: &str = "/usr/lib/gpuyard";
 
 /// Both files are read and written, never mapped: a container can shorten its usage file.
@@ -48,6 +54,11 @@ fn allowance_at(card: usize) -> usize {
     offset_of!(Budget, cards) + card * size_of::<Allowance>()
 }
 
+/// How to name the limiter in a folder that [`prepare`] has filled, for the loader.
+pub fn preload_path(folder: &Path) -> PathBuf {
+    folder.join(DETOUR).join("..").join(LIBRARY)
+}
+
 /// Fills `folder` for cards with those UUIDs and MiB, and returns what the container must mount.
 /// A container that restarts finds the folder as it left it.
 pub fn prepare(root: &Root, folder: &Path, cards: &[(&str, u64)]) -> Result<Vec<Mount>> {
@@ -66,7 +77,7 @@ pub fn prepare(root: &Root, folder: &Path, cards: &[(&str, u64)]) -> Result<Vec<
             put(at + offset_of!(Allowance, launches), &u64::MAX.to_ne_bytes());
         }
         root.write_with_mode(folder.join(LIBRARY), gpuyard_limiter::LIBRARY, 0o755)?;
-        root.write(folder.join(PRELOAD), &format!("{IN_CONTAINER}/{LIBRARY}\n"))?;
+        root.write(folder.join(PLAIN_PRELOAD), &format!("{IN_CONTAINER}/{LIBRARY}\n"))?;
         // Any user of the container must be able to write it.
         root.write_with_mode(file(folder, USAGE), &[], 0o666)?;
         File::options()
@@ -75,9 +86,16 @@ pub fn prepare(root: &Root, folder: &Path, cards: &[(&str, u64)]) -> Result<Vec<
             .set_len(size_of::<Usage>() as u64)?;
         root.write_with_mode(file(folder, BUDGET), &budget, 0o644)?;
     }
+    let (detour, inside) = (root.local(folder.join(DETOUR)), Path::new(IN_CONTAINER));
+    fs::create_dir_all(&detour)?;
+    fs::set_permissions(detour, Permissions::from_mode(0o755))?;
+    if !root.exists(folder.join(PRELOAD)) {
+        root.write(folder.join(PRELOAD), &format!("{}\n", preload_path(inside).display()))?;
+    }
     // File by file, so that neither this process's umask nor the folder's parents matter.
-    let (folder, inside) = (root.resolve(folder), Path::new(IN_CONTAINER));
+    let folder = root.resolve(folder);
     let mounts = [
+        (folder.join(DETOUR), inside.join(DETOUR), false),
         (folder.join(LIBRARY), inside.join(LIBRARY), false),
         (file(&folder, BUDGET), file(inside, BUDGET), false),
         (file(&folder, USAGE), file(inside, USAGE), true),

@@ -1,23 +1,28 @@
 //! Asks NVML for the inventory. Runs only in the worker process.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use gpuyard_core::{
     cause::{self, Finding},
-    gpu::{Gpu, Inventory, Link, MigInstance, MigShape, PciePath},
+    gpu::{ComputeMode, Gpu, Inventory, Link, MigInstance, MigShape, PciePath},
     version::Version,
 };
 use nvml_wrapper::{
-    Device, NvLink, Nvml, enum_wrappers::device::TopologyLevel, error::NvmlError,
+    Device, NvLink, Nvml,
+    enum_wrappers::device::{ComputeMode as NvmlComputeMode, TopologyLevel},
+    error::NvmlError,
     struct_wrappers::device::PciInfo,
 };
 
+mod handles;
 pub(crate) mod health;
 pub(crate) mod meter;
 pub(crate) mod raw;
 pub(crate) mod usage;
 
-const MAX_NVLINKS: u32 = 18;
+pub(crate) use self::handles::Handles;
+
+const MAX_NVLINKS: u32 = 36;
 
 pub(crate) fn open(library: &Path) -> Result<Nvml, Finding> {
     Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
@@ -33,7 +38,12 @@ pub(crate) fn failed(action: &str, error: &NvmlError) -> Finding {
 }
 
 /// `hung` has the indexes of cards that must not be touched.
-pub(crate) fn inventory(nvml: &Nvml, with_links: bool, hung: &[u32]) -> Result<Inventory, Finding> {
+pub(crate) fn inventory(
+    handles: &Handles,
+    with_links: bool,
+    hung: &[u32],
+) -> Result<Inventory, Finding> {
+    let nvml = handles.nvml;
     let version =
         nvml.sys_driver_version().map_err(|error| failed("tell the driver's version", &error))?;
     let driver_version = Version::parse(&version).ok_or_else(|| {
@@ -46,7 +56,10 @@ pub(crate) fn inventory(nvml: &Nvml, with_links: bool, hung: &[u32]) -> Result<I
     for index in (0..count).filter(|index| !hung.contains(index)) {
         // One bad card must not hide its neighbours.
         match nvml.device_by_index(index).and_then(|device| Ok((gpu(index, &device)?, device))) {
-            Ok(card) => cards.push(card),
+            Ok((gpu, device)) => {
+                let device = handles.keep(&gpu.uuid, device);
+                cards.push((gpu, device));
+            }
             Err(error) => unreadable.push(format!("NVML cannot read GPU {index}: {error}")),
         }
     }
@@ -66,6 +79,12 @@ pub(crate) fn inventory(nvml: &Nvml, with_links: bool, hung: &[u32]) -> Result<I
 fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
     let [total, _, _, reserved] = raw::memory(device);
     let capability = device.cuda_compute_capability().ok();
+    // A GB10 has no memory of its own, and CUDA gives it the machine's. Old cards merely do not tell.
+    let is_integrated = || {
+        capability.as_ref().is_some_and(|capability| capability.major >= 8)
+            && matches!(device.memory_info(), Err(NvmlError::NotSupported))
+    };
+    let total = total.or_else(|| is_integrated().then(|| rustix::system::sysinfo().totalram));
     let mig_enabled = device.mig_mode().ok().map(|mode| mode.current == 1);
     Ok(Gpu {
         index,
@@ -84,6 +103,11 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
             mig_instances(device, total.unwrap_or(0) >> 20)
         } else {
             Vec::new()
+        },
+        compute_mode: match device.compute_mode() {
+            Ok(NvmlComputeMode::Default) | Err(_) => ComputeMode::Default,
+            Ok(NvmlComputeMode::Prohibited) => ComputeMode::Prohibited,
+            Ok(_) => ComputeMode::ExclusiveProcess,
         },
     })
 }
@@ -131,7 +155,7 @@ fn live_nvlinks<'a>(device: &'a Device) -> impl Iterator<Item = NvLink<'a, 'a>> 
         .filter(|link| link.is_active().unwrap_or(false))
 }
 
-fn links(cards: &[(Gpu, Device)]) -> Vec<Link> {
+fn links(cards: &[(Gpu, Arc<Device>)]) -> Vec<Link> {
     // For each card, the far end of each live NVLink: another card, or else a switch.
     let ends: Vec<Vec<Option<usize>>> = (cards.iter())
         .map(|(_, device)| {

@@ -3,27 +3,34 @@
 use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::driver::{STAGED_LIBRARIES, STAGED_PROGRAMS};
+use gpuyard_core::driver::{Driver, STAGED_LIBRARIES, STAGED_PROGRAMS};
 
-use crate::{Root, programs};
+use crate::{Root, namespaces, programs};
 
 const RESET_DEADLINE: Duration = Duration::from_secs(180);
 
-/// Nothing may hold the card, NVML included. `staged` is the staged driver, as this process finds it:
-/// unlike the host's own folders, that works wherever the driver was installed.
-pub fn reset(staged: &Path, address: &str) -> Result<()> {
+/// Nothing may hold the cards, NVML included. `staged` is the host's path of the staged driver: unlike
+/// the host's own folders, that works wherever the driver was installed.
+pub fn reset(root: &Root, driver: &Driver, staged: &Path, addresses: &[&str]) -> Result<()> {
+    let staged = root.unresolved(staged);
     let mut command = Command::new(staged.join(STAGED_PROGRAMS).join("nvidia-smi"));
     command
-        .args(["-r", "-i", address])
+        .args(["-r", "-i", &addresses.join(",")])
         .env_clear()
         .env("LD_LIBRARY_PATH", staged.join(STAGED_LIBRARIES));
-    let (status, output) =
-        programs::run_within(command, RESET_DEADLINE, || {}).context("nvidia-smi -r")?;
-    // It complains on standard output.
+    let run = || programs::run_within(command, RESET_DEADLINE, || {});
+    // It asks the persistence daemon and Fabric Manager to let go, and finds them in its own /var/run.
+    let sockets = Vec::from_iter(driver.sockets.iter().filter_map(|folder| {
+        Some((folder.target.strip_prefix("/run/")?, root.unresolved(&folder.path)))
+    }));
+    let outcome =
+        if root.is_this_machine() { run() } else { namespaces::with_run_folder(&sockets, run) };
+    let (status, output) = outcome.context("nvidia-smi -r")?;
+    // It complains on standard output, with the reason on the second line.
     ensure!(
         status.success(),
         "nvidia-smi -r ended with {status}: {}",
-        output.trim().lines().next().unwrap_or_default()
+        Vec::from_iter(output.lines().filter(|line| !line.is_empty()).take(2)).join(" ")
     );
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuyard_core::{gpu::Gpu, pace::Pacer};
+use gpuyard_core::{cause::Finding, gpu::Gpu, pace::Pacer};
 use tempfile::TempDir;
 
 pub use self::probe::serve;
@@ -71,6 +71,10 @@ impl Bench<'_> {
     }
 
     pub fn compute_cap(&self, line: &mut Line) -> Result<String> {
+        let blind = |finding: Finding| {
+            anyhow!("the driver does not report each process's use: {}", finding.evidence)
+        };
+        Governor::check(line, &self.gpu.uuid).map_err(blind)?;
         let [free] = run(self.command(Probe::Load { millis: 1000 })?, || {})?;
         let (folder, command) =
             self.limited(Probe::Load { millis: 5000 }, self.gpu.sellable_mib())?;
@@ -114,7 +118,7 @@ impl Bench<'_> {
         );
         limits::prepare(&Root::this_machine(), folder.path(), &[(&self.gpu.uuid, mib)])?;
         let mut command = self.command(probe)?;
-        command.env("LD_PRELOAD", folder.path().join(limits::LIBRARY));
+        command.env("LD_PRELOAD", limits::preload_path(folder.path()));
         Ok((folder, command))
     }
 }

@@ -1,37 +1,34 @@
-//! The OCI runtime shim: edits a bundle that wants GPUs, then becomes runc or crun.
+//! The OCI runtime shim: edits a bundle that wants GPUs, then hands over to runc or crun.
+
+mod bundle;
 
 use std::{
-    convert::Infallible,
+    env,
     ffi::OsString,
     fs::{self, File},
     io::Write,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, ExitCode},
 };
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
     cause,
-    edits::{Files, Request, container_edits},
     oci::Spec,
     runc::{Exec, Invocation},
-    share,
 };
 use serde_json::{Value, json};
 
 use crate::{
     Root,
-    agent_socket::{self, Question},
-    engine::{WRAPPED, is_ours, trust},
-    limits, programs,
+    engine::{WRAPPED, is_ours},
+    namespaces, programs,
 };
 
 /// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
 /// before the agent does.
 pub const SERVED: &str = "/var/lib/gpuyard/served";
-/// Where the GPU Operator puts NVIDIA's runtime and its settings.
-const OPERATORS_RUNTIME: &str = "/usr/local/nvidia/toolkit/nvidia-container-runtime";
 /// CRI-O's packages keep their runtimes off the `PATH`.
 const CRIO_RUNTIMES: &str = "/usr/libexec/crio";
 
@@ -50,33 +47,48 @@ pub(crate) fn is_served(root: &Root) -> bool {
     root.exists(SERVED)
 }
 
-/// Returns only with a failure, which by then is also in the engine's log file.
-pub fn run(arguments: &[OsString]) -> anyhow::Error {
+/// A failure is by then also in the engine's log file.
+pub fn run(arguments: &[OsString]) -> Result<ExitCode> {
     let invocation = Invocation::parse(arguments);
-    let Err(error) = become_runtime(&Root::this_machine(), &invocation, arguments);
-    if let Some(mut log) =
-        invocation.log.and_then(|path| File::options().create(true).append(true).open(path).ok())
-    {
-        _ = writeln!(log, "{}", json!({ "level": "error", "msg": format!("gpuyard: {error:#}") }));
-    }
-    error
+    run_runtime(&Root::this_machine(), &invocation, arguments).inspect_err(|error| {
+        let open = |path| File::options().create(true).append(true).open(path).ok();
+        if let Some(mut log) = invocation.log.as_ref().and_then(open) {
+            _ = writeln!(
+                log,
+                "{}",
+                json!({ "level": "error", "msg": format!("gpuyard: {error:#}") })
+            );
+        }
+    })
 }
 
-fn become_runtime(
-    root: &Root,
-    invocation: &Invocation,
-    arguments: &[OsString],
-) -> Result<Infallible> {
+fn run_runtime(root: &Root, invocation: &Invocation, arguments: &[OsString]) -> Result<ExitCode> {
     let runtime = find_runtime(root, invocation.prefers_crun)?;
-    if let Some(bundle) = &invocation.bundle {
-        edit(root, &bundle.join("config.json"))?;
-    }
+    let has_gpus = match &invocation.bundle {
+        Some(bundle) => bundle::edit(root, &std::path::absolute(bundle)?)?,
+        None => false,
+    };
     if let Some(exec) = &invocation.exec {
         // The process is better off without the variables than not run.
         _ = lend_variables(root, &runtime, &arguments[..exec.globals], exec);
     }
-    Err(Command::new(&runtime).args(arguments).exec())
-        .with_context(|| format!("cannot run {}", runtime.display()))
+    let (mut command, cannot_run) =
+        (Command::new(&runtime), || format!("cannot run {}", runtime.display()));
+    command.args(arguments);
+    // Sockets that systemd has passed on are for this very PID.
+    let may_wait = has_gpus && env::var_os("LISTEN_PID").is_none();
+    let Some(pid_file) = invocation.waiting_pid_file.as_ref().filter(|_| may_wait) else {
+        return Err(command.exec()).with_context(cannot_run);
+    };
+    let status = command.status().with_context(cannot_run)?;
+    if status.success()
+        && let Some(pid) =
+            root.read(std::path::absolute(pid_file)?).ok().and_then(|text| text.trim().parse().ok())
+    {
+        // The container works without, and a rootless engine cannot do it.
+        _ = namespaces::mask_driver_parameters(root, pid);
+    }
+    Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
 }
 
 fn find_runtime(root: &Root, prefers_crun: bool) -> Result<PathBuf> {
@@ -98,55 +110,9 @@ fn find_runtime(root: &Root, prefers_crun: bool) -> Result<PathBuf> {
     })?)
 }
 
-fn edit(root: &Root, config: &Path) -> Result<()> {
-    // What cannot be read is for the runtime to complain of.
-    let text = fs::read_to_string(config).ok().filter(|text| Spec::may_want_gpus(text));
-    let Some(mut spec) = text.and_then(|text| serde_json::from_str(&text).ok()).map(Spec) else {
-        return Ok(());
-    };
-
-    let had_hook = spec.strip_hook();
-    if let Some((pod_uid, container)) = spec.awaited_share()
-        && let Some(edits) = agent_socket::ask(
-            root,
-            &Question { pod_uid: pod_uid.into(), container: container.into() },
-        )?
-    {
-        spec.apply(&edits);
-        return root.write(std::path::absolute(config)?, &spec.0.to_string());
-    }
-    let wish = spec
-        .wish(trust(root, OPERATORS_RUNTIME.as_ref()))
-        .filter(|_| !(spec.is_in_a_pod() && root.exists(SERVED)))
-        .transpose()?;
-    if let Some(wish) = &wish {
-        let (supply, inventory) = crate::prepare(root, None, wish.capabilities)?;
-        let request = Request {
-            devices: &wish.grant(&inventory)?,
-            extras: &[],
-            files: Files::Installed(wish.capabilities),
-        };
-        let mut edits = container_edits(&supply, request);
-        let caps = wish.caps(request.devices)?;
-        if !caps.is_empty() {
-            // In the bundle, which the engine removes with the container.
-            edits.mounts.extend(limits::prepare(
-                root,
-                &std::path::absolute(config)?.with_file_name("gpuyard"),
-                &caps,
-            )?);
-        }
-        spec.apply(&edits);
-    }
-    if had_hook || wish.is_some() {
-        root.write(std::path::absolute(config)?, &spec.0.to_string())?;
-    }
-    Ok(())
-}
-
 fn lend_variables(root: &Root, runtime: &Path, globals: &[OsString], exec: &Exec) -> Result<()> {
     let text = fs::read_to_string(&exec.process)?;
-    if !text.contains(share::MARKER) {
+    if !Spec::may_want_gpus(&text) {
         return Ok(());
     }
     let state = Command::new(runtime).args(globals).arg("state").arg(&exec.container).output()?;

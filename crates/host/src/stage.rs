@@ -7,40 +7,64 @@
 use std::{
     cell::LazyCell,
     collections::BTreeMap,
-    fs::{self, File, Metadata},
+    fs::{self, File, Metadata, Permissions},
     io,
-    os::unix::fs::{MetadataExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
     thread,
 };
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
+    capability::Capabilities,
     driver::{self, Driver, Role, Staged},
+    edits::{Edits, link_plan},
     overlay,
 };
-use rustix::fs::{CWD, Mode, OFlags, RenameFlags, open, renameat_with};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, XattrFlags, open, renameat_with, setxattr};
 use tempfile::TempDir;
 
 use crate::Root;
 
+const CONTAINER_FILE: &[u8] = b"system_u:object_r:container_file_t:s0";
+
 /// Makes `folder`, a resolved path of the host, hold the driver. Leaves alone what is right already.
 pub fn stage(root: &Root, driver: &Driver, folder: &Path) -> Result<()> {
-    let plan = driver.staging_plan();
+    fill(root, driver, folder, &driver.staging_plan())
+}
+
+/// As [`stage`], for containers that have the driver's files from where they are installed.
+pub fn link(root: &Root, driver: &Driver, wanted: Capabilities, folder: &Path) -> Result<()> {
+    fill(root, driver, folder, &link_plan(driver, wanted))
+}
+
+/// Writes what the edits mount and no plan holds.
+pub fn complete(root: &Root, edits: &Edits) -> Result<()> {
+    let Some((path, text)) = &edits.egl_profile else { return Ok(()) };
+    place(root, &Staged::Text(text.clone()), path, |_| None)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn fill(
+    root: &Root,
+    driver: &Driver,
+    folder: &Path,
+    plan: &BTreeMap<PathBuf, Staged>,
+) -> Result<()> {
     for always in [driver::STAGED_LIBRARIES, driver::STAGED_PROGRAMS, driver::STAGED_FIRMWARE] {
-        fs::create_dir_all(root.unresolved(&folder.join(always)))
+        make_folder(&root.unresolved(&folder.join(always)))
             .with_context(|| format!("cannot make {}", folder.display()))?;
     }
     let layers = LazyCell::new(|| {
         overlay::layers(&root.read("/proc/1/mountinfo").unwrap_or_default(), &driver.root)
     });
     let behind = |file: &Path| behind(root, &layers, &driver.root, file);
-    for (name, staged) in &plan {
+    for (name, staged) in plan {
         let path = folder.join(name);
         place(root, staged, &path, behind)
             .with_context(|| format!("cannot stage {}", path.display()))?;
     }
-    prune(root, folder, Path::new(""), &plan)
+    prune(root, folder, Path::new(""), plan)
         .with_context(|| format!("cannot tidy {}", folder.display()))
 }
 
@@ -71,11 +95,13 @@ fn place(
             let source = fs::metadata(root.unresolved(source))?;
             current.as_ref().is_ok_and(|current| is_same(&source, current))
         }
+        Staged::Text(text) => fs::read(&local).is_ok_and(|bytes| bytes == text.as_bytes()),
+        Staged::Hook => fs::read(&local).is_ok_and(|bytes| bytes == gpuyard_hook::PROGRAM),
     };
     if is_right {
         return Ok(());
     }
-    fs::create_dir_all(local.parent().unwrap_or(&local))?;
+    make_folder(local.parent().unwrap_or(&local))?;
     _ = fs::remove_file(&draft);
     // containerd makes a folder of a mount source that it finds missing.
     if current.is_ok_and(|current| current.is_dir()) {
@@ -84,6 +110,12 @@ fn place(
 
     match staged {
         Staged::Link(target) => symlink(target, &draft)?,
+        Staged::Text(text) => write(&draft, text.as_bytes(), 0o644)?,
+        Staged::Hook => {
+            write(&draft, gpuyard_hook::PROGRAM, 0o755)?;
+            // SELinux would not let a container run it, and the container would not start.
+            _ = setxattr(&draft, "security.selinux", CONTAINER_FILE, XattrFlags::empty());
+        }
         // The libraries are 700 MB, so they are copied only from another mount.
         Staged::File(source) => {
             let from = root.unresolved(source);
@@ -94,6 +126,21 @@ fn place(
         }
     }
     replace(&draft, &local)
+}
+
+/// Modes are set outright, since every user of a container must get in, whatever our umask.
+fn make_folder(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), make_folder)?;
+    fs::create_dir_all(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o755))
+}
+
+fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    fs::write(path, bytes)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
 /// Waits for the disk: a power cut could keep the size and time that `is_same` trusts, and lose the data.
@@ -142,6 +189,9 @@ fn prune(
     for entry in fs::read_dir(root.unresolved(&folder.join(within)))? {
         let entry = entry?;
         let name = within.join(entry.file_name());
+        if name == *driver::STAGED_PROFILES {
+            continue;
+        }
         if entry.file_type()?.is_dir() {
             prune(root, folder, &name, plan)?;
             if within != Path::new("") {

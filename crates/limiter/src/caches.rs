@@ -5,6 +5,7 @@ use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use crate::{
     abi::{Handle, Opaque, Out, PoolProperties, SUCCESS, Status},
     account::{Account, Claim},
+    allocations,
     driver::{self, ask, sparing_captures},
     process::with_process,
     sys,
@@ -97,8 +98,12 @@ pub(crate) fn add_pool(
     properties: Option<&PoolProperties>,
     status: Status,
 ) -> Status {
+    // A managed pool's location is only a preference, and NVML does not count what it reserves.
+    const MANAGED: u32 = 2;
     if status == SUCCESS
-        && let Some(device) = properties.and_then(|properties| properties.location.device())
+        && let Some(device) = properties
+            .filter(|properties| properties.kind != MANAGED)
+            .and_then(|properties| properties.location.device())
     {
         // Also the device's own, so that there is one left to count once this is destroyed.
         let own = sparing_captures(|| ask(|pool| driver::cuDeviceGetDefaultMemPool(pool, device)));
@@ -122,7 +127,7 @@ pub(crate) fn forget(kind: Kind, handle: Handle, call: impl FnOnce() -> Status) 
     trimmed(status)
 }
 
-/// Nothing for a pool of the host's memory, or an imported one.
+/// Nothing for a pool of the host's memory, a managed one or an imported one.
 fn device_of(pool: Handle) -> Option<i32> {
     with_process(|process| {
         if let Some(entry) = process.table.get(Kind::Pool, pool as u64) {
@@ -158,7 +163,7 @@ pub(crate) fn allocate(
     let Some((pool, account)) =
         pool.and_then(|pool| Some((Cache::Pool(pool), Account::of(device_of(pool)?)?)))
     else {
-        return call();
+        return admit_if_managed(address, bytes, stream, call());
     };
     let before = pool.reserved();
     let claim = match claim_beyond(account, bytes, || pool.idle()) {
@@ -180,6 +185,24 @@ pub(crate) fn allocate(
         trim();
         recount();
         return account.refuse(bytes);
+    }
+    status
+}
+
+/// Only the pointer tells that its pool is a managed one. Until it is touched, it takes none of the card.
+fn admit_if_managed(address: Out<u64>, bytes: u64, stream: Handle, status: Status) -> Status {
+    const IS_MANAGED: u32 = 8;
+    let mut is_managed = 0_u32;
+    if status == SUCCESS {
+        let value: Opaque = (&raw mut is_managed).cast();
+        sparing_captures(|| driver::cuPointerGetAttribute(value, IS_MANAGED, address.get()));
+    }
+    if is_managed == 0 {
+        return status;
+    }
+    let status = allocations::managed(address, bytes, || SUCCESS);
+    if status != SUCCESS {
+        sparing_captures(|| driver::cuMemFreeAsync(address.get(), stream));
     }
     status
 }

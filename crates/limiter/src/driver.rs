@@ -35,6 +35,7 @@ functions! {
     cuMemFreeAsync(address: u64, stream: Handle);
     cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: Opaque);
     cuMemPoolTrimTo(pool: Handle, bytes: u64);
+    cuPointerGetAttribute(value: Opaque, attribute: u32, address: u64);
     cuStreamGetDevice(stream: Handle, device: Out<i32>);
     cuStreamIsCapturing(stream: Handle, state: Out<u32>);
     cuStreamSynchronize(stream: Handle);

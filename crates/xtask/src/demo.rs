@@ -45,6 +45,15 @@ pub fn run(keep: bool) -> Result<()> {
     for (pod, steps) in notebooks.split(' ').zip(["info linear=2048 linear=2048", "linear=2048"]) {
         show(&format!("exec {pod} -- cuda-client {steps}"))?;
     }
+    println!(
+        "\nThis image is laid out like vLLM's, with an older libcuda in its cache. It gets the host's:"
+    );
+    for pod in ["vllm-whole", "vllm-shared"] {
+        show(&format!("apply -f examples/cuda-compat.yaml --selector app={pod}"))?;
+        cluster.wait_until(&format!("pod/{pod}"), "{.status.phase}", "Succeeded")?;
+        show(&format!("logs {pod}"))?;
+    }
+    show("delete -f examples/cuda-compat.yaml")?;
     show("apply -f examples/too-large.yaml")?;
     let reason = wait_for("the large pod to be refused", || {
         let message = cluster.get("pod/too-large", "{.status.conditions[0].message}")?;

@@ -1,5 +1,7 @@
 //! Builds container images as tar files, without Docker.
 
+mod cuda;
+
 use std::{
     collections::BTreeMap,
     fs,
@@ -28,6 +30,12 @@ pub const WORKLOAD: &str = "gpuyard.local/workload:dev";
 /// Has CentOS 7's glibc, which looks only in `/usr/lib64`.
 pub const WORKLOAD_RHEL: &str = "gpuyard.local/workload:rhel";
 
+/// Laid out like vLLM's: its cache lists a cuda-compat that is older than the simulated driver.
+pub const VLLM: &str = "gpuyard.local/workload:vllm";
+/// Laid out like NVIDIA's CUDA images, with a cuda-compat of [`NEWER_DRIVER`] that nothing lists.
+pub const CUDA: &str = "gpuyard.local/workload:cuda";
+pub const CUDA_RHEL: &str = "gpuyard.local/workload:cuda-rhel";
+
 /// Stands in for NVIDIA's driver images, in the simulator's default version and these two.
 pub const DRIVER: &str = "gpuyard.local/driver";
 pub const NEWER_DRIVER: &str = "590.48.01";
@@ -43,7 +51,7 @@ const LOADER: &str = "ld-linux-x86-64.so.2";
 enum Entry {
     Folder(u32),
     File(Vec<u8>),
-    Link(&'static str),
+    Link(String),
 }
 
 #[derive(Clone)]
@@ -57,6 +65,8 @@ pub fn agent(built: &Built) -> Result<Image> {
     let mut image = Image::new(AGENT, json!({ "Entrypoint": ["/usr/bin/gpuyard"] }));
     image.add_own_glibc(built)?;
     image.copy("usr/bin/gpuyard", &built.gpuyard)?;
+    // A reset mounts the driver's sockets here.
+    image.put("var/run", Entry::Folder(0o755));
     Ok(image)
 }
 
@@ -75,8 +85,8 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
         image.add_busybox()?;
         image.add_linker()?;
         image.copy("usr/bin/nvml-client", &built.sim.tools)?;
-        for name in ["cuda-client", "load-library"] {
-            image.put(format!("usr/bin/{name}"), Entry::Link("nvml-client"));
+        for name in ["cuda-client", "load-library", "library-version"] {
+            image.put(format!("usr/bin/{name}"), Entry::Link("nvml-client".into()));
         }
     }
     let mut scheduler =
@@ -84,7 +94,8 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
     scheduler.add_own_glibc(built)?;
     scheduler
         .copy("usr/local/bin/kube-scheduler", &tools::kubernetes()?.program("kube-scheduler")?)?;
-    Ok(vec![agent(built)?, scheduler, pause, debian, rhel])
+    let with_cuda = cuda::images(built, &debian, &rhel)?;
+    Ok([agent(built)?, scheduler, pause, debian, rhel].into_iter().chain(with_cuda).collect())
 }
 
 pub fn drivers(built: &Built) -> Result<Vec<Image>> {
@@ -117,7 +128,7 @@ impl Image {
         config["Env"] = json!(["PATH=/usr/local/bin:/usr/bin"]);
         let mut image = Self { tag: tag.into(), config, entries: BTreeMap::new() };
         for (name, target) in [("bin", "usr/bin"), ("lib", "usr/lib"), ("lib64", "usr/lib64")] {
-            image.put(name, Entry::Link(target));
+            image.put(name, Entry::Link(target.into()));
             image.put(target, Entry::Folder(0o755));
         }
         image.put("tmp", Entry::Folder(0o1777));
@@ -165,7 +176,7 @@ impl Image {
             .find(is_static)
             .map_or_else(|| tools::BUSYBOX.program("busybox"), Ok)?;
         for applet in Command::new(&busybox).arg("--list").read()?.lines() {
-            self.put(format!("usr/bin/{applet}"), Entry::Link("busybox"));
+            self.put(format!("usr/bin/{applet}"), Entry::Link("busybox".into()));
         }
         self.copy("usr/bin/busybox", &busybox)
     }

@@ -187,6 +187,9 @@ pub const CUDA: Tool = Tool {
         "nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86 nvidia-nvml-dev-cu12==12.9.79",
     )],
 };
+/// NVIDIA's own forward-compatible libraries.
+pub const CUDA_COMPAT: Tool =
+    Tool { name: "cuda-compat-575", sources: &[Conda("--no-deps cuda-compat-impl=575.57.08")] };
 /// NVIDIA's own libraries, as Debian lays them out.
 pub const DEBIAN_DRIVER: Tool = Tool {
     name: "debian-driver-535",

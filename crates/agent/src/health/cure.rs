@@ -34,8 +34,10 @@ fn next(state: &State) -> Option<(Gpu, Task)> {
     state.gpus().iter().find_map(|gpu| {
         let fault = state.ledger.health.faults.get(&gpu.uuid)?;
         let is_free = || {
+            let is_held =
+                |gpu: &Gpu| state.ledger.grants.iter().any(|grant| grant.card == gpu.uuid);
             state.knows_whole_grants
-                && state.ledger.grants.iter().all(|grant| grant.card != gpu.uuid)
+                && !state.reset_peers(gpu).into_iter().chain([gpu]).any(is_held)
         };
         let task = match state.orders.get(&gpu.uuid) {
             Some(order) if order.action == Action::Release && order.fault == fault.id => {
@@ -99,8 +101,16 @@ async fn treat(
 }
 
 async fn reset(node: &Node, gpu: &Gpu) -> Result<(), String> {
-    blocking(node, gpu, |Node { hold, config, .. }, gpu| {
-        hold.without_nvml(|| remedy::reset(&config.root.unresolved(&config.staged_dir()), &gpu.pci))
+    blocking(node, gpu, |Node { hold, config, shared, .. }, gpu| {
+        let state = shared.read(State::clone);
+        // With every card unreadable, the state has no driver, and yet a reset may be the cure.
+        let supply =
+            gpuyard_host::observe(&config.root, &state.cards, config.driver_root.as_deref())?;
+        let cards = [gpu].into_iter().chain(state.reset_peers(gpu));
+        let addresses = Vec::from_iter(cards.map(|gpu| &*gpu.pci));
+        hold.without_nvml(|| {
+            remedy::reset(&config.root, &supply.driver, &config.staged_dir(), &addresses)
+        })
     })
     .await
 }

@@ -9,9 +9,12 @@ use std::{
 use gpuyard_core::{
     cause::{self, Finding},
     gpu::Gpu,
-    health::vitals::{Examination, History, Reading, examine},
+    health::{
+        log,
+        vitals::{Examination, History, Reading, Vitals, examine},
+    },
 };
-use gpuyard_host::{process, worker::Line};
+use gpuyard_host::{kernel_log, process, worker::Line};
 
 use super::{foreign::Strangers, now};
 use crate::{Node, state::State};
@@ -30,6 +33,8 @@ struct Watched {
     /// Since when it has given no vitals.
     unread_since: Option<Instant>,
     most_nvlinks: u32,
+    /// Its count of uncorrectable errors when the log was last asked, and whether they were contained.
+    memory_errors: (u64, bool),
     slowed: Option<(Finding, Instant)>,
     strangers: Strangers,
 }
@@ -74,6 +79,7 @@ impl Watched {
             line,
             unread_since: None,
             most_nvlinks: 0,
+            memory_errors: (0, false),
             slowed: None,
             strangers: Strangers::default(),
         }
@@ -96,7 +102,7 @@ impl Watched {
             }
             Some(id) if id == cause::DRIVER_HUNG.id => Some(Reading::Silent),
             Some(_) => None,
-            None => match self.line.reading(&gpu.uuid) {
+            None => match self.line.reading(gpu) {
                 // A new worker says nothing until NVML has started, which can be slow.
                 Err(finding) => (finding.cause == cause::DRIVER_HUNG.id
                     && node.switchboard.has_answered())
@@ -115,7 +121,19 @@ impl Watched {
     fn record(&mut self, node: &Node, gpu: &Gpu, reading: &Reading) {
         let is_long_unread =
             self.unread_since.is_some_and(|since| since.elapsed() > HOPELESS_AFTER);
-        let history = History { is_long_unread, most_nvlinks: self.most_nvlinks };
+        if let Reading::Vitals(Vitals { recent, .. }) = reading
+            && recent.uncorrectable != self.memory_errors.0
+        {
+            // Asked here, since the thread that follows the log may not have come to that line.
+            let log = kernel_log::on_nvidia(&node.config.root).unwrap_or_default();
+            let is_contained = recent.uncorrectable > 0 && log::ends_contained(&log, &gpu.pci);
+            self.memory_errors = (recent.uncorrectable, is_contained);
+        }
+        let history = History {
+            is_long_unread,
+            most_nvlinks: self.most_nvlinks,
+            is_contained: self.memory_errors.1,
+        };
         let Examination { symptoms, mut warnings } =
             node.shared.read(|state| examine(reading, history, &state.ledger.policy.health));
         if let Some(slowed) = warnings.pop_if(|warning| warning.cause == cause::GPU_SLOWED_DOWN.id)

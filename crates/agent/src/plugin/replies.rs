@@ -5,11 +5,12 @@ use std::{collections::BTreeSet, path::Path};
 use gpuyard_api::kubelet::device_plugin as wire;
 use gpuyard_core::{
     cause,
-    edits::{Edits, Files, Request, container_edits},
+    edits::{Edits, Files, Request, Supply, container_edits},
     gpu::Gpu,
     ledger::Offer,
     offer::{self, Listing},
 };
+use gpuyard_host::{Root, stage};
 
 use crate::state::State;
 
@@ -54,6 +55,7 @@ pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selectio
 pub(super) fn allocate(
     state: &State,
     resource: &str,
+    root: &Root,
     staged: &Path,
     selections: &wire::Selections,
 ) -> Result<wire::Allocations, String> {
@@ -93,22 +95,27 @@ pub(super) fn allocate(
             extras: &state.ledger.policy.extra_devices,
             files: Files::Staged(staged),
         };
-        Ok(allocation(container_edits(supply, request)))
+        let edits = container_edits(supply, request);
+        // A full disk is no reason to fail the pod, which may never draw.
+        if let Err(error) = stage::complete(root, &edits) {
+            tracing::warn!("EGL will list cards that a pod cannot open: {error:#}");
+        }
+        Ok(allocation(edits, supply))
     };
     let containers =
         selections.containers.iter().map(allocate_one).collect::<Result<_, String>>()?;
     Ok(wire::Allocations { containers })
 }
 
-fn allocation(Edits { devices, mounts, env }: Edits) -> wire::Allocation {
+fn allocation(Edits { devices, mounts, env, .. }: Edits, supply: &Supply) -> wire::Allocation {
     let mounts = mounts.iter().map(|mount| wire::Mount {
         container_path: mount.target.display().to_string(),
         host_path: mount.source.display().to_string(),
         read_only: !mount.writable,
     });
     let devices = (devices.into_keys()).map(|path| wire::DeviceNode {
-        container_path: path.clone(),
-        host_path: path,
+        host_path: supply.open_nodes.get(&path).unwrap_or(&path).clone(),
+        container_path: path,
         permissions: "rw".into(),
     });
     wire::Allocation { env, mounts: mounts.collect(), devices: devices.collect() }

@@ -4,6 +4,7 @@ use std::{convert::Infallible, future, path::Path, sync::Arc, time::Instant};
 
 use gpuyard_api::kubelet::{Empty, device_plugin as wire};
 use gpuyard_core::offer::Listing;
+use gpuyard_host::Root;
 use tokio::sync::Notify;
 use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
 use tonic::{Request, Response, Status, body::Body, codegen::http, server::Grpc};
@@ -16,6 +17,7 @@ use crate::{grpc::unary, state::Shared};
 pub(super) struct Service {
     pub(super) resource: Arc<str>,
     pub(super) shared: Shared,
+    pub(super) root: Root,
     pub(super) staged: Arc<Path>,
     pub(super) allocated: Arc<Notify>,
     /// Notified when the kubelet drops its stream of device lists.
@@ -55,9 +57,9 @@ impl Service {
     }
 
     fn allocate(&self, selections: &wire::Selections) -> Result<wire::Allocations, Status> {
-        let reply = self
-            .shared
-            .read(|state| replies::allocate(state, &self.resource, &self.staged, selections));
+        let reply = self.shared.read(|state| {
+            replies::allocate(state, &self.resource, &self.root, &self.staged, selections)
+        });
         let reply = reply.map_err(Status::failed_precondition)?;
         // Before the reply, so that no share takes these cards.
         let ids = selections.containers.iter().flat_map(|selection| &selection.ids);

@@ -6,6 +6,7 @@ use gpuyard_core::{
     gpu::Gpu,
     health::Cure,
     installer::{self, Installation, Phase},
+    pci::PciCard,
 };
 
 use gpuyard_host::installer::Survey;
@@ -95,6 +96,27 @@ impl State {
         let is_bare =
             self.ledger.driver_order.is_none() && !self.has_own_driver() && !self.cards.is_empty();
         is_bare && matches!(self.supply, Some(Err(_)))
+    }
+
+    /// Whether nouveau alone keeps our driver's container off the cards. It returns with each boot.
+    pub(crate) fn is_blocked_by_nouveau(&self) -> bool {
+        let is_nouveaus = |card: &PciCard| card.driver.as_deref() == Some("nouveau");
+        let freed = |card: &PciCard| PciCard {
+            driver: card.driver.clone().filter(|_| !is_nouveaus(card)),
+            ..card.clone()
+        };
+        let policy = &self.ledger.policy.driver;
+        let is_due = || {
+            let cards = Vec::from_iter(self.cards.iter().map(freed));
+            self.briefing.is_some()
+                && policy.enabled
+                && self.lacks_driver()
+                && self.label(OPERATORS_LABEL) != Some("true")
+                && installer::obstacle(policy, &self.survey.platform, &cards).is_none()
+        };
+        let is_awaited = self.is_changing_driver()
+            && self.ledger.driver_order.as_deref() != Some(installer::NONE);
+        self.cards.iter().any(is_nouveaus) && !self.stands_back() && (is_awaited || is_due())
     }
 
     /// Why a node is being drained, or gets no driver.

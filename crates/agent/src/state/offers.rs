@@ -99,6 +99,7 @@ impl State {
                 .collect(),
             unshared: !self.ledger.policy.offering.takes_shares(gpu),
             excluded: self.is_excluded(gpu),
+            reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
         }
     }
 }

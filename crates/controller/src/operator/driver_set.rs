@@ -28,6 +28,14 @@ const MOUNTS: [(&str, Option<&str>, &str); 9] = [
     ("/sys/module/firmware_class/parameters/path", None, "None"),
 ];
 
+/// Where RHEL's package manager looks for the host's subscription in a container, and each one's type.
+/// A host that gets its packages from its cloud may lack them.
+const ENTITLEMENT: [(&str, &str, &str); 3] = [
+    ("/etc/pki/entitlement", "/run/secrets/etc-pki-entitlement", "DirectoryOrCreate"),
+    ("/etc/yum.repos.d/redhat.repo", "/run/secrets/redhat.repo", "FileOrCreate"),
+    ("/etc/rhsm", "/run/secrets/rhsm", "DirectoryOrCreate"),
+];
+
 /// Makes those that nodes are bound for, and deletes those that are of no more use.
 pub(super) async fn reconcile(client: &Client, release: &str, agenda: &Agenda) -> kube::Result<()> {
     let sets = Api::<DaemonSet>::default_namespaced(client.clone());
@@ -52,7 +60,11 @@ pub(super) async fn reconcile(client: &Client, release: &str, agenda: &Agenda) -
     Ok(())
 }
 
-fn manifest(release: &str, id: &str, Recipe { image, pull_secrets, env }: &Recipe) -> Value {
+fn manifest(
+    release: &str,
+    id: &str,
+    Recipe { image, pull_secrets, env, needs_entitlement }: &Recipe,
+) -> Value {
     // Without the release's instance label, by which the metrics' Service selects.
     let labels = json!({ "app.kubernetes.io/name": "gpuyard", "app.kubernetes.io/component": "driver", DRIVER_LABEL: id });
     let fields = [("NODE_NAME", "spec.nodeName"), ("NODE_IP", "status.hostIP")].map(
@@ -64,15 +76,20 @@ fn manifest(release: &str, id: &str, Recipe { image, pull_secrets, env }: &Recip
         .map(|(name, value)| (&**name, &**value))
         .chain(own)
         .map(|(name, value)| json!({ "name": name, "value": value }));
-    let mount = |(at, (host, inside, propagation)): (usize, (&str, Option<&str>, &str))| {
-        let (name, kind) =
-            (format!("host-{at}"), if host.starts_with("/run") { "DirectoryOrCreate" } else { "" });
+    let always = MOUNTS.map(|(host, inside, propagation)| {
+        let kind = if host.starts_with("/run") { "DirectoryOrCreate" } else { "" };
+        (host, inside.unwrap_or(host), kind, propagation)
+    });
+    let entitlement = ENTITLEMENT.map(|(host, inside, kind)| (host, inside, kind, "None"));
+    let all = always.into_iter().chain(entitlement.into_iter().filter(|_| *needs_entitlement));
+    let mount = |(at, (host, inside, kind, propagation)): (usize, (&str, &str, &str, &str))| {
+        let name = format!("host-{at}");
         (
             json!({ "name": name, "hostPath": { "path": host, "type": kind } }),
-            json!({ "name": name, "mountPath": inside.unwrap_or(host), "mountPropagation": propagation, "readOnly": host.starts_with("/etc") }),
+            json!({ "name": name, "mountPath": inside, "mountPropagation": propagation, "readOnly": host.starts_with("/etc") }),
         )
     };
-    let (volumes, mounts): (Vec<_>, Vec<_>) = MOUNTS.into_iter().enumerate().map(mount).unzip();
+    let (volumes, mounts): (Vec<_>, Vec<_>) = all.enumerate().map(mount).unzip();
     let is_mounted = format!("test / -ef {ROOT}");
     let container = json!({
         "name": "driver", "image": image, "imagePullPolicy": "IfNotPresent",
@@ -106,4 +123,33 @@ fn manifest(release: &str, id: &str, Recipe { image, pull_secrets, env }: &Recip
             "template": { "metadata": { "labels": labels }, "spec": pod },
         },
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuyard_core::{installer::Platform, policy::DriverPolicy};
+
+    use super::*;
+
+    #[test]
+    fn only_an_image_that_builds_on_rhel_gets_the_subscription() {
+        let secrets = |os: &str, precompiled| {
+            let platform = Platform { os: os.into(), kernel: "5.14.0".into() };
+            let recipe =
+                Recipe::new(&DriverPolicy { precompiled, ..Default::default() }, &platform);
+            let set = manifest("gpuyard", "id", &recipe.unwrap());
+            let mounts = set["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
+                .as_array()
+                .unwrap();
+            let is_secret = |mount: &&Value| {
+                mount["mountPath"].as_str().unwrap().starts_with("/run/secrets/")
+                    && mount["readOnly"] == true
+            };
+            mounts.iter().filter(is_secret).count()
+        };
+        assert_eq!(
+            [secrets("rhel9", false), secrets("rhel9", true), secrets("rocky9", false)],
+            [3, 0, 0]
+        );
+    }
 }

@@ -179,11 +179,18 @@ impl Agenda {
 
 fn patients(node: &GpuNode) -> Vec<Patient<'_>> {
     let Some(status) = &node.status else { return Vec::new() };
+    let has_pods = |card: &str| status.grants.iter().any(|grant| grant.card == card);
     let patients = status.cards.iter().filter(|card| !card.excluded).filter_map(|card| {
         Some(Patient {
             card: &card.uuid,
             fault: card.fault.as_ref()?,
-            has_pods: status.grants.iter().any(|grant| grant.card == card.uuid),
+            has_pods: has_pods(&card.uuid),
+            busy_peers: card
+                .reset_with
+                .iter()
+                .map(String::as_str)
+                .filter(|peer| has_pods(peer))
+                .collect(),
             order: node.spec.orders.get(&card.uuid),
         })
     });

@@ -1,6 +1,7 @@
 //! Reads the driver's lines in the kernel log.
 
 use super::xid;
+use crate::cause;
 
 const MAX_TEXT_CHARS: usize = 200;
 
@@ -86,6 +87,16 @@ pub fn device(address: &str) -> Option<String> {
     let parts = address.trim_start_matches("PCI:").split([':', '.']);
     let mut numbers = parts.map(|part| u32::from_str_radix(part, 16).ok());
     Some(format!("{:04x}:{:02x}:{:02x}", numbers.next()??, numbers.next()??, numbers.next()??))
+}
+
+/// Whether the latest memory error that `log` has of the card at `address` was contained.
+pub fn ends_contained(log: &str, address: &str) -> bool {
+    let (own, mut reports) = (device(address), log.lines().rev().filter_map(Report::parse));
+    let is_its_memorys = |report: &Report| {
+        Some(&report.device) == own.as_ref()
+            && xid::cause(report.code).id == cause::UNCORRECTABLE_ECC.id
+    };
+    reports.find(is_its_memorys).is_some_and(|report| report.code == xid::CONTAINED)
 }
 
 #[cfg(test)]

@@ -1,6 +1,9 @@
 //! What a node with faults needs next, and whose turn it is to be disturbed.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -38,13 +41,16 @@ pub struct Patient<'a> {
     pub card: &'a str,
     pub fault: &'a Fault,
     pub has_pods: bool,
+    /// The cards that its reset would take along, and that have pods.
+    pub busy_peers: Vec<&'a str>,
     pub order: Option<&'a Order>,
 }
 
-impl Patient<'_> {
-    fn action(&self, allowed: Remediation) -> Option<Action> {
+impl Fault {
+    /// What is done about it next, where the policy allows that much.
+    pub fn action(&self, allowed: Remediation) -> Option<Action> {
         let may_reboot = allowed == Remediation::Reboot;
-        let Fault { cure, failed_tries, hindered_tries, .. } = *self.fault;
+        let Fault { cure, failed_tries, hindered_tries, .. } = *self;
         match cure {
             _ if hindered_tries >= MAX_TRIES => None,
             // A reset that has failed once will hardly do better.
@@ -55,6 +61,15 @@ impl Patient<'_> {
             Cure::Reboot if may_reboot => Some(Action::Reboot),
             _ => None,
         }
+    }
+}
+
+impl Patient<'_> {
+    /// The cards whose pods must go before its cure.
+    fn occupied(&self, allowed: Remediation) -> Vec<String> {
+        let is_reset = self.fault.action(allowed) == Some(Action::Reset);
+        let peers = self.busy_peers.iter().copied().filter(|_| is_reset);
+        self.has_pods.then_some(self.card).into_iter().chain(peers).map(Into::into).collect()
     }
 
     fn is_going_down(&self) -> bool {
@@ -102,19 +117,20 @@ pub fn need(patients: &[Patient], allowed: Remediation) -> Option<Need> {
         patient.fault.stage == Stage::Isolated && patient.fault.cure != Cure::Wait
     });
     let due = |action| {
-        let due = untreated.clone().filter(move |patient| patient.action(allowed) == Some(action));
-        let patient = due.min_by_key(|patient| patient.has_pods)?;
-        (action == Action::Reboot || !patient.has_pods)
-            .then(|| (patient.card.to_owned(), patient.fault.order(action)))
+        let mut due =
+            untreated.clone().filter(|patient| patient.fault.action(allowed) == Some(action));
+        let patient =
+            due.find(|patient| action == Action::Reboot || patient.occupied(allowed).is_empty())?;
+        Some((patient.card.to_owned(), patient.fault.order(action)))
     };
-    let occupied = untreated.clone().filter(|patient| patient.has_pods);
-    let occupied = Vec::from_iter(occupied.map(|patient| patient.card.to_owned()));
+    let occupied =
+        BTreeSet::from_iter(untreated.clone().flat_map(|patient| patient.occupied(allowed)));
     if let Some((card, order)) = due(Action::Reboot) {
         Some(Need::Reboot(card, order))
     } else if let Some((card, order)) = due(Action::Reset) {
         Some(Need::Reset(card, order))
     } else if !occupied.is_empty() {
-        Some(Need::Evict(occupied))
+        Some(Need::Evict(occupied.into_iter().collect()))
     } else {
         patients
             .iter()
@@ -181,7 +197,10 @@ mod tests {
             failed_tries,
             hindered_tries: 0,
         };
-        let need = need(&[Patient { card: "a", fault: &fault, has_pods, order: None }], allowed);
+        let need = need(
+            &[Patient { card: "a", fault: &fault, has_pods, busy_peers: Vec::new(), order: None }],
+            allowed,
+        );
         need.map_or("nothing".into(), |need| format!("{need:?}").split('(').take(1).collect())
     }
 
@@ -230,7 +249,7 @@ mod tests {
                 let needs = BTreeMap::from_iter(nodes.map(|node| (node.to_string(), Need::Evict(Vec::new()))));
                 now += u64::from(seconds % 2000);
                 current = turns(&current, &needs, budget, now);
-                let holders = std::collections::BTreeSet::from_iter(current.iter().map(|turn| &turn.node));
+                let holders = BTreeSet::from_iter(current.iter().map(|turn| &turn.node));
                 prop_assert_eq!([holders.len(), current.len()], [budget.min(needs.len()); 2]);
             }
         }

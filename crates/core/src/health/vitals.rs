@@ -57,6 +57,9 @@ pub struct History {
     /// It has given no vitals for so long that it will not recover by itself.
     pub is_long_unread: bool,
     pub most_nvlinks: u32,
+    /// The card has contained its latest uncorrectable error, and has set the page aside. It counts
+    /// that error, and awaits a repair, as it does for any other.
+    pub is_contained: bool,
 }
 
 impl Counts {
@@ -75,7 +78,7 @@ impl Examination {
         }
     }
 
-    fn memory(&mut self, vitals: &Vitals, rules: &HealthRules) {
+    fn memory(&mut self, vitals: &Vitals, history: History, rules: &HealthRules) {
         // Correctable errors alone never isolate.
         let unless_correctable = |counts: Counts, cure| (counts.uncorrectable > 0).then_some(cure);
         if vitals.has_remap_failed {
@@ -94,17 +97,18 @@ impl Examination {
                 self.note(&cause::GPU_MEMORY_WORN, cure, format!("it has more than {most} {what}"));
             }
         }
+        let reset = (!history.is_contained).then_some(Cure::Reset);
         if let count @ 1.. = vitals.recent.uncorrectable {
             let evidence =
                 format!("it has had {count} uncorrectable memory error(s) since its last reset");
-            self.note(&cause::UNCORRECTABLE_ECC, Some(Cure::Reset), evidence);
+            self.note(&cause::UNCORRECTABLE_ECC, reset, evidence);
         }
         if vitals.is_repair_pending {
             let cure = unless_correctable(vitals.remapped_rows, Cure::Reset)
                 .or(unless_correctable(vitals.retired_pages, Cure::Reset));
             self.note(
                 &cause::GPU_MEMORY_REPAIR_PENDING,
-                cure,
+                cure.and(reset),
                 "bad memory stays in use until the next reset",
             );
         }
@@ -115,7 +119,7 @@ impl Examination {
     }
 
     fn vitals(&mut self, vitals: &Vitals, history: History, rules: &HealthRules) {
-        self.memory(vitals, rules);
+        self.memory(vitals, history, rules);
         if let Some(cure) = xid::recovery(vitals.recovery_action)
             && !rules.ignored_xids.contains(&xid::RECOVERY_ACTION)
         {

@@ -73,6 +73,9 @@ pub fn describe(code: u32) -> Xid {
     Xid { meaning, blame, cure }
 }
 
+/// The memory error that the card has confined to the program which met it.
+pub const CONTAINED: u32 = 94;
+
 /// Of one that isolates.
 pub fn cause(code: u32) -> &'static Cause {
     match code {
@@ -89,7 +92,8 @@ pub fn recovery(action: u64) -> Option<Cure> {
     match action {
         // None, or one that is the IMEX daemon's business.
         0 | 5 => None,
-        2 => Some(Cure::Reboot),
+        // Of the node, and of the whole system.
+        2 | 7 => Some(Cure::Reboot),
         // Peer-to-peer traffic must stop, after which the driver says more.
         3 => Some(Cure::Wait),
         _ => Some(Cure::Reset),

@@ -86,7 +86,8 @@ fn labels(
         .with("gpu", gpu.index)
         .with("UUID", &gpu.uuid)
         .with("pci_bus_id", format_args!("{:0>16}", gpu.pci.to_uppercase()))
-        .with("device", format_args!("nvidia{}", gpu.minor))
+        // dcgm-exporter puts the index here, although the node in /dev has the minor.
+        .with("device", format_args!("nvidia{}", gpu.index))
         .with("modelName", &gpu.name)
         // It was renamed, and dashboards have either.
         .and([("Hostname", snapshot.node), ("hostname", snapshot.node)])

@@ -3,7 +3,7 @@ use crate::{fixtures::inventory, ledger::Offer};
 
 #[test]
 fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
-    let (mut gpu, xids) = (inventory(1).gpus.remove(0), BTreeMap::new());
+    let (mut gpu, xids) = (inventory(2).gpus.remove(0), BTreeMap::new());
     gpu.name = "a\"b\\\nc".into();
     let [card, namespace, pod, container] = [&gpu.uuid, "ml", "train", "main"].map(String::from);
     let grant =

@@ -115,7 +115,16 @@ impl Offering {
         !(is_cut || self.excludes(gpu) || self.keeps_whole(gpu))
     }
 
+    /// Whether the card would take shares or replicas, were it not for its compute mode.
+    pub fn is_blocked_by_compute_mode(&self, gpu: &Gpu) -> bool {
+        !(gpu.compute_mode.is_shareable() || self.excludes(gpu) || self.is_named_unshared(gpu))
+    }
+
     fn keeps_whole(&self, gpu: &Gpu) -> bool {
+        self.is_named_unshared(gpu) || !gpu.compute_mode.is_shareable()
+    }
+
+    fn is_named_unshared(&self, gpu: &Gpu) -> bool {
         self.unshared_cards.iter().any(|name| name.names(gpu))
     }
 }

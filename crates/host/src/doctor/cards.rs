@@ -115,8 +115,10 @@ fn health(
     );
     let mut fabric = None;
     for gpu in &gpus {
-        let reading = line.reading(&gpu.uuid).unwrap_or(Reading::Silent);
-        let mut seen = examine_reading(&reading, History::default(), &rules);
+        let reading = line.reading(gpu).unwrap_or(Reading::Silent);
+        let is_contained = log::ends_contained(log.unwrap_or_default(), &gpu.pci);
+        let mut seen =
+            examine_reading(&reading, History { is_contained, ..History::default() }, &rules);
         let unready = seen
             .symptoms
             .extract_if(.., |symptom| symptom.finding.cause == cause::FABRIC_MANAGER_NOT_RUNNING.id)

@@ -120,7 +120,7 @@ impl Patient<'_> {
             Remedy::RewriteSpec(path) => {
                 let (supply, inventory) = crate::prepare(root, driver_root, Capabilities::ALL)?;
                 root.write(path.with_added_extension("old"), &root.read(path)?)?;
-                root.write(path, &cdi::spec(&supply, &inventory))
+                root.write(path, &crate::cdi::generate(root, &supply, &inventory)?)
             }
             Remedy::Configure(engine) => {
                 engine::plan(root, *engine, None, Goal::Configure { as_default: true })?

@@ -77,9 +77,11 @@ pub(crate) fn trust(root: &Root, program: &Path) -> Trust {
     let accepts = |what| {
         settings.as_ref()?.get(&[&format!("accept-nvidia-visible-devices-{what}")])?.as_bool()
     };
+    let feature = |name| settings.as_ref()?.get(&["features", name])?.as_bool();
     Trust {
         unprivileged_variables: accepts("envvar-when-unprivileged").unwrap_or(true),
         mounts: accepts("as-volume-mounts").unwrap_or(false),
+        imex_requests: feature("ignore-imex-channel-requests") != Some(true),
     }
 }
 

@@ -13,7 +13,7 @@ use nvml_wrapper_sys::bindings::field_id::{
     NVML_FI_DEV_RETIRED_SBE,
 };
 
-use super::{address, live_nvlinks, raw};
+use super::{Handles, address, live_nvlinks, raw};
 
 /// The software power cap is not among them: a busy card always runs into it.
 const SLOWDOWNS: [(ThrottleReasons, &str); 3] = [
@@ -24,8 +24,8 @@ const SLOWDOWNS: [(ThrottleReasons, &str); 3] = [
 const XID_WAIT_MILLIS: u32 = 10_000;
 const MAX_XIDS: usize = 256;
 
-pub(crate) fn reading(nvml: &Nvml, uuid: &str) -> Reading {
-    match nvml.device_by_uuid(uuid).and_then(|device| vitals(&device)) {
+pub(crate) fn reading(handles: &Handles, uuid: &str, address: &str) -> Reading {
+    match handles.get_or_attach(uuid, address).and_then(|device| vitals(&device)) {
         Ok(vitals) => Reading::Vitals(vitals),
         Err(NvmlError::GpuLost) => Reading::Lost,
         Err(NvmlError::ResetRequired) => {

@@ -6,7 +6,7 @@ use std::{
     mem,
 };
 
-use gpuyard_core::driver;
+use gpuyard_core::{driver, usage::Sample};
 use libloading::Library;
 use nvml_wrapper::{
     Device,
@@ -15,7 +15,7 @@ use nvml_wrapper::{
 use nvml_wrapper_sys::bindings::{
     NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
     field_id::{NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX},
-    nvmlDevice_t, nvmlFieldValue_t, nvmlReturn_t,
+    nvmlDevice_t, nvmlFieldValue_t, nvmlProcessesUtilizationInfo_t, nvmlReturn_t,
 };
 
 type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
@@ -114,6 +114,45 @@ pub(super) fn remapped_rows(device: &Device) -> Result<[u32; 4], NvmlError> {
     // SAFETY: the handle is live while `device` is, and NVML writes one number to each pointer.
     nvml_try(unsafe { get(device.handle(), correctable, uncorrectable, pending, failed) })?;
     Ok(rows)
+}
+
+/// By `nvmlDeviceGetProcessesUtilizationInfo`, which drivers have since 550.
+pub(super) fn process_samples(
+    device: &Device,
+    after_micros: u64,
+) -> Result<Vec<Sample>, NvmlError> {
+    type Request = nvmlProcessesUtilizationInfo_t;
+    let get = device
+        .nvml()
+        .lib()
+        .nvmlDeviceGetProcessesUtilizationInfo
+        .as_ref()
+        .or(Err(NvmlError::NotSupported))?;
+    let mut room = 256;
+    // SAFETY: all zeroes is a valid sample; the handle is live; the list has the room that is stated.
+    let ask = |room: u32| unsafe {
+        let mut list = vec![mem::zeroed(); room as usize];
+        let mut request = Request {
+            version: size_of::<Request>() as u32 | 1 << 24,
+            processSamplesCount: room,
+            lastSeenTimeStamp: after_micros,
+            procUtilArray: list.as_mut_ptr(),
+        };
+        (nvml_try(get(device.handle(), &mut request)), request.processSamplesCount, list)
+    };
+    loop {
+        match ask(room) {
+            (Err(NvmlError::InsufficientSize(_)), needed, _) if needed > room => room = needed,
+            (status, count, list) => {
+                let samples = list.iter().take(count as usize).map(|sample| Sample {
+                    pid: sample.pid,
+                    micros: sample.timeStamp,
+                    percents: [sample.smUtil, sample.memUtil, sample.encUtil, sample.decUtil],
+                });
+                return status.map(|()| samples.collect());
+            }
+        }
+    }
 }
 
 /// The same for every `Device` of one card.

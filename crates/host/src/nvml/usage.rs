@@ -3,6 +3,8 @@
 use gpuyard_core::usage::{Process, Sample};
 use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError};
 
+use super::raw;
+
 /// One that both computes and draws is listed twice, with the same figure.
 pub(crate) fn processes(device: &Device) -> Result<Vec<Process>, NvmlError> {
     let listed = device
@@ -19,16 +21,23 @@ pub(crate) fn processes(device: &Device) -> Result<Vec<Process>, NvmlError> {
 }
 
 pub(crate) fn samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>, NvmlError> {
-    let samples = match device.process_utilization_stats(after_micros) {
-        // There is no new one.
-        Err(NvmlError::NotFound) => Vec::new(),
-        samples => samples?,
+    let older_call = device.process_utilization_stats(after_micros).map(|samples| {
+        Vec::from_iter(samples.into_iter().map(|sample| Sample {
+            pid: sample.pid,
+            micros: sample.timestamp,
+            percents: [sample.sm_util, sample.mem_util, sample.enc_util, sample.dec_util],
+        }))
+    });
+    let samples = match older_call {
+        // Blackwell is reported to lack it.
+        Err(NvmlError::NotSupported) => raw::process_samples(device, after_micros),
+        samples => samples,
     };
-    let samples =
-        samples.into_iter().filter(|sample| sample.pid != 0 && sample.timestamp > after_micros);
-    Ok(Vec::from_iter(samples.map(|sample| Sample {
-        pid: sample.pid,
-        micros: sample.timestamp,
-        percents: [sample.sm_util, sample.mem_util, sample.enc_util, sample.dec_util],
-    })))
+    match samples {
+        // There is no new one.
+        Err(NvmlError::NotFound) => Ok(Vec::new()),
+        samples => Ok(Vec::from_iter(
+            samples?.into_iter().filter(|sample| sample.pid != 0 && sample.micros > after_micros),
+        )),
+    }
 }

@@ -13,7 +13,7 @@ use std::{
 
 use gpuyard_core::{
     cause::{self, Finding},
-    gpu::Inventory,
+    gpu::{Gpu, Inventory},
     health::vitals::Reading,
     metrics::Readings,
     usage::{Process, Sample},
@@ -27,9 +27,12 @@ pub(super) enum Request {
         with_links: bool,
         hung: Vec<u32>,
     },
-    Reading(String),
+    Reading {
+        uuid: String,
+        address: String,
+    },
     Xids,
-    /// With the card's UUID.
+    /// With the UUID of a card that the worker has listed or read.
     Card(String, Question),
 }
 
@@ -107,8 +110,8 @@ impl Line {
         self.ask(&Request::Inventory { with_links: false, hung: Vec::new() })
     }
 
-    pub fn reading(&mut self, card: &str) -> Result<Reading, Finding> {
-        self.ask(&Request::Reading(card.into()))
+    pub fn reading(&mut self, gpu: &Gpu) -> Result<Reading, Finding> {
+        self.ask(&Request::Reading { uuid: gpu.uuid.clone(), address: gpu.pci.clone() })
     }
 
     /// Waits a while for Xids, and gives their cards' addresses and their codes.

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use gpuyard_core::{cause::Finding, driver};
-use nvml_wrapper::{Nvml, error::NvmlError};
+use nvml_wrapper::error::NvmlError;
 use rustix::{
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg},
     process::{Signal, set_parent_process_death_signal},
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use super::line::{Question, Request};
 use crate::nvml::{
-    self,
+    self, Handles,
     health::{self, Xids},
     meter::Meter,
     raw, usage,
@@ -29,27 +29,28 @@ use crate::nvml::{
 /// Returns when the parent hangs up.
 pub fn serve(libraries: &Path) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let nvml = Arc::new(nvml::open(&libraries.join(driver::NVML)));
+    let handles = Arc::new(nvml::open(&libraries.join(driver::NVML)).map(Handles::new));
     while let Some(socket) = next_line()? {
-        let nvml = nvml.clone();
-        thread::spawn(move || converse(&socket, (*nvml).as_ref()));
+        let handles = handles.clone();
+        thread::spawn(move || converse(&socket, (*handles).as_ref()));
     }
     Ok(())
 }
 
 /// What a line keeps between its requests.
 #[derive(Default)]
-struct Memory<'a> {
-    xids: Option<Xids<'a>>,
-    meter: Meter<'a>,
+struct Memory {
+    xids: Option<Xids<'static>>,
+    meter: Meter<'static>,
 }
 
-fn converse(mut socket: &UnixStream, nvml: Result<&Nvml, &Finding>) -> io::Result<()> {
+fn converse(mut socket: &UnixStream, handles: Result<&Handles, &Finding>) -> io::Result<()> {
     let mut memory = Memory::default();
     for request in BufReader::new(socket).lines() {
         let request = serde_json::from_str(&request?)?;
-        let reply =
-            nvml.map_err(Finding::clone).and_then(|nvml| answer(nvml, &mut memory, request));
+        let reply = handles
+            .map_err(Finding::clone)
+            .and_then(|handles| answer(handles, &mut memory, request));
         socket.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
     }
     Ok(())
@@ -67,33 +68,33 @@ fn next_line() -> io::Result<Option<UnixStream>> {
     Ok(files.next().map(Into::into))
 }
 
-fn answer<'a>(
-    nvml: &'a Nvml,
-    Memory { xids, meter }: &mut Memory<'a>,
+fn answer(
+    handles: &Handles,
+    Memory { xids, meter }: &mut Memory,
     request: Request,
 ) -> Result<Value, Finding> {
     match request {
         Request::Inventory { with_links, hung } => {
-            Ok(json!(nvml::inventory(nvml, with_links, &hung)?))
+            Ok(json!(nvml::inventory(handles, with_links, &hung)?))
         }
-        Request::Reading(uuid) => Ok(json!(health::reading(nvml, &uuid))),
+        Request::Reading { uuid, address } => Ok(json!(health::reading(handles, &uuid, &address))),
         Request::Xids => {
-            let subscribed = xids.take().map_or_else(|| Xids::subscribe(nvml), Ok);
+            let subscribed = xids.take().map_or_else(|| Xids::subscribe(handles.nvml), Ok);
             let waited = subscribed.and_then(|new| Ok(json!(xids.insert(new).wait()?)));
             waited.map_err(|error| nvml::failed("wait for events", &error))
         }
-        Request::Card(uuid, question) => about_card(nvml, meter, &uuid, question)
+        Request::Card(uuid, question) => about_card(handles, meter, &uuid, question)
             .map_err(|error| nvml::failed(&format!("read {uuid}"), &error)),
     }
 }
 
-fn about_card<'a>(
-    nvml: &'a Nvml,
-    meter: &mut Meter<'a>,
+fn about_card(
+    handles: &Handles,
+    meter: &mut Meter<'static>,
     uuid: &str,
     question: Question,
 ) -> Result<Value, NvmlError> {
-    let device = &nvml.device_by_uuid(uuid)?;
+    let device = &*handles.get(uuid)?;
     Ok(match question {
         Question::Meter => json!(meter.read(device)?),
         Question::Processes => json!(usage::processes(device)?),

@@ -46,15 +46,15 @@ fn a_node_joins(cluster: &Cluster) -> Result<()> {
     cluster.apply(&pod("waiting", 2))?;
     cluster.on_node(
         "node3",
-        "for bus in 1a 21; do ln -s ../nouveau /sys/bus/pci/devices/0000:$bus:00.0/driver; done",
+        "for bus in 1a 21; do ln -s ../nouveau /sys/bus/pci/devices/0000:$bus:00.0/driver; done; touch /run/display",
     )?;
     cluster.join("node3")?;
-    eventually("nouveau-holds-gpu", || {
-        cluster.get("gpunode/node3", "{.status.findings[*].cause}")
+    eventually("nouveau cannot be unloaded: modprobe: FATAL: Module nouveau is in use", || {
+        cluster.get("gpunode/node3", "{.status.findings[*].evidence}")
     })?;
     assert_eq!(cluster.get("gpunode/node3", "{.spec.driver}")?, "");
 
-    cluster.on_node("node3", "rm /sys/bus/pci/devices/*/driver")?;
+    cluster.on_node("node3", "rm /run/display")?;
     cluster.running("waiting")?;
     assert_eq!(cluster.in_pod("waiting", "cuda-client")?.lines().count(), 2);
     // Linked from the container's layer, not copied.

@@ -180,6 +180,53 @@ fn each_sign_is_its_own_cards() -> Result<()> {
 }
 
 #[test]
+fn old_cards_on_nvlink_are_reset_together_and_a_contained_error_needs_no_reset() -> Result<()> {
+    let cluster = Cluster::named("test-peers")?
+        .start(&Options::new(Containerd::V2, &["v100*2", "a100*2"]))?;
+    cluster.install_for_shares("--set controller.replicas=1")?;
+    cluster.fault("node2", "0", "contained")?;
+    cluster.fault("node2", "1", "no-samples")?;
+    card(&cluster, "isolate node2 0")?;
+    let mut paced =
+        pod_with("paced", json!({ "gpuyard.io/gpu-memory": 40000, "gpuyard.io/gpu-compute": 10 }));
+    paced["spec"]["nodeSelector"] = json!({ "kubernetes.io/hostname": "node2" });
+    cluster.wait_until("gpunode/node2", "{.status.offered}", "1")?;
+    cluster.run_pod(&paced)?;
+    card(&cluster, "release node2 0")?;
+
+    cluster.fault("node1", "0", "xid=119")?;
+    offers(&cluster, "1")?;
+    let mut peer = pod("peer", 1);
+    peer["spec"]["nodeSelector"] = json!({ "kubernetes.io/hostname": "node1" });
+    cluster.run_pod(&peer)?;
+    cluster.wait_until("gpunode/node1", "{.status.grants[*].pod}", "peer")?;
+    let refusal = card(&cluster, "reset node1 0").expect_err("its peer is in use").to_string();
+    assert!(refusal.contains("default/peer still holds a card that is reset with it"), "{refusal}");
+
+    allow(&cluster, "Reset")?;
+    offers(&cluster, "2")?;
+    assert_eq!(cluster.get("pods", "{.items[*].metadata.name}")?, "paced");
+    assert!(events(&cluster, "GpuIsolated")?.contains("is to be reset together with GPU 0"));
+
+    let warnings = "uncorrectable-ecc gpu-memory-repair-pending compute-cap-not-held";
+    cluster.wait_until(
+        "gpunode/node2",
+        "{.status.offered} {.status.findings[*].cause}",
+        &format!("2 {warnings}"),
+    )?;
+    eventually("Pod container main is not held to 10% of its card", || {
+        events(&cluster, "GpuCapNotHeld")
+    })?;
+    assert!(cluster.diagnose("why paced")?.contains("[compute-cap-not-held]"));
+    cluster.fault("node2", "1", "clear")?;
+    cluster.fault("node2", "0", "exclusive")?;
+    cluster.wait_until("gpunode/node2", "{.status.cards[0].unshared}", "true")?;
+    assert!(!cluster.get("gpunode/node2", "{.status.findings}")?.contains("compute-cap-not-held"));
+    cluster.end();
+    Ok(())
+}
+
+#[test]
 fn repairs_keep_to_both_budgets() -> Result<()> {
     const NODES: [&str; 3] = ["node1", "node2", "node3"];
     let cluster =

@@ -8,6 +8,7 @@ mod enforcement;
 mod engines;
 mod faults;
 mod harness;
+mod images;
 mod monitoring;
 mod node_life;
 mod offers;

@@ -82,6 +82,7 @@ pub(crate) trait Steps {
     fn running(&self, pod: &str) -> Result<()>;
     fn delete(&self, objects: &str) -> Result<()>;
     fn in_pod(&self, pod: &str, script: &str) -> Result<String>;
+    fn logs(&self, pod: &str) -> Result<String>;
     fn on_node(&self, node: &str, script: &str) -> Result<String>;
     /// The UUIDs that NVML shows in the pod.
     fn cards_of(&self, pod: &str) -> Result<Vec<String>>;
@@ -145,6 +146,10 @@ impl Steps for Cluster {
 
     fn in_pod(&self, pod: &str, script: &str) -> Result<String> {
         self.kubectl().args(["exec", pod, "--", "sh", "-ec", script]).read()
+    }
+
+    fn logs(&self, pod: &str) -> Result<String> {
+        self.kubectl().args(["logs", pod]).read()
     }
 
     fn on_node(&self, node: &str, script: &str) -> Result<String> {

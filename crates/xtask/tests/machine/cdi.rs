@@ -7,20 +7,30 @@ use serde_json::{Value, json};
 use crate::Sim;
 
 #[test]
-fn the_spec_names_the_machines_own_paths_and_no_hook() {
+fn the_spec_names_the_machines_own_paths_and_no_privileged_hook() {
     let sim = Sim::new("t4*2", Layout::Debian);
     let text = String::from_utf8(sim.gpuyard("cdi generate").stdout).unwrap();
     let spec: Value = serde_json::from_str(&text).unwrap();
+    let column = |list: &Value, name: &str| {
+        Value::from_iter(list.as_array().unwrap().iter().map(|item| item[name].clone()))
+    };
+    let nodes = &spec["devices"][0]["containerEdits"]["deviceNodes"];
+    let by_path =
+        ["card", "render"].map(|kind| format!("/dev/dri/by-path/pci-0000:1a:00.0-{kind}"));
+    let (card, render) = ("/dev/dri/card2", "/dev/dri/renderD129");
     assert_eq!(
-        json!([spec["cdiVersion"], spec["devices"][0]["containerEdits"]["deviceNodes"][0]["path"]]),
-        json!(["0.5.0", "/dev/nvidia1"])
+        column(nodes, "path"),
+        json!([by_path[0], by_path[1], card, render, "/dev/nvidia1"])
     );
+    assert_eq!(column(nodes, "hostPath"), json!([card, render, null, null, null]));
+
     let mounts = spec["containerEdits"]["mounts"].as_array().unwrap();
-    assert!(
-        mounts.len() > 54
-            && mounts.iter().all(|mount| sim.root().exists(mount["hostPath"].as_str().unwrap()))
-    );
-    assert!(!text.contains("hook") && !text.contains(sim.dir().to_str().unwrap()));
+    let is_there = |mount: &Value| {
+        mount["type"] == "tmpfs" || sim.root().exists(mount["hostPath"].as_str().unwrap())
+    };
+    assert!(mounts.len() > 54 && mounts.iter().all(is_there));
+    assert_eq!(column(&spec["containerEdits"]["hooks"], "hookName"), json!(["startContainer"]));
+    assert!(spec["cdiVersion"] == "0.5.0" && !text.contains(sim.dir().to_str().unwrap()));
 }
 
 #[test]

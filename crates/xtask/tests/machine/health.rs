@@ -3,14 +3,16 @@
 use std::{collections::BTreeSet, fs, path::Path, thread, time::Duration};
 
 use gpuyard_core::{
+    gpu::Gpu,
     health::{
         Health,
         burst::{Bursts, Verdict},
-        log::{Record, Report},
+        log::{Record, Report, ends_contained},
         vitals::{History, examine},
     },
     policy::HealthRules,
 };
+use gpuyard_host::kernel_log;
 use gpuyard_sim::{health::inject, install::Layout};
 
 use crate::{Sim, real_data};
@@ -61,11 +63,13 @@ fn real_kernel_logs_are_judged_correctly() {
 }
 
 /// The cause and cure of each symptom of any card, then the cause of each warning.
-fn examine_all(sim: &Sim) -> String {
+fn examine_all(sim: &Sim, gpus: &[Gpu]) -> String {
     let ((_worker, mut line), mut seen) = (sim.worker(), Vec::new());
-    for gpu in gpuyard_sim::state::State::load(sim.dir()).unwrap().machine.gpus {
-        let found =
-            examine(&line.reading(&gpu.uuid).unwrap(), History::default(), &HealthRules::default());
+    let log = kernel_log::on_nvidia(&sim.root()).unwrap();
+    for gpu in gpus {
+        let history =
+            History { is_contained: ends_contained(&log, &gpu.pci), ..History::default() };
+        let found = examine(&line.reading(gpu).unwrap(), history, &HealthRules::default());
         seen.extend(
             found
                 .symptoms
@@ -84,20 +88,19 @@ fn real_captures_show_their_faults_and_no_others() {
             "pai-retired_pages" => "uncorrectable-ecc Reset, gpu-memory-repair-pending Reset",
             _ => "",
         };
-        assert_eq!(
-            examine_all(&Sim::new(path.to_str().unwrap(), Layout::Ubuntu)),
-            wanted,
-            "{path:?}"
-        );
+        let sim = Sim::new(path.to_str().unwrap(), Layout::Ubuntu);
+        assert_eq!(examine_all(&sim, &sim.cards().2), wanted, "{path:?}");
     }
 }
 
 #[test]
 fn polling_finds_each_fault() {
     let sim = Sim::new("h100*2", Layout::Ubuntu);
+    let (.., gpus) = sim.cards();
     for (kind, wanted) in [
         ("lost", "gpu-fallen-off-bus Reboot"),
         ("unreadable", "gpu-hardware-init-failure Wait"),
+        ("contained", "uncorrectable-ecc, gpu-memory-repair-pending"),
         ("ecc", "uncorrectable-ecc Reset"),
         ("correctable", "gpu-memory-worn"),
         ("retired=61", "gpu-memory-worn Replace"),
@@ -105,12 +108,13 @@ fn polling_finds_each_fault() {
         ("remap-failed", "gpu-memory-worn Replace"),
         ("remap-unreadable", "gpu-hardware-init-failure Wait"),
         ("needs=reboot", "gpu-fault Reboot"),
+        ("needs=system-reboot", "gpu-fault Reboot"),
         ("fabric", "fabric-manager-not-running Wait"),
         ("power-brake", "gpu-slowed-down"),
         ("xid=31", ""),
     ] {
         ["clear", kind].iter().for_each(|kind| inject(sim.dir(), "1", kind).unwrap());
-        assert_eq!(examine_all(&sim), wanted, "{kind}");
+        assert_eq!(examine_all(&sim, &gpus), wanted, "{kind}");
     }
 }
 

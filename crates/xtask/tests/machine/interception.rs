@@ -69,6 +69,34 @@ fn it_works_under_glibc_2_17() {
     assert!(output.ends_with("cuMemAlloc_v2 gave 2"), "{output}");
 }
 
+/// CUDA programs often have options of their own for it, which would hide any that the limiter had.
+#[test]
+fn a_program_with_address_sanitizer_runs_and_is_capped() {
+    let container = Container::new();
+    let source = r#"
+        #include <dlfcn.h>
+        #include <stdio.h>
+        extern "C" const char *__asan_default_options() { return "protect_shadow_gap=0:detect_leaks=0"; }
+        int main() {
+            void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+            size_t bytes = 0;
+            ((int (*)(int))dlsym(cuda, "cuInit"))(0);
+            ((int (*)(size_t *, int))dlsym(cuda, "cuDeviceTotalMem_v2"))(&bytes, 0);
+            printf("%zu", bytes >> 20);
+        }"#;
+    for linking in ["", "-static-libasan"] {
+        let program = container.libraries().join("sanitized");
+        let mut compiler = Command::new("c++");
+        compiler.words("-fsanitize=address -x c++ - -ldl").words(linking).arg("-o").arg(&program);
+        compiler.feed(source).unwrap();
+        let mut command = Command::new(program);
+        command
+            .env("LD_PRELOAD", container.library())
+            .env("LD_LIBRARY_PATH", container.libraries());
+        assert_eq!(command.read().unwrap(), "3072", "{linking}");
+    }
+}
+
 /// Each library wraps `geteuid`, and would find itself again if the limiter took its place as the caller.
 #[test]
 fn rtld_next_stays_right_for_other_libraries() {

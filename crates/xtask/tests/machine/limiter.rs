@@ -38,7 +38,7 @@ impl Container {
     }
 
     pub(crate) fn library(&self) -> PathBuf {
-        self.sim.dir().join("share").join(limits::LIBRARY)
+        limits::preload_path(&self.sim.dir().join("share"))
     }
 
     pub(crate) fn libraries(&self) -> PathBuf {
@@ -110,7 +110,7 @@ fn every_kind_of_memory_is_capped_by_every_route() {
         let mut client = container.start();
         assert_eq!(client.ask(&format!("route={route} info")), EMPTY);
         for kind in
-            "linear pitched managed async pool virtual array array3d mipmap graph".split(' ')
+            "linear pitched managed async pool managed-pool default-managed-pool virtual array array3d mipmap graph".split(' ')
         {
             assert_eq!(
                 client.ask(&format!("{kind}=1600 info")),

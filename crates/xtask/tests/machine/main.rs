@@ -1,7 +1,9 @@
 //! The built binary and the host crate, on simulated machines in temporary folders. Needs no root.
 #![allow(clippy::unwrap_used)]
 
+mod cards;
 mod cdi;
+mod compat;
 mod configs;
 mod discovery;
 mod doctor;
@@ -24,7 +26,7 @@ use std::{
     sync::LazyLock,
 };
 
-use gpuyard_core::edits::Supply;
+use gpuyard_core::{edits::Supply, gpu::Gpu};
 use gpuyard_host::{
     Root,
     worker::{self, Line, Switchboard, Worker},
@@ -73,6 +75,13 @@ impl Sim {
             Worker::start_as(command, &libraries, &switchboard).unwrap(),
             switchboard.line(worker::DEADLINE),
         )
+    }
+
+    /// The cards as the product reads them, with a worker that knows them.
+    fn cards(&self) -> (Worker, Line, Vec<Gpu>) {
+        let (worker, mut line) = self.worker();
+        let gpus = line.cards().unwrap().gpus;
+        (worker, line, gpus)
     }
 
     fn remove_library(&self, stem: &str) {

@@ -1,0 +1,58 @@
+//! A container's edits, in NRI's words.
+
+use std::path::Path;
+
+use gpuyard_api::nri as wire;
+use gpuyard_core::{
+    edits::{Edits, TRITON_PATH},
+    loader,
+};
+
+pub(super) fn has_mount(container: &wire::Container, target: impl AsRef<Path>) -> bool {
+    container.mounts.iter().any(|own| Path::new(&own.destination) == target.as_ref())
+}
+
+/// The last of a name wins.
+pub(super) fn variable<'a>(container: &'a wire::Container, name: &str) -> Option<&'a str> {
+    container.env.iter().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+}
+
+/// With the hook and its search paths, which every GPU container gets.
+pub(super) fn of(
+    Edits { devices, mut mounts, mut env, .. }: Edits,
+    container: &wire::Container,
+) -> wire::Adjustment {
+    mounts.retain(|mount| !has_mount(container, &mount.target));
+    if variable(container, TRITON_PATH).is_some() {
+        env.remove(TRITON_PATH);
+    }
+    env.extend(loader::search_paths(|name| variable(container, name)));
+    let mounts = mounts.iter().map(|mount| wire::Mount {
+        destination: mount.target.display().to_string(),
+        kind: "bind".into(),
+        source: mount.source.display().to_string(),
+        options: mount.options().map(Into::into).into(),
+    });
+    // A CDI spec of ours brings both.
+    let needs_hook = !has_mount(container, loader::SCRATCH);
+    let scratch = needs_hook.then(|| wire::Mount {
+        destination: loader::SCRATCH.into(),
+        kind: "tmpfs".into(),
+        source: "tmpfs".into(),
+        options: loader::SCRATCH_OPTIONS.map(Into::into).into(),
+    });
+    let hook = wire::Hook { path: loader::HOOK.into(), args: vec![loader::HOOK.into()] };
+    let devices = devices.into_iter().map(|(path, number)| wire::Device {
+        path,
+        kind: "c".into(),
+        major: number.major.into(),
+        minor: number.minor.into(),
+        mode: Some(wire::Mode { value: 0o666 }),
+    });
+    wire::Adjustment {
+        mounts: mounts.chain(scratch).collect(),
+        env: env.into_iter().map(|(name, value)| wire::Variable { name, value }).collect(),
+        hooks: needs_hook.then(|| wire::Hooks { start_container: vec![hook] }),
+        linux: Some(wire::LinuxAdjustment { devices: devices.collect() }),
+    }
+}

@@ -1,0 +1,91 @@
+//! Gives a bundle what it asks for: a share, cards by NVIDIA's variables, or a cap on cards that it has.
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use gpuyard_core::{
+    capability::Capabilities,
+    edits::{Edits, Files, Mount, Request, container_edits},
+    gpu::Device,
+    oci::Spec,
+    variables::{Cap, KernelTables, Wish},
+};
+
+use super::is_served;
+use crate::{
+    Root,
+    agent_socket::{self, Question},
+    engine::trust,
+    limits, stage,
+};
+
+/// Where the GPU Operator puts NVIDIA's runtime and its settings.
+const OPERATORS_RUNTIME: &str = "/usr/local/nvidia/toolkit/nvidia-container-runtime";
+/// Folders in the bundle, which the engine removes with the container.
+const LIMITS: &str = "gpuyard";
+const LINKS: &str = "gpuyard-driver";
+
+/// Tells whether the container has gpuyard's mounts now.
+pub(super) fn edit(root: &Root, bundle: &Path) -> Result<bool> {
+    let config = bundle.join("config.json");
+    // What cannot be read is for the runtime to complain of.
+    let text = fs::read_to_string(&config).ok().filter(|text| Spec::may_want_gpus(text));
+    let Some(original) = text.and_then(|text| serde_json::from_str(&text).ok()).map(Spec) else {
+        return Ok(false);
+    };
+    let mut spec = original.clone();
+    spec.strip_hook();
+    spec.apply(&edits(root, bundle, &original)?);
+    if spec.has_hook_program() {
+        spec.lead_loader();
+    }
+    if spec != original {
+        root.write(config, &spec.0.to_string())?;
+    }
+    Ok(spec.has_hook_program())
+}
+
+fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
+    if let Some((pod_uid, container)) = spec.awaited_share()
+        && let question = (Question { pod_uid: pod_uid.into(), container: container.into() })
+        && let Some(edits) = agent_socket::ask(root, &question)?
+    {
+        return Ok(edits);
+    }
+    if spec.is_in_a_pod() && is_served(root) {
+        return Ok(Edits::default());
+    }
+    match spec.wish(trust(root, OPERATORS_RUNTIME.as_ref())) {
+        Some(wish) => grant(root, bundle, spec, &wish?),
+        // Docker serves `--gpus` from CDI where it can, and leaves us only the nodes to go by.
+        None if spec.has_driver() && Cap::from_env(&spec.env())?.is_some() => {
+            let (supply, inventory) = crate::prepare(root, None, Capabilities::DEFAULT)?;
+            let mounts = cap(root, bundle, spec, &spec.devices(&supply, &inventory))?;
+            Ok(Edits { mounts, ..Edits::default() })
+        }
+        None => Ok(Edits::default()),
+    }
+}
+
+fn grant(root: &Root, bundle: &Path, spec: &Spec, wish: &Wish) -> Result<Edits> {
+    let (supply, inventory) = crate::prepare(root, None, wish.capabilities)?;
+    let (devices, links) = (&wish.grant(&inventory)?, &root.resolve(bundle.join(LINKS)));
+    let files = Files::Installed(wish.capabilities, links);
+    let mut edits = container_edits(&supply, Request { devices, extras: &[], files });
+    wish.extras.add_to(&mut edits, &supply.nodes, |path| root.exists(path))?;
+    edits.devices.extend(wish.extras.mig_nodes(devices, || KernelTables {
+        devices: root.read("/proc/devices").unwrap_or_default(),
+        mig_minors: root.read("/proc/driver/nvidia-caps/mig-minors").unwrap_or_default(),
+    }));
+    edits.mounts.extend(cap(root, bundle, spec, devices)?);
+    stage::link(root, &supply.driver, wish.capabilities, links)?;
+    stage::complete(root, &edits)?;
+    Ok(edits)
+}
+
+fn cap(root: &Root, bundle: &Path, spec: &Spec, devices: &[Device<'_>]) -> Result<Vec<Mount>> {
+    match Cap::from_env(&spec.env())?.filter(|_| !devices.is_empty()) {
+        Some(cap) => limits::prepare(root, &bundle.join(LIMITS), &cap.on(devices)?),
+        None => Ok(Vec::new()),
+    }
+}
