@@ -51,7 +51,9 @@ pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
     // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
     let is_lasting =
         |mount: &&Mount| !mount.source.starts_with("/tmp") && mount.target != *egl::PROFILE;
-    let tmpfs = |path: &Path| json!({ "hostPath": "tmpfs", "containerPath": path, "type": "tmpfs", "options": loader::SCRATCH_OPTIONS });
+    // `docker run --read-only` appends `ro` to each mount that lacks it, and the last of the two counts.
+    let options = [&["ro", "rw"], &loader::SCRATCH_OPTIONS[..]].concat();
+    let tmpfs = |path: &Path| json!({ "hostPath": "tmpfs", "containerPath": path, "type": "tmpfs", "options": options });
     let scratch = [Path::new(loader::SCRATCH)].into_iter().chain(Path::new(egl::PROFILE).parent());
     let everything = edits(&all);
     let spec = json!({
