@@ -2,6 +2,7 @@
 
 pub mod agent_socket;
 pub mod cdi;
+pub mod cuda;
 pub mod device_nodes;
 pub mod doctor;
 pub mod driver_files;
@@ -13,6 +14,7 @@ pub mod kernel_log;
 pub mod ledger;
 pub mod limits;
 pub mod namespaces;
+pub mod nvml;
 pub mod process;
 pub mod remedy;
 pub mod root;
@@ -22,7 +24,6 @@ pub mod stage;
 pub mod worker;
 
 mod elf;
-mod nvml;
 mod pci;
 mod programs;
 

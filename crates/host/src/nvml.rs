@@ -1,4 +1,4 @@
-//! Asks NVML for the inventory. Runs only in the worker process.
+//! Asks NVML for the inventory. The product runs this only in the worker process.
 
 use std::{path::Path, sync::Arc};
 
@@ -17,12 +17,12 @@ use nvml_wrapper::{
 mod handles;
 pub(crate) mod health;
 pub(crate) mod meter;
-pub(crate) mod raw;
-pub(crate) mod usage;
+pub mod raw;
+pub mod usage;
 
 pub(crate) use self::handles::Handles;
 
-const MAX_NVLINKS: u32 = 36;
+pub const MAX_NVLINKS: u32 = 36;
 
 pub(crate) fn open(library: &Path) -> Result<Nvml, Finding> {
     Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {

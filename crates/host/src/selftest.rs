@@ -12,8 +12,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{cause::Finding, gpu::Gpu, pace::Pacer};
 use tempfile::TempDir;
 
-pub use self::probe::serve;
-use self::probe::{Probe, STEP_MIB};
+use self::probe::STEP_MIB;
+pub use self::probe::{Probe, serve};
 use crate::{
     Root,
     governor::{Governed, Governor, TICK},

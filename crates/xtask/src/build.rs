@@ -64,7 +64,7 @@ pub fn build(profile: Profile) -> Result<Built> {
 }
 
 /// A copy without debug information, which is most of the file and would be copied many times.
-fn stripped(path: &Path) -> Result<PathBuf> {
+pub(crate) fn stripped(path: &Path) -> Result<PathBuf> {
     let folder = path.with_file_name("stripped");
     std::fs::create_dir_all(&folder)?;
     let (draft, copy) = (

@@ -5,6 +5,7 @@ pub mod build;
 pub mod cluster;
 pub mod demo;
 pub mod dist;
+pub mod hardware;
 pub mod image;
 pub mod run;
 pub mod sim;

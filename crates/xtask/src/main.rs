@@ -40,6 +40,8 @@ enum Task {
     Image,
     /// Build the packages, in target/dist
     Dist(xtask::dist::Options),
+    /// Build the kit that tries gpuyard on a real GPU, in target/hardware
+    Hardware,
     /// Break a cluster again and again under pod churn, and check what the containers saw
     Soak(xtask::soak::Options),
     /// Measure the figures in the docs
@@ -121,6 +123,9 @@ fn run(task: Task) -> Result<()> {
             Ok(())
         }
         Task::Dist(options) => xtask::dist::run(&options),
+        Task::Hardware => {
+            xtask::hardware::pack(Profile::Dist, &xtask::target_dir().join("hardware"))
+        }
         Task::Soak(options) => xtask::soak::run("soak", options),
         Task::Bench { name } => xtask::bench::run(name),
         Task::Inside(args) => cluster::inside::run(args),

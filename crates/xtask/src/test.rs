@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{build::cargo, run::Run, step, target_dir, tools, workspace};
 
-const PYTHON_SOURCES: &str = "crates/xtask/tests/machine";
+const PYTHON_SOURCES: [&str; 2] = ["crates/kit/src", "crates/xtask/tests/machine"];
 
 pub fn run() -> Result<()> {
     step("format and lints");
@@ -22,14 +22,15 @@ pub fn run() -> Result<()> {
     for check in ["check", "format --check"] {
         Command::new(python.join("bin/ruff"))
             .words(check)
-            .args(["--no-cache", PYTHON_SOURCES])
+            .arg("--no-cache")
+            .args(PYTHON_SOURCES)
             .current_dir(workspace())
             .run()?;
     }
     let mut mypy = Command::new("python3");
     mypy.words("-m mypy --strict --ignore-missing-imports --cache-dir")
         .arg(target_dir().join("mypy"))
-        .arg(PYTHON_SOURCES);
+        .args(PYTHON_SOURCES);
     mypy.env("PYTHONPATH", python).current_dir(workspace()).run()?;
     let types = "--noEmit --strict --allowJs --checkJs --target es2023 --module es2022 crates/gpuyard/src/ui/page.js";
     for (program, arguments) in [("tsc", types), ("eslint", "--max-warnings 0 crates")] {

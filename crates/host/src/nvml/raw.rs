@@ -31,7 +31,7 @@ fn get<T: Copy, E>(device: &Device, getter: &Result<Getter<T>, E>) -> Option<T> 
 }
 
 /// Total, used, free and reserved. Drivers before 510 have only the first form of the call.
-pub(super) fn memory(device: &Device) -> [Option<u64>; 4] {
+pub fn memory(device: &Device) -> [Option<u64>; 4] {
     if let Ok(memory) = device.memory_info() {
         return [memory.total, memory.used, memory.free, memory.reserved].map(Some);
     }
@@ -40,7 +40,7 @@ pub(super) fn memory(device: &Device) -> [Option<u64>; 4] {
 }
 
 /// In one call to the driver. NVLink's traffic is summed over all links.
-pub(super) fn fields<const N: usize>(device: &Device, ids: [u32; N]) -> [Option<u64>; N] {
+pub fn fields<const N: usize>(device: &Device, ids: [u32; N]) -> [Option<u64>; N] {
     let Ok(get) = &device.nvml().lib().nvmlDeviceGetFieldValues else { return [None; N] };
     let is_per_link = |id| {
         [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX].contains(&id)
@@ -102,7 +102,7 @@ pub(super) fn fabric_readiness(device: &Device) -> Option<Result<(), String>> {
 }
 
 /// Those for correctable and for uncorrectable errors, whether one is pending, and whether one failed.
-pub(super) fn remapped_rows(device: &Device) -> Result<[u32; 4], NvmlError> {
+pub fn remapped_rows(device: &Device) -> Result<[u32; 4], NvmlError> {
     let get = device
         .nvml()
         .lib()
@@ -117,10 +117,7 @@ pub(super) fn remapped_rows(device: &Device) -> Result<[u32; 4], NvmlError> {
 }
 
 /// By `nvmlDeviceGetProcessesUtilizationInfo`, which drivers have since 550.
-pub(super) fn process_samples(
-    device: &Device,
-    after_micros: u64,
-) -> Result<Vec<Sample>, NvmlError> {
+pub fn process_samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>, NvmlError> {
     type Request = nvmlProcessesUtilizationInfo_t;
     let get = device
         .nvml()
@@ -156,7 +153,7 @@ pub(super) fn process_samples(
 }
 
 /// The same for every `Device` of one card.
-pub(super) fn identity(device: &Device) -> usize {
+pub fn identity(device: &Device) -> usize {
     // SAFETY: the handle is only compared.
     unsafe { device.handle() }.addr()
 }

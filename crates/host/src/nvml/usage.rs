@@ -6,7 +6,7 @@ use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError};
 use super::raw;
 
 /// One that both computes and draws is listed twice, with the same figure.
-pub(crate) fn processes(device: &Device) -> Result<Vec<Process>, NvmlError> {
+pub fn processes(device: &Device) -> Result<Vec<Process>, NvmlError> {
     let listed = device
         .running_compute_processes()?
         .into_iter()
@@ -20,7 +20,7 @@ pub(crate) fn processes(device: &Device) -> Result<Vec<Process>, NvmlError> {
     Ok(processes)
 }
 
-pub(crate) fn samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>, NvmlError> {
+pub fn samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>, NvmlError> {
     let older_call = device.process_utilization_stats(after_micros).map(|samples| {
         Vec::from_iter(samples.into_iter().map(|sample| Sample {
             pid: sample.pid,

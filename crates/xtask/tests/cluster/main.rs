@@ -7,6 +7,7 @@ mod drivers;
 mod enforcement;
 mod engines;
 mod faults;
+mod hardware;
 mod harness;
 mod images;
 mod monitoring;
