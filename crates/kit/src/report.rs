@@ -173,7 +173,7 @@ impl Report {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "# gpuyard {} on real hardware\n", env!("CARGO_PKG_VERSION"))?;
+        writeln!(f, "# The hardware report of gpuyard {}\n", env!("CARGO_PKG_VERSION"))?;
         writeln!(f, "{}", self.summary())?;
         for entries in self.entries.chunk_by(|a, b| a.section == b.section) {
             writeln!(f, "\n## {}\n", entries[0].section.title())?;
