@@ -8,7 +8,7 @@ use std::{
     cell::LazyCell,
     collections::BTreeMap,
     fs::{self, File, Metadata, Permissions},
-    io,
+    io::{self, Read},
     os::unix::fs::{MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
     thread,
@@ -95,8 +95,8 @@ fn place(
             let source = fs::metadata(root.unresolved(source))?;
             current.as_ref().is_ok_and(|current| is_same(&source, current))
         }
-        Staged::Text(text) => fs::read(&local).is_ok_and(|bytes| bytes == text.as_bytes()),
-        Staged::Hook => fs::read(&local).is_ok_and(|bytes| bytes == gpuyard_hook::PROGRAM),
+        Staged::Text(text) => holds(&local, text.as_bytes()),
+        Staged::Hook => holds(&local, gpuyard_hook::PROGRAM),
     };
     if is_right {
         return Ok(());
@@ -126,6 +126,16 @@ fn place(
         }
     }
     replace(&draft, &local)
+}
+
+/// In pieces, since after one large block glibc's allocator keeps megabytes that it would have given back.
+fn holds(path: &Path, bytes: &[u8]) -> bool {
+    let (Ok(mut file), mut piece) = (File::open(path), [0; 16 << 10]) else { return false };
+    file.metadata().is_ok_and(|file| file.len() == bytes.len() as u64)
+        && bytes.chunks(piece.len()).all(|own| {
+            let piece = &mut piece[..own.len()];
+            file.read_exact(piece).is_ok() && piece == own
+        })
 }
 
 /// Modes are set outright, since every user of a container must get in, whatever our umask.
