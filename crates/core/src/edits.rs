@@ -60,6 +60,16 @@ impl Mount {
         Self { source: source.into(), target: target.into(), writable: false }
     }
 
+    /// Whether it is left out of a container that has a mount of its own at `own`.
+    pub fn gives_way_to(&self, own: &Path) -> bool {
+        // CUDA works without these. Inside a read-only volume they would stop the container, and over one hide it.
+        let is_optional = [CLOUD_FOLDER, loader::CONFIG, loader::LDCONFIG, egl::PROFILE]
+            .iter()
+            .any(|path| self.target == Path::new(path));
+        self.target == own
+            || is_optional && (self.target.starts_with(own) || own.starts_with(&self.target))
+    }
+
     /// As the OCI runtime takes them.
     pub fn options(&self) -> [&'static str; 5] {
         ["bind", "rprivate", "nosuid", "nodev", if self.writable { "rw" } else { "ro" }]

@@ -101,6 +101,9 @@ pub struct Health {
     pub faults: BTreeMap<String, Fault>,
     /// The cards on which a call hangs, whatever their fault is blamed on.
     pub hung: BTreeSet<String>,
+    /// Each card's count of uncorrectable errors, where it has contained the latest. The log may forget that.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub contained: BTreeMap<String, u64>,
     /// By an admin, with the reason.
     pub isolated: BTreeMap<String, String>,
     /// When each card last came back, and the failed tries before that.
@@ -191,6 +194,7 @@ impl Health {
         if is_new {
             (self.is_examined, self.next_line) = (false, self.next_line.and(Some(0)));
             self.hung.clear();
+            self.contained.clear();
         }
         for fault in self.faults.values_mut() {
             if is_new && matches!(fault.cure, Cure::Reset | Cure::Reboot) {

@@ -23,7 +23,7 @@ pub(crate) const LDCONFIG: &str = "/usr/local/sbin/ldconfig";
 
 const PROGRAMS: &str = "/usr/local/nvidia/bin";
 /// It sorts before the `00-cuda-compat.conf` and `000_cuda.conf` of images.
-const CONFIG: &str = "/etc/ld.so.conf.d/00-0-gpuyard.conf";
+pub(crate) const CONFIG: &str = "/etc/ld.so.conf.d/00-0-gpuyard.conf";
 
 pub(crate) const STAGED_HOOK: &str = "gpuyard/hook";
 const STAGED_CONFIG: &str = "gpuyard/ld.so.conf";

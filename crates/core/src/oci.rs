@@ -69,16 +69,23 @@ impl Spec {
         self.extend_search_paths();
     }
 
-    fn extend_search_paths(&mut self) {
+    pub fn extend_search_paths(&mut self) {
         let own = self.env();
         let env = loader::search_paths(|name| own.get(name).copied()).into_iter().collect();
         self.apply(&Edits { env, ..Edits::default() });
     }
 
+    fn mount_targets(&self) -> impl Iterator<Item = &Path> {
+        self.list("/mounts").iter().filter_map(|own| own["destination"].as_str().map(Path::new))
+    }
+
     fn has_mount(&self, target: &Path) -> bool {
-        self.list("/mounts")
-            .iter()
-            .any(|own| own["destination"].as_str().map(Path::new) == Some(target))
+        self.mount_targets().any(|own| own == target)
+    }
+
+    /// In one, the runtime cannot take `noexec` off a mount.
+    pub fn has_user_namespace(&self) -> bool {
+        self.list("/linux/namespaces").iter().any(|namespace| namespace["type"] == "user")
     }
 
     fn has_device(&self, path: &str) -> bool {
@@ -212,7 +219,7 @@ impl Spec {
             self.push(&["linux", "resources", "devices"], rule);
         }
         for mount in &edits.mounts {
-            if !self.has_mount(&mount.target) {
+            if !self.mount_targets().any(|own| mount.gives_way_to(own)) {
                 let (source, target) =
                     (mount.source.to_string_lossy(), mount.target.to_string_lossy());
                 self.push(&["mounts"], json!({ "destination": target, "type": "bind", "source": source, "options": mount.options() }));

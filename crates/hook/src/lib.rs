@@ -36,6 +36,8 @@ pub const CHOSEN_COMPAT: &str = "/usr/lib/gpuyard/run/loader/compat";
 
 /// The shim mounts it when it caps a container.
 const BUDGET: &str = "/usr/lib/gpuyard/budget";
+/// `off` keeps a container on the host's libcuda.
+const COMPAT_VARIABLE: &str = "GPUYARD_CUDA_COMPAT";
 pub const CAP_VARIABLES: [&str; 2] = ["GPUYARD_GPU_MEMORY", "GPUYARD_GPU_MILLI"];
 
 pub fn main() -> ExitCode {
@@ -68,7 +70,11 @@ fn choose_compat() -> io::Result<()> {
     let folder = Path::new(CHOSEN_COMPAT).with_file_name("");
     fs::create_dir(&folder)?;
     fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
-    if compat::suits(compat::FOLDER.as_ref(), fs::read_to_string(FORWARD_COMPATIBLE)?.trim()) {
+    let is_off =
+        env::var(COMPAT_VARIABLE).is_ok_and(|value| value.trim().eq_ignore_ascii_case("off"));
+    if !is_off
+        && compat::suits(compat::FOLDER.as_ref(), fs::read_to_string(FORWARD_COMPATIBLE)?.trim())
+    {
         symlink(compat::FOLDER, CHOSEN_COMPAT)?;
     }
     Ok(())

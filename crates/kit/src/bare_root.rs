@@ -9,18 +9,19 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{
     capability::Capabilities,
     devices,
     edits::{Edits, Files, Request, container_edits},
     gpu::{Device, Gpu},
+    loader,
 };
 use gpuyard_host::{Root, device_nodes, selftest, stage};
 use rustix::{
     mount::{MountPropagationFlags, mount_bind_recursive, mount_change},
     process::{chroot, getegid, geteuid},
-    thread::{UnshareFlags, unshare_unsafe},
+    thread::{CapabilitySet, UnshareFlags, remove_capability_from_bounding_set, unshare_unsafe},
 };
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +52,7 @@ pub(crate) struct Plan {
     /// Each target's source.
     mounts: BTreeMap<PathBuf, PathBuf>,
     env: BTreeMap<String, String>,
+    has_hook: bool,
 }
 
 pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
@@ -71,16 +73,21 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
         stage::complete(host, &edits)?;
         check(edits)
     };
-    let works = |edits| {
-        let threads = run_kernel(machine, gpu, edits)?.map_err(|error| anyhow!(error))?;
+    let works = |edits, has_hook| {
+        let threads = run_kernel(machine, gpu, edits, has_hook)?.map_err(|error| anyhow!(error))?;
         Ok(format!("{} threads gave the right results", threads.first().unwrap_or(&0.0)))
     };
-    recorder.record("a pod's edits", with_edits(true, &works));
-    recorder.record("the shim's and CDI's edits", with_edits(false, &works));
+    recorder.record(
+        "a pod's edits, by the device plugin",
+        with_edits(true, &|edits| works(edits, false)),
+    );
+    recorder.record("a pod's edits, with the hook", with_edits(true, &|edits| works(edits, true)));
+    recorder
+        .record("the shim's edits, with the hook", with_edits(false, &|edits| works(edits, true)));
 
     // `explain` knows these faults by their codes, and they show that the root has nothing else to draw on.
     let fails_with = |code: u32, edits| {
-        let seen = run_kernel(machine, gpu, edits)?.err().unwrap_or("it worked".into());
+        let seen = run_kernel(machine, gpu, edits, false)?.err().unwrap_or("it worked".into());
         judge(seen.contains(&format!("CUDA error {code}")), seen)
     };
     let without_uvm = |mut edits: Edits| {
@@ -96,7 +103,12 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
 }
 
 /// The answer of `selftest`'s CUDA program.
-fn run_kernel(machine: &Machine, gpu: &Gpu, edits: Edits) -> Result<Result<Vec<f64>, String>> {
+fn run_kernel(
+    machine: &Machine,
+    gpu: &Gpu,
+    edits: Edits,
+    has_hook: bool,
+) -> Result<Result<Vec<f64>, String>> {
     let own = ["/proc", "/sys", "/dev/null", LOADER].map(PathBuf::from).into_iter();
     let same_path = own.chain(glibc()?).chain(edits.devices.keys().map(Into::into));
     let mut mounts = BTreeMap::from_iter(same_path.map(|path| (path.clone(), path)));
@@ -116,7 +128,10 @@ fn run_kernel(machine: &Machine, gpu: &Gpu, edits: Edits) -> Result<Result<Vec<f
     }
     // No cgroup hides the other cards here, and CUDA fails on a card whose node is missing.
     env.insert("CUDA_VISIBLE_DEVICES".into(), gpu.uuid.clone());
-    let plan = Child::BareRoot(Plan { root: root.path().into(), mounts, env });
+    if has_hook {
+        env.extend(loader::search_paths(|_| None));
+    }
+    let plan = Child::BareRoot(Plan { root: root.path().into(), mounts, env, has_hook });
     match program::run(&mut plan.command()?) {
         Err(error) if error.to_string().starts_with(NOT_PERMITTED) => skip(error),
         answer => Ok(serde_json::from_str(&answer?)?),
@@ -145,6 +160,13 @@ impl Plan {
         }
         chroot(&self.root)?;
         env::set_current_dir("/")?;
+        // As root, libcuda would make each node that the edits lack.
+        remove_capability_from_bounding_set(CapabilitySet::MKNOD)?;
+        if self.has_hook {
+            fs::create_dir_all(loader::SCRATCH)?;
+            let status = Command::new(loader::HOOK).env_clear().status()?;
+            ensure!(status.success(), "the hook ended with {status}");
+        }
         let mut probe = Command::new(PROGRAM);
         probe.arg(selftest::SUBCOMMAND).arg(serde_json::to_string(&selftest::Probe::Kernel)?);
         Err(probe.env_clear().envs(self.env).exec().into())

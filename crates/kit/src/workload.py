@@ -16,7 +16,7 @@ TASK = json.loads(sys.argv[1])
 # PyTorch reads this when it is imported.
 os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ALLOCATORS[TASK.get("allocator", "Plain")]
 
-import torch  # noqa: E402
+import torch
 
 
 def fill() -> "list[float]":
@@ -49,7 +49,11 @@ def launch() -> "list[float]":
     return [best * 1e6 / batch]
 
 
-tasks: "dict[str, Callable[[], list[float]]]" = {"fill": fill, "load": load, "launch": launch}
+tasks: "dict[str, Callable[[], list[float]]]" = {
+    "fill": fill,
+    "load": load,
+    "launch": launch,
+}
 number = torch.zeros(1, device="cuda")
 if TASK["task"] == "load":
     matrix = torch.rand(2048, 2048, device="cuda")

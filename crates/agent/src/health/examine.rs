@@ -11,7 +11,7 @@ use gpuyard_core::{
     gpu::Gpu,
     health::{
         log,
-        vitals::{Examination, History, Reading, Vitals, examine},
+        vitals::{Examination, History, Reading, examine},
     },
 };
 use gpuyard_host::{kernel_log, process, worker::Line};
@@ -33,8 +33,8 @@ struct Watched {
     /// Since when it has given no vitals.
     unread_since: Option<Instant>,
     most_nvlinks: u32,
-    /// Its count of uncorrectable errors when the log was last asked, and whether they were contained.
-    memory_errors: (u64, bool),
+    /// Its count of uncorrectable errors at the last reading.
+    memory_errors: Option<u64>,
     slowed: Option<(Finding, Instant)>,
     strangers: Strangers,
 }
@@ -79,7 +79,7 @@ impl Watched {
             line,
             unread_since: None,
             most_nvlinks: 0,
-            memory_errors: (0, false),
+            memory_errors: None,
             slowed: None,
             strangers: Strangers::default(),
         }
@@ -118,21 +118,32 @@ impl Watched {
         reading.filter(|reading| *reading != Reading::Silent || unread_for > HUNG_AFTER)
     }
 
+    /// Whether the card has contained its latest uncorrectable error.
+    fn is_contained(&mut self, node: &Node, gpu: &Gpu, reading: &Reading) -> bool {
+        let Reading::Vitals(vitals) = reading else { return false };
+        let count = vitals.recent.uncorrectable;
+        let known = node.shared.read(|state| state.ledger.health.contained.get(&gpu.uuid).copied());
+        if self.memory_errors.replace(count) == Some(count) || known == Some(count) {
+            return known == Some(count);
+        }
+        // Asked here, since the thread that follows the log may not have come to that line.
+        let log = || kernel_log::on_nvidia(&node.config.root).unwrap_or_default();
+        let is_contained = count > 0 && log::ends_contained(&log(), &gpu.pci);
+        node.shared.update(|state| {
+            let contained = &mut state.ledger.health.contained;
+            contained.remove(&gpu.uuid);
+            contained.extend(is_contained.then(|| (gpu.uuid.clone(), count)));
+        });
+        is_contained
+    }
+
     fn record(&mut self, node: &Node, gpu: &Gpu, reading: &Reading) {
         let is_long_unread =
             self.unread_since.is_some_and(|since| since.elapsed() > HOPELESS_AFTER);
-        if let Reading::Vitals(Vitals { recent, .. }) = reading
-            && recent.uncorrectable != self.memory_errors.0
-        {
-            // Asked here, since the thread that follows the log may not have come to that line.
-            let log = kernel_log::on_nvidia(&node.config.root).unwrap_or_default();
-            let is_contained = recent.uncorrectable > 0 && log::ends_contained(&log, &gpu.pci);
-            self.memory_errors = (recent.uncorrectable, is_contained);
-        }
         let history = History {
             is_long_unread,
             most_nvlinks: self.most_nvlinks,
-            is_contained: self.memory_errors.1,
+            is_contained: self.is_contained(node, gpu, reading),
         };
         let Examination { symptoms, mut warnings } =
             node.shared.read(|state| examine(reading, history, &state.ledger.policy.health));

@@ -22,7 +22,8 @@ pub(super) fn of(
     Edits { devices, mut mounts, mut env, .. }: Edits,
     container: &wire::Container,
 ) -> wire::Adjustment {
-    mounts.retain(|mount| !has_mount(container, &mount.target));
+    let own = || container.mounts.iter().map(|own| Path::new(&own.destination));
+    mounts.retain(|mount| !own().any(|own| mount.gives_way_to(own)));
     if variable(container, TRITON_PATH).is_some() {
         env.remove(TRITON_PATH);
     }

@@ -10,6 +10,7 @@ use gpuyard_core::{
     oci::Spec,
     variables::{Cap, KernelTables, Wish},
 };
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::is_served;
 use crate::{
@@ -37,12 +38,21 @@ pub(super) fn edit(root: &Root, bundle: &Path) -> Result<bool> {
     spec.strip_hook();
     spec.apply(&edits(root, bundle, &original)?);
     if spec.has_hook_program() {
-        spec.lead_loader();
+        // A hook that cannot run would stop the container, and Docker's bundles are in /run.
+        if spec.has_user_namespace() && is_noexec(&bundle.join(LINKS)) {
+            spec.extend_search_paths();
+        } else {
+            spec.lead_loader();
+        }
     }
     if spec != original {
         root.write(config, &spec.0.to_string())?;
     }
     Ok(spec.has_hook_program())
+}
+
+fn is_noexec(folder: &Path) -> bool {
+    statvfs(folder).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {

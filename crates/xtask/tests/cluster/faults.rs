@@ -218,10 +218,15 @@ fn old_cards_on_nvlink_are_reset_together_and_a_contained_error_needs_no_reset()
         events(&cluster, "GpuCapNotHeld")
     })?;
     assert!(cluster.diagnose("why paced")?.contains("[compute-cap-not-held]"));
+    // The count of errors outlasts both the kernel's log and the agent.
+    cluster.on_node("node2", ": >/dev/kmsg")?;
+    cluster.delete(&format!("{AGENTS} --field-selector spec.nodeName=node2"))?;
     cluster.fault("node2", "1", "clear")?;
     cluster.fault("node2", "0", "exclusive")?;
     cluster.wait_until("gpunode/node2", "{.status.cards[0].unshared}", "true")?;
+    eventually("uncorrectable-ecc", || cluster.get("gpunode/node2", "{.status.findings}"))?;
     assert!(!cluster.get("gpunode/node2", "{.status.findings}")?.contains("compute-cap-not-held"));
+    assert_eq!(cluster.get("gpunode/node2", "{.status.cards[*].fault}")?, "");
     cluster.end();
     Ok(())
 }

@@ -188,6 +188,12 @@ fn under_docker_by_the_shim_and_by_cdi() -> Result<()> {
         check_versions(&run(&confined(options), CUDA, VERSIONS)?, NEWER_DRIVER);
         check_graphics(&run(&confined(options), CUDA, GRAPHICS)?, 1);
     }
+    let declining = format!("{shim} -e GPUYARD_CUDA_COMPAT=off");
+    check_versions(&run(&declining, CUDA, VERSIONS)?, DEFAULT_DRIVER);
+    let with_volumes = format!(
+        "{shim} -v /opt/empty:/etc/ld.so.conf.d:ro -v /opt/empty:/etc/nvidia:ro -v /etc/docker:/usr/local/nvidia/own"
+    );
+    assert_eq!(run(&with_volumes, CUDA, "cuda-client >/dev/null; ls /usr/local/nvidia")?, "own");
     // CDI cannot add to a search path.
     let with_path = format!("{cdi} -e LD_LIBRARY_PATH=/usr/local/nvidia/lib64");
     for options in [shim, both, &with_path] {
@@ -211,6 +217,20 @@ fn under_docker_by_the_shim_and_by_cdi() -> Result<()> {
     assert_eq!(
         run(&format!("{shim} {asking}"), VLLM, script)?,
         "settings\nnvidia-caps-imex-channels/channel3\nnvidia-caps/nvidia-cap2\nnvidia-fs0"
+    );
+
+    // A node's covered /proc lets no user namespace start, so only the edited bundle is looked at.
+    let hooks_on = |options: &str| {
+        let spec = json!({ "process": { "env": ["NVIDIA_VISIBLE_DEVICES=0"] }, "linux": { "namespaces": [{ "type": "user" }] } });
+        let script = format!(
+            "mkdir -p /opt/bundle; mount -t tmpfs -o {options} none /opt/bundle; cd /opt/bundle; echo '{spec}' >config.json
+            gpuyard-runtime create --bundle . remapped >/dev/null 2>&1 || grep -o -e startContainer -e LD_LIBRARY_PATH config.json | sort"
+        );
+        cluster.on_node("node1", &script)
+    };
+    assert_eq!(
+        [hooks_on("exec")?, hooks_on("noexec")?],
+        ["LD_LIBRARY_PATH\nstartContainer", "LD_LIBRARY_PATH"]
     );
     cluster.end();
     Ok(())
