@@ -19,8 +19,8 @@ pub const FOLDER: &str = "/var/lib/gpuyard/cdi";
 /// The first that allows a device's name to start with a digit.
 const VERSION: &str = "0.5.0";
 
-/// JSON, which is YAML too, so it serves under either file name.
-pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
+/// JSON, which is YAML too, so it serves under either file name. Without [`FOLDER`] it has no hook.
+pub fn spec(supply: &Supply, inventory: &Inventory, has_folder: bool) -> String {
     let files = Files::Installed(Capabilities::ALL, FOLDER.as_ref());
     let edits =
         |devices: &[Device<'_>]| container_edits(supply, Request { devices, extras: &[], files });
@@ -49,12 +49,17 @@ pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
     });
     let mount = |mount: &Mount| json!({ "hostPath": mount.source.to_string_lossy(), "containerPath": mount.target.to_string_lossy(), "options": mount.options() });
     // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
-    let is_lasting =
-        |mount: &&Mount| !mount.source.starts_with("/tmp") && mount.target != *egl::PROFILE;
+    let is_lasting = |mount: &&Mount| {
+        !mount.source.starts_with("/tmp")
+            && mount.target != *egl::PROFILE
+            && (has_folder || !mount.source.starts_with(FOLDER))
+    };
     // `docker run --read-only` appends `ro` to each mount that lacks it, and the last of the two counts.
     let options = [&["ro", "rw"], &loader::SCRATCH_OPTIONS[..]].concat();
     let tmpfs = |path: &Path| json!({ "hostPath": "tmpfs", "containerPath": path, "type": "tmpfs", "options": options });
     let scratch = [Path::new(loader::SCRATCH)].into_iter().chain(Path::new(egl::PROFILE).parent());
+    let scratch = scratch.filter(|_| has_folder);
+    let hook = json!({ "hookName": "startContainer", "path": loader::HOOK, "args": [loader::HOOK, FROM_CDI] });
     let everything = edits(&all);
     let spec = json!({
         "cdiVersion": VERSION,
@@ -64,7 +69,7 @@ pub fn spec(supply: &Supply, inventory: &Inventory) -> String {
             "env": Vec::from_iter(shared.env.iter().map(|(name, value)| format!("{name}={value}"))),
             "deviceNodes": Vec::from_iter(shared.devices.keys().map(node)),
             "mounts": Vec::from_iter(everything.mounts.iter().filter(is_lasting).map(mount).chain(scratch.map(tmpfs))),
-            "hooks": [{ "hookName": "startContainer", "path": loader::HOOK, "args": [loader::HOOK, FROM_CDI] }],
+            "hooks": Vec::from_iter(has_folder.then_some(hook)),
         },
     });
     format!("{spec:#}\n")
@@ -107,7 +112,7 @@ mod tests {
 
     #[test]
     fn names_each_card_twice_and_all_once() {
-        let text = spec(&supply("550.1"), &inventory(2));
+        let text = spec(&supply("550.1"), &inventory(2), true);
         let spec: Value = serde_json::from_str(&text).unwrap();
         let devices = spec["devices"].as_array().unwrap();
         assert!(

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpuyard_core::capability::Capabilities;
+use gpuyard_core::{capability::Capabilities, cdi};
 use gpuyard_host::Root;
 
 use crate::options::Machine;
@@ -26,7 +26,10 @@ pub(crate) enum Command {
 pub(crate) fn run(Command::Generate { machine, output }: Command) -> Result<()> {
     let (supply, inventory) =
         gpuyard_host::prepare(&machine.root, machine.driver_root.as_deref(), Capabilities::ALL)?;
-    let spec = gpuyard_host::cdi::generate(&machine.root, &supply, &inventory)?;
+    let spec = gpuyard_host::cdi::generate(&machine.root, &supply, &inventory).unwrap_or_else(|error| {
+        eprintln!("note: the spec has no hook, which some images need; run this as root for one ({error:#})");
+        cdi::spec(&supply, &inventory, false)
+    });
     let Some(path) = output.map(absolute).transpose()? else {
         return Ok(io::stdout().write_all(spec.as_bytes())?);
     };

@@ -28,7 +28,7 @@ pub fn specs(root: &Root) -> Vec<(PathBuf, Author, String)> {
 /// The spec's text, once the folder that it mounts is ready.
 pub fn generate(root: &Root, supply: &Supply, inventory: &Inventory) -> Result<String> {
     stage::link(root, &supply.driver, Capabilities::ALL, &root.resolve(cdi::FOLDER))?;
-    Ok(cdi::spec(supply, inventory))
+    Ok(cdi::spec(supply, inventory, true))
 }
 
 /// For an uninstall: removes the agent's own spec, and the folder unless an admin's spec needs it.

@@ -53,3 +53,14 @@ fn nvidias_spec_is_left_alone_and_not_contested() {
         (vec!["nvidia.yaml".into()], theirs.into())
     );
 }
+
+#[test]
+fn a_user_who_cannot_store_the_hook_gets_a_spec_without_it() {
+    let sim = Sim::new("t4", Layout::Ubuntu);
+    // Unlike a mode, a file in the way stops root too.
+    sim.root().write("/var/lib/gpuyard", "").unwrap();
+    let output = sim.gpuyard("cdi generate");
+    let [spec, note] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert!(output.status.success() && note.contains("has no hook"), "{note}");
+    assert!(spec.contains("libcuda.so.1") && !spec.contains("gpuyard/"), "{spec}");
+}
