@@ -56,6 +56,6 @@ fn its_kernel_passes_ptxas() {
             "--gpu-name",
             architecture,
         ]);
-        ptxas.arg(workspace().join("crates/host/src/selftest/kernel.ptx")).read().unwrap();
+        ptxas.arg(workspace().join("crates/host/src/kernel.ptx")).read().unwrap();
     }
 }
