@@ -62,10 +62,7 @@ impl Mount {
 
     /// Whether it is left out of a container that has a mount of its own at `own`.
     pub fn gives_way_to(&self, own: &Path) -> bool {
-        // CUDA works without these. Inside a read-only volume they would stop the container, and over one hide it.
-        let is_optional = [CLOUD_FOLDER, loader::CONFIG, loader::LDCONFIG, egl::PROFILE]
-            .iter()
-            .any(|path| self.target == Path::new(path));
+        let is_optional = is_optional(&self.target);
         self.target == own
             || is_optional && (self.target.starts_with(own) || own.starts_with(&self.target))
     }
@@ -74,6 +71,19 @@ impl Mount {
     pub fn options(&self) -> [&'static str; 5] {
         ["bind", "rprivate", "nosuid", "nodev", if self.writable { "rw" } else { "ro" }]
     }
+}
+
+/// CUDA works without these. Inside a read-only volume they would stop the container, and over one hide it.
+fn is_optional(target: &Path) -> bool {
+    [CLOUD_FOLDER, loader::CONFIG, loader::LDCONFIG, egl::PROFILE].map(Path::new).contains(&target)
+}
+
+/// Which of a container's mounts to take out again: the device plugin gave them without seeing its volumes.
+pub fn inside_volumes<'a>(targets: &[&'a Path]) -> Vec<&'a Path> {
+    let is_inside = |file: &Path| targets.iter().any(|own| *own != file && file.starts_with(own));
+    // A pod may have its own volume at the folder.
+    let files = targets.iter().copied().filter(|&own| is_optional(own) && own != CLOUD_FOLDER);
+    files.filter(|file| is_inside(file)).collect()
 }
 
 /// What a machine has to give.

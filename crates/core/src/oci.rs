@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     cause::Finding,
     devices,
-    edits::{Edits, Supply, TRITON_PATH},
+    edits::{Edits, Supply, TRITON_PATH, inside_volumes},
     gpu::{Device, Inventory},
     loader, share,
     variables::{Extras, Wish},
@@ -56,6 +56,14 @@ impl Spec {
 
     /// What the device plugin's mounts and a CDI spec cannot do. NRI or CDI may have done a part.
     pub fn lead_loader(&mut self) {
+        let unwanted = Vec::from_iter(
+            inside_volumes(&Vec::from_iter(self.mount_targets()))
+                .into_iter()
+                .map(|path| json!(path)),
+        );
+        if let Some(Value::Array(mounts)) = self.0.pointer_mut("/mounts") {
+            mounts.retain(|mount| !unwanted.contains(&mount["destination"]));
+        }
         if !self.has_mount(loader::SCRATCH.as_ref()) {
             let tmpfs = json!({ "destination": loader::SCRATCH, "type": "tmpfs", "source": "tmpfs", "options": loader::SCRATCH_OPTIONS });
             self.push(&["mounts"], tmpfs);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpuyard_api::nri as wire;
 use gpuyard_core::{
-    edits::{Edits, TRITON_PATH},
+    edits::{Edits, TRITON_PATH, inside_volumes},
     loader,
 };
 
@@ -34,6 +34,11 @@ pub(super) fn of(
         source: mount.source.display().to_string(),
         options: mount.options().map(Into::into).into(),
     });
+    // NRI takes out a mount whose destination is given with a dash before it.
+    let removals = inside_volumes(&Vec::from_iter(own())).into_iter().map(|target| wire::Mount {
+        destination: format!("-{}", target.display()),
+        ..Default::default()
+    });
     // A CDI spec of ours brings both.
     let needs_hook = !has_mount(container, loader::SCRATCH);
     let scratch = needs_hook.then(|| wire::Mount {
@@ -51,7 +56,7 @@ pub(super) fn of(
         mode: Some(wire::Mode { value: 0o666 }),
     });
     wire::Adjustment {
-        mounts: mounts.chain(scratch).collect(),
+        mounts: mounts.chain(scratch).chain(removals).collect(),
         env: env.into_iter().map(|(name, value)| wire::Variable { name, value }).collect(),
         hooks: needs_hook.then(|| wire::Hooks { start_container: vec![hook] }),
         linux: Some(wire::LinuxAdjustment { devices: devices.collect() }),

@@ -75,6 +75,9 @@ fn pods_find_the_right_driver(cluster: &Cluster) -> Result<()> {
         (pod["spec"]["securityContext"], container(pod)["securityContext"]) =
             (json!({}), json!({}));
     }
+    pods[0]["spec"]["volumes"] = json!([{ "name": "own", "emptyDir": {} }]);
+    container(&mut pods[0])["volumeMounts"] =
+        json!([{ "name": "own", "mountPath": "/etc/ld.so.conf.d", "readOnly": true }]);
     // Whole cards first, so that no share races them for one.
     for index in [0, 5, 6] {
         cluster.run_pod(&pods[index])?;
