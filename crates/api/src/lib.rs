@@ -49,6 +49,22 @@ mod tests {
 
     use crate::{gpu_node::GpuNode, gpu_policy::GpuPolicy};
 
+    fn is_written_back<K: serde::Serialize + serde::de::DeserializeOwned>(text: &str) {
+        let stored: serde_json::Value = serde_json::from_str(text).unwrap();
+        let written = serde_json::json!(serde_json::from_str::<K>(text).unwrap());
+        for part in ["spec", "status"] {
+            let changes = json_patch::diff(&stored[part], &written[part]).0;
+            let is_addition = |change: &_| matches!(change, json_patch::PatchOperation::Add(_));
+            assert!(changes.iter().all(is_addition), "{changes:?}");
+        }
+    }
+
+    #[test]
+    fn the_objects_of_the_last_release_are_read_whole() {
+        is_written_back::<GpuNode>(include_str!("../../e2e/released/0.2.0/gpunode.json"));
+        is_written_back::<GpuPolicy>(include_str!("../../e2e/released/0.2.0/gpupolicy.json"));
+    }
+
     #[test]
     fn the_charts_crds_match_the_types() {
         for crd in [GpuNode::crd(), GpuPolicy::crd()] {

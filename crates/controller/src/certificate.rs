@@ -167,6 +167,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_secret_of_the_last_release_is_served_on() {
+        let secret: Secret =
+            serde_json::from_str(include_str!("../../e2e/released/0.2.0/secret.json")).unwrap();
+        let stored: Stored = serde_json::from_slice(&secret.data.unwrap()[KEY].0).unwrap();
+        assert_eq!(renew(Some(stored.clone()), "host", stored.renewed + DAY).unwrap(), stored);
+        stored.current.acceptor().unwrap();
+    }
+
+    #[test]
     fn a_renewal_serves_only_what_was_trusted_before() {
         let after = |stored: &Stored, days: i32| {
             renew(Some(stored.clone()), "host", stored.renewed + DAY * days).unwrap()

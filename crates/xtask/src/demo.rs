@@ -1,14 +1,13 @@
 //! `cargo xtask demo`: a cluster, the chart, the example, and what came of it.
 
 use anyhow::{Result, ensure};
-
-use crate::{
+use testbed::{
     cluster::{Cluster, Containerd, Options},
     run::{Run, wait_for},
     step, workspace,
 };
 
-pub fn run(keep: bool) -> Result<()> {
+pub(crate) fn run(keep: bool) -> Result<()> {
     let cluster = Cluster::chosen()?.start(&Options::new(Containerd::V2, &["t4*4"]))?;
     cluster.install_for_shares("")?;
     let show = |words: &str| {

@@ -1,12 +1,15 @@
 //! `cargo xtask`: arguments in, one library call out.
 
+mod demo;
+mod test;
+
 use std::{ffi::OsString, fs, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use e2e::bench::{self, Bench};
 use gpuyard_sim::{install::Layout, machine::Machine};
-use xtask::{
-    bench::Bench,
+use testbed::{
     build::{Profile, build},
     cluster::{self, Cluster, pass_through},
     image, step,
@@ -39,15 +42,28 @@ enum Task {
     /// Build the agent's image as a tar file
     Image,
     /// Build the packages, in target/dist
-    Dist(xtask::dist::Options),
+    Dist(testbed::dist::Options),
     /// Build the kit that tries gpuyard on a real GPU, in target/hardware
     Hardware,
     /// Break a cluster again and again under pod churn, and check what the containers saw
-    Soak(xtask::soak::Options),
+    Soak(e2e::soak::Options),
     /// Measure the figures in the docs
     Bench { name: Option<Bench> },
     #[command(hide = true)]
-    Inside(cluster::inside::Args),
+    Inside {
+        cluster: String,
+        #[command(subcommand)]
+        command: Inside,
+    },
+}
+
+/// What the harness runs as root, and within the cluster's namespaces.
+#[derive(Subcommand)]
+enum Inside {
+    #[command(flatten)]
+    Cluster(cluster::inside::Command),
+    #[command(flatten)]
+    Bench(bench::Inside),
 }
 
 #[derive(Subcommand)]
@@ -103,11 +119,11 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Demo { keep } => xtask::demo::run(keep),
-        Task::Test => xtask::test::run(),
+        Task::Demo { keep } => demo::run(keep),
+        Task::Test => test::run(),
         Task::Cluster(task) => run_on(&Cluster::chosen()?, task),
         Task::Sim { spec, dir, layout } => {
-            xtask::sim::lay_out(
+            testbed::sim::lay_out(
                 &dir,
                 &Machine::from_spec(&spec, "sim")?,
                 layout,
@@ -117,18 +133,21 @@ fn run(task: Task) -> Result<()> {
             Ok(())
         }
         Task::Image => {
-            let path = xtask::target_dir().join("dist/gpuyard-image.tar");
+            let path = testbed::target_dir().join("dist/gpuyard-image.tar");
             fs::write(&path, image::archive(&[image::agent(&build(Profile::Dist)?)?])?)?;
             step(format!("{} holds {}", path.display(), image::AGENT));
             Ok(())
         }
-        Task::Dist(options) => xtask::dist::run(&options),
+        Task::Dist(options) => testbed::dist::run(&options),
         Task::Hardware => {
-            xtask::hardware::pack(Profile::Dist, &xtask::target_dir().join("hardware"))
+            testbed::hardware::pack(Profile::Dist, &testbed::target_dir().join("hardware"))
         }
-        Task::Soak(options) => xtask::soak::run("soak", options),
-        Task::Bench { name } => xtask::bench::run(name),
-        Task::Inside(args) => cluster::inside::run(args),
+        Task::Soak(options) => e2e::soak::run("soak", options),
+        Task::Bench { name } => bench::run(name),
+        Task::Inside { cluster, command } => match command {
+            Inside::Cluster(command) => cluster::inside::run(Cluster::named(&cluster)?, command),
+            Inside::Bench(part) => part.run(&Cluster::named(&cluster)?),
+        },
     }
 }
 

@@ -3,12 +3,11 @@
 use std::process::Command;
 
 use anyhow::Result;
+use testbed::{build::cargo, run::Run, step, target_dir, tools, workspace};
 
-use crate::{build::cargo, run::Run, step, target_dir, tools, workspace};
+const PYTHON_SOURCES: [&str; 2] = ["crates/kit/src", "crates/e2e/tests/machine"];
 
-const PYTHON_SOURCES: [&str; 2] = ["crates/kit/src", "crates/xtask/tests/machine"];
-
-pub fn run() -> Result<()> {
+pub(crate) fn run() -> Result<()> {
     step("format and lints");
     cargo()?.words("fmt --all --check").run()?;
     cargo()?

@@ -1,0 +1,189 @@
+//! `cargo xtask soak`: faults under pod churn, judged by what the containers themselves saw.
+
+mod faults;
+mod witness;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use serde_json::{Value, json};
+use testbed::{
+    cluster::{self, Cluster, Containerd},
+    image,
+    run::{Run, wait_for},
+    step,
+};
+
+use self::{faults::Fault, witness::Life};
+
+const NODES: [&str; 2] = ["node1", "node2"];
+/// Each kind of pod, its replicas and its thousandths of a card. They ask for more than the 6 cards.
+const KINDS: [(&str, u32, u64); 5] =
+    [("one", 2, 1000), ("two", 1, 2000), ("half", 3, 500), ("third", 4, 300), ("plain", 1, 0)];
+const CHURN_EVERY: Duration = Duration::from_millis(2500);
+/// So many overlap, and then the cluster must start a container again.
+const FAULTS_AT_ONCE: usize = 4;
+/// In a row.
+const MAX_MISSES: usize = 40;
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Options {
+    #[arg(long, default_value_t = 500)]
+    pub faults: usize,
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+}
+
+pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
+    let cluster =
+        Cluster::named(name)?.start(&cluster::Options::new(Containerd::V2, &["t4*3", "t4*3"]))?;
+    faults::prepare(&cluster)?;
+    cluster.install_for_shares("")?;
+    let kubectl = |words: &str| cluster.kubectl().words(words).read();
+    cluster.kubectl().words("apply -f -").feed(
+        &json!({ "apiVersion": "v1", "kind": "List", "items": KINDS.map(workload) }).to_string(),
+    )?;
+
+    let (mut random, is_over) = (Rng::with_seed(seed), AtomicBool::new(false));
+    let churn_random = random.fork();
+    let (dealt, deleted) = thread::scope(|scope| {
+        let churner = scope.spawn(|| churn(&cluster, churn_random, &is_over));
+        let dealt = deal(&cluster, faults, &mut random);
+        is_over.store(true, Relaxed);
+        (dealt, churner.join())
+    });
+    let (dealt, deleted) = (dealt?, deleted.ok().context("the churn has panicked")?);
+
+    step("waiting for the cluster to converge");
+    wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
+    wait_for("the ledgers to agree with the containers", || agree(&cluster))?;
+    let lives = witness::lives(&cluster)?;
+    let slipped = witness::judge(&lives, &deleted)?;
+    let refused =
+        cluster.get("pods", "{..status.reason}")?.matches("UnexpectedAdmissionError").count();
+    kubectl("delete replicasets --all --cascade=foreground")?;
+    cluster.wait_until("gpunodes", "{..offered} {..grants[*]}", "3 3")?;
+    cluster.wait_until("nodes", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
+    println!("{faults} faults: {dealt:?}");
+    println!(
+        "{} containers ran. None was oversold, had a card too many, or lost its GPU.",
+        lives.len()
+    );
+    let longest = slipped.iter().copied().fold(0.0, f64::max);
+    println!(
+        "{} shares started with no GPU, and were stopped within {longest:.0} s.",
+        slipped.len()
+    );
+    println!("{refused} pods with whole GPUs were failed by a kubelet that had no plugin.");
+    cluster.end();
+    Ok(())
+}
+
+fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
+    let container = json!({
+        "name": "main", "image": image::WORKLOAD, "command": ["sh", "-c", include_str!("soak/witness.sh")],
+        "resources": { "limits": if milli == 0 { json!({}) } else { json!({ "nvidia.com/gpu": format!("{milli}m") }) } },
+        "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "all" }],
+        "volumeMounts": [{ "name": "out", "mountPath": "/out" }],
+    });
+    let spec = json!({ "containers": [container], "volumes": [{ "name": "out", "hostPath": { "path": witness::FOLDER } }] });
+    let (labels, metadata) = (json!({ "app": kind }), json!({ "name": kind }));
+    let template = json!({ "metadata": { "labels": labels }, "spec": spec });
+    json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
+}
+
+/// Returns when it first tried to delete each pod.
+fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<String, f64> {
+    let mut deleted = BTreeMap::new();
+    while !is_over.load(Relaxed) {
+        thread::sleep(CHURN_EVERY);
+        let running = cluster
+            .get(
+                "pods --request-timeout 3s --field-selector status.phase=Running",
+                "{.items[*].metadata.name}",
+            )
+            .unwrap_or_default();
+        if let Some(pod) = random.choice(Vec::from_iter(running.split_whitespace())) {
+            deleted.entry(pod.to_owned()).or_insert(witness::now().unwrap_or(f64::MAX));
+            _ = cluster
+                .kubectl()
+                .words("delete pod --wait=false --request-timeout 3s")
+                .arg(pod)
+                .read();
+        }
+    }
+    deleted
+}
+
+fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fault, usize>> {
+    let (mut dealt, mut due, mut misses) = (BTreeMap::new(), faults::sequence(count, random), 0);
+    while !due.is_empty() {
+        let before = witness::count(cluster)?;
+        wait_for("a GPU container to start", || {
+            ensure!(witness::count(cluster)? > before, "none has");
+            Ok(())
+        })?;
+        if let Ok(grants) = grants(cluster) {
+            witness::hold_to(&grants, &witness::lives(cluster)?, witness::now()?)?;
+        }
+        let batch = Vec::from_iter(
+            due.drain(..FAULTS_AT_ONCE.min(due.len()))
+                .map(|fault| (fault, NODES[random.usize(..NODES.len())])),
+        );
+        step(format!("{batch:?}, {} to go", due.len()));
+        for &(fault, node) in &batch {
+            match fault.deal(cluster, node) {
+                Ok(()) => {
+                    *dealt.entry(fault).or_default() += 1;
+                    misses = 0;
+                }
+                Err(error) if misses == MAX_MISSES => {
+                    return Err(error.context(format!("{fault:?} finds no victim")));
+                }
+                // Its victim has not come back from another.
+                Err(_) => {
+                    misses += 1;
+                    due.push(fault);
+                }
+            }
+            // The gap is part of the fault: it decides what the next one interrupts.
+            thread::sleep(Duration::from_millis(random.u64(..1000)));
+        }
+        batch.iter().try_for_each(|(fault, node)| fault.lift(cluster, node))?;
+    }
+    Ok(dealt)
+}
+
+/// Each pod with each of its cards.
+fn grants(cluster: &Cluster) -> Result<BTreeSet<(String, String)>> {
+    let path = r#"{range ..grants[*]}{.pod} {.card}{"\n"}{end}"#;
+    let listed = cluster.get("gpunodes --request-timeout 3s", path)?;
+    let pairs = listed.lines().filter_map(|line| line.split_once(' '));
+    Ok(pairs.map(|(pod, card)| (pod.into(), card.into())).collect())
+}
+
+/// Every pod on a node has a living container, which sees just the cards that the ledger has for it.
+fn agree(cluster: &Cluster) -> Result<()> {
+    let (lives, now) = (witness::lives(cluster)?, witness::now()?);
+    let living = lives.iter().filter(|life| life.is_alive(now));
+    let seen = BTreeSet::from_iter(living.clone().flat_map(|Life { pod, cards, .. }| {
+        cards.keys().map(move |card| (pod.clone(), card.clone()))
+    }));
+    let granted = grants(cluster)?;
+    ensure!(granted == seen, "granted: {granted:?}\nseen: {seen:?}");
+    let placed = cluster.get(
+        "pods --field-selector spec.nodeName!=,status.phase!=Failed,status.phase!=Succeeded",
+        "{.items[*].metadata.name}",
+    )?;
+    let stuck = placed
+        .split(' ')
+        .find(|pod| !living.clone().any(|life| life.pod == *pod && life.is_served()));
+    ensure!(stuck.is_none(), "{stuck:?} does not run with its GPU");
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! The faults. Each acts inside the cluster's own namespaces.
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use testbed::cluster::{CONTROL_PLANE, Cluster};
+
+use super::{CHURN_EVERY, NODES, witness::REBOOTS};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fault {
+    Agent,
+    Worker,
+    Leader,
+    Kubelet,
+    Containerd,
+    ApiServer,
+    CutOff,
+    /// Until the control plane gives the node up.
+    LongCutOff,
+    Reboot,
+    FullDisk,
+    DamagedLedger,
+}
+
+/// Those that take long to get over come less often.
+const WEIGHTS: [(Fault, usize); 11] = [
+    (Fault::Agent, 12),
+    (Fault::Worker, 12),
+    (Fault::Leader, 6),
+    (Fault::Kubelet, 12),
+    (Fault::Containerd, 12),
+    (Fault::ApiServer, 3),
+    (Fault::CutOff, 12),
+    (Fault::LongCutOff, 1),
+    (Fault::Reboot, 3),
+    (Fault::FullDisk, 8),
+    (Fault::DamagedLedger, 8),
+];
+/// Its state lies in memory, where a disk can be filled without filling the machine's.
+const SMALL_DISK: &str = NODES[0];
+const MOVE_STATE: &str = "mkdir -p /dev/shm/gpuyard; ln -sfn /dev/shm/gpuyard /var/lib/gpuyard";
+
+/// Each kind once, so that a short run has all, and then by weight.
+pub(super) fn sequence(count: usize, random: &mut Rng) -> Vec<Fault> {
+    let mut all = WEIGHTS.map(|(fault, _)| fault);
+    random.shuffle(&mut all);
+    let urn = Vec::from_iter(WEIGHTS.iter().flat_map(|&(fault, weight)| [fault].repeat(weight)));
+    all.into_iter()
+        .chain(std::iter::repeat_with(|| urn[random.usize(..urn.len())]))
+        .take(count)
+        .collect()
+}
+
+pub(super) fn prepare(cluster: &Cluster) -> Result<()> {
+    cluster.shell(SMALL_DISK, MOVE_STATE)?;
+    // Or a container that has been killed a few times would stay down for five minutes.
+    let impatient = r"printf '  KubeletCrashLoopBackOffMax: true\ncrashLoopBackOff: {maxContainerRestartPeriod: 1s}\n' >>/etc/kubelet.yaml";
+    let script = format!(
+        "if kubelet --help | grep -q KubeletCrashLoopBackOffMax; then {impatient}; kill $(cat /run/kubelet.pid); fi"
+    );
+    NODES.iter().try_for_each(|node| cluster.shell(node, &script).map(drop))
+}
+
+/// Kills those of the node's processes whose `file` in `/proc` has that entry. Fails if there is none.
+fn kill(cluster: &Cluster, node: &str, file: &str, entry: &str) -> Result<String> {
+    cluster.shell(
+        node,
+        &format!("kill -9 $(grep -lzx -- '{entry}' /proc/[0-9]*/{file} 2>/dev/null | cut -d/ -f3)"),
+    )
+}
+
+impl Fault {
+    /// Fails while its victim is not up.
+    pub(super) fn deal(self, cluster: &Cluster, node: &str) -> Result<()> {
+        let kill_agent = || kill(cluster, node, "cmdline", "--root=/hos[t]");
+        match self {
+            Self::Agent => kill_agent(),
+            Self::Worker => kill(cluster, node, "cmdline", "driver-worke[r]"),
+            Self::Leader => {
+                let holder = cluster.get("--namespace gpuyard --request-timeout 3s lease/gpuyard-controller", "{.spec.holderIdentity}")?;
+                let name = format!("HOSTNAME={}", holder.split('_').next().context("no leader")?);
+                kill(cluster, NODES[0], "environ", &name).or_else(|_| kill(cluster, NODES[1], "environ", &name))
+            }
+            Self::Kubelet => cluster.shell(node, "kill -9 $(cat /run/kubelet.pid)"),
+            Self::Containerd => cluster.shell(node, "kill -9 $(cat /run/containerd.pid)"),
+            Self::ApiServer => cluster.shell(CONTROL_PLANE, &format!("kill -9 $(cat {}/{CONTROL_PLANE}/kube-apiserver.pid)", cluster.dir().display())),
+            Self::CutOff | Self::LongCutOff => cluster.shell(CONTROL_PLANE, &format!("ip link set {node} down")),
+            Self::Reboot => {
+                cluster.shell(node, &format!("cat /proc/uptime >>{REBOOTS}"))?;
+                cluster.reboot(node)?;
+                cluster.shell(SMALL_DISK, MOVE_STATE)
+            }
+            Self::FullDisk => cluster.shell(SMALL_DISK, "mount -o remount,size=$(df -k --output=used /dev/shm | tail -1 | tr -d ' ' | sed 's/^0$/4/')k /dev/shm"),
+            // The agent reads it only when it starts.
+            Self::DamagedLedger => cluster.shell(node, "truncate -s 99 /var/lib/gpuyard/ledger.json").and_then(|_| kill_agent()),
+        }
+        .map(drop)
+    }
+
+    /// Most pass by themselves.
+    pub(super) fn lift(self, cluster: &Cluster, node: &str) -> Result<()> {
+        match self {
+            Self::CutOff => {
+                cluster.shell(CONTROL_PLANE, &format!("ip link set {node} up")).map(drop)
+            }
+            Self::LongCutOff => {
+                // Another of its batch may have mended the link.
+                self.deal(cluster, node)?;
+                let ready = r#"{.status.conditions[?(@.type=="Ready")].status}"#;
+                cluster.wait_until(&format!("node/{node}"), ready, "Unknown")?;
+                Self::CutOff.lift(cluster, node)
+            }
+            Self::FullDisk => {
+                // So that pods come and go meanwhile.
+                std::thread::sleep(2 * CHURN_EVERY);
+                cluster.shell(SMALL_DISK, "mount -o remount,size=1g /dev/shm").map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+}

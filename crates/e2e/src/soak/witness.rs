@@ -1,0 +1,176 @@
+//! What the containers have written down, and whether it is what they were promised.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
+
+use anyhow::{Context, Result, ensure};
+use testbed::cluster::Cluster;
+
+use super::{KINDS, NODES};
+
+pub(super) const FOLDER: &str = "/var/log/soak";
+/// Has the time of each of the node's reboots.
+pub(super) const REBOOTS: &str = "/var/log/reboots";
+const SELLABLE_MIB: u64 = 14_912;
+/// In seconds: a few of its looks, on a busy machine.
+const SILENCE: f64 = 10.0;
+/// In seconds: the longest that faults keep an agent away.
+const AGENT_AWAY: f64 = 120.0;
+
+/// One container. Times are the machine's uptime, which all nodes share.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Life {
+    pub(super) pod: String,
+    /// The MiB of each, as its first look showed them.
+    pub(super) cards: BTreeMap<String, u64>,
+    /// How many cards' device nodes it could open.
+    opened: usize,
+    first: f64,
+    last: f64,
+    /// The first look that was unlike the first.
+    change: Option<String>,
+    ended_by_reboot: bool,
+}
+
+pub(super) fn now() -> Result<f64> {
+    Ok(fs::read_to_string("/proc/uptime")?.split(' ').next().context("no uptime")?.parse()?)
+}
+
+/// Of the GPU containers that have started.
+pub(super) fn count(cluster: &Cluster) -> Result<usize> {
+    let listed = NODES
+        .iter()
+        .filter_map(|node| fs::read_dir(cluster.dir().join(node).join(&FOLDER[1..])).ok());
+    Ok(listed
+        .flatten()
+        .flatten()
+        .filter(|file| !file.file_name().to_string_lossy().starts_with("plain"))
+        .count())
+}
+
+pub(super) fn lives(cluster: &Cluster) -> Result<Vec<Life>> {
+    let mut lives = Vec::new();
+    for disk in NODES.map(|node| cluster.dir().join(node)) {
+        let reboots = fs::read_to_string(disk.join(&REBOOTS[1..])).unwrap_or_default();
+        let reboots =
+            Vec::from_iter(reboots.lines().filter_map(|line| line.split(' ').next()?.parse().ok()));
+        for file in fs::read_dir(disk.join(&FOLDER[1..])).into_iter().flatten().flatten() {
+            let name = file.file_name().to_string_lossy().into_owned();
+            lives.extend(Life::parse(
+                name.split('_').next().unwrap_or_default(),
+                &fs::read_to_string(file.path())?,
+                &reboots,
+            ));
+        }
+    }
+    Ok(lives)
+}
+
+impl Life {
+    fn parse(pod: &str, log: &str, reboots: &[f64]) -> Option<Self> {
+        let looks = Vec::from_iter(log.lines().filter_map(|line| line.split_once(' ')));
+        let ((first, seen), (last, _)) = (looks.first()?, looks.last()?);
+        let (first, last, words) =
+            (first.parse().ok()?, last.parse().ok()?, Vec::from_iter(seen.split_whitespace()));
+        let cards = words
+            .get(1..)?
+            .as_chunks()
+            .0
+            .iter()
+            .map(|[card, mib]| ((*card).into(), mib.parse().unwrap_or(0).min(SELLABLE_MIB)));
+        Some(Self {
+            pod: pod.into(),
+            cards: cards.collect(),
+            opened: words[0].parse().ok()?,
+            first,
+            last,
+            change: looks
+                .iter()
+                .find(|(_, later)| later != seen)
+                .map(|(at, later)| format!("{at}: {later}")),
+            ended_by_reboot: reboots.iter().any(|at| (at - last).abs() < SILENCE),
+        })
+    }
+
+    fn asked_milli(&self) -> u64 {
+        KINDS.iter().find(|(kind, ..)| self.pod.starts_with(kind)).map_or(0, |kind| kind.2)
+    }
+
+    pub(super) fn is_alive(&self, now: f64) -> bool {
+        now - self.last < SILENCE
+    }
+
+    /// Whether it has just what it asked for.
+    pub(super) fn is_served(&self) -> bool {
+        let (milli, count) = (self.asked_milli(), self.cards.len());
+        let is_its_size = |mib: &u64| mib.abs_diff(SELLABLE_MIB * milli.min(1000) / 1000) <= 1;
+        count as u64 == milli.div_ceil(1000)
+            && self.opened == count
+            && self.cards.values().all(is_its_size)
+    }
+}
+
+/// No container that has just looked sees another card than the ledger has for its pod.
+pub(super) fn hold_to(grants: &BTreeSet<(String, String)>, lives: &[Life], now: f64) -> Result<()> {
+    let is_listed = |life: &&Life| grants.iter().any(|(pod, _)| *pod == life.pod);
+    for life in lives.iter().filter(|life| life.is_alive(now + SILENCE / 2.0)).filter(is_listed) {
+        let is_granted = |card: &String| grants.contains(&(life.pod.clone(), card.clone()));
+        ensure!(life.cards.keys().all(is_granted), "{life:?} was not so granted: {grants:?}");
+    }
+    Ok(())
+}
+
+/// Returns how long each share lived that started with no GPU, as NRI lets it while the agent is away.
+pub(super) fn judge(lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<Vec<f64>> {
+    let now = lives.iter().map(|life| life.last).fold(0.0, f64::max);
+    let has_slipped = |life: &Life| (1..1000).contains(&life.asked_milli()) && life.opened == 0;
+    for life in lives.iter().filter(|life| !has_slipped(life)) {
+        ensure!(life.is_served(), "a container had other cards than it asked for: {life:?}");
+        ensure!(life.change.is_none(), "a running container's cards changed: {life:?}");
+        let had_to_end =
+            life.ended_by_reboot || deleted.get(&life.pod).is_some_and(|&at| life.is_alive(at));
+        ensure!(life.is_alive(now) || had_to_end, "a running container was stopped: {life:?}");
+        for card in life.cards.keys() {
+            let beside = lives.iter().filter(|other| {
+                other.cards.contains_key(card) && (other.first..=other.last).contains(&life.first)
+            });
+            let beside = Vec::from_iter(beside);
+            ensure!(
+                beside.iter().map(|other| other.cards[card]).sum::<u64>() <= SELLABLE_MIB,
+                "{card} was oversold: {beside:?}"
+            );
+        }
+    }
+    let span = |life: &Life| {
+        ensure!(life.last - life.first < AGENT_AWAY, "a share ran on with no GPU: {life:?}");
+        Ok(life.last - life.first)
+    };
+    lives.iter().filter(|life| has_slipped(life)).map(span).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_broken_promise_is_caught() {
+        let half = ("half-a", "1 1 GPU-0 7456\n130 1 GPU-0 7456");
+        for (other, verdict) in [
+            (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok([])"),
+            (("one-b", "2 1 GPU-0 15360\n130 1 GPU-0 15360"), "oversold"),
+            (("plain-b", "90 1 "), "other cards"),
+            (("one-b", "2 1 GPU-1 15360\n130 0 "), "cards changed"),
+            (("one-b", "2 1 GPU-1 15360"), "was stopped"),
+            (("half-b", "2 0 \n130 0 "), "ran on"),
+        ] {
+            let lives = [half, other].map(|(pod, log)| Life::parse(pod, log, &[]).unwrap());
+            let outcome = format!("{:?}", judge(&lives, &[("one-b".into(), 60.0)].into()));
+            assert!(outcome.contains(verdict), "{outcome}");
+        }
+        let lives = [Life::parse(half.0, half.1, &[]).unwrap()];
+        let holds = |card: &str| hold_to(&[(half.0.into(), card.into())].into(), &lives, 131.0);
+        assert!(holds("GPU-0").is_ok() && holds("GPU-1").is_err());
+    }
+}

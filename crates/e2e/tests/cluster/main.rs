@@ -1,0 +1,22 @@
+//! The shipped chart and binary on a real kubelet, containerd and scheduler.
+//!
+//! A cluster takes half a minute to start, so each test tells one story in several steps.
+
+mod diagnosis;
+mod drivers;
+mod enforcement;
+mod engines;
+mod faults;
+mod hardware;
+mod harness;
+mod images;
+mod monitoring;
+mod node_life;
+mod offers;
+mod packages;
+mod production;
+mod requests;
+mod shares;
+mod support;
+mod upgrade;
+mod whole_gpus;
