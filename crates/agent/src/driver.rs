@@ -7,11 +7,14 @@ use std::{
 };
 
 use gpuyard_core::{
-    cause::{self, Finding},
-    diagnose,
-    driver::{CUDA, NVML, STAGED_LIBRARIES},
-    edits::Supply,
-    gpu::Inventory,
+    driver::{
+        files::{CUDA, NVML, STAGED_LIBRARIES},
+        resources::{self, DriverResources},
+    },
+    model::{
+        cause::{self, Finding},
+        gpu::Inventory,
+    },
 };
 use gpuyard_host::{
     cdi, device_nodes, engine, installer, kernel,
@@ -35,7 +38,7 @@ const ASK_EVERY: Duration = Duration::from_secs(30);
 
 /// NVML's last answer, and the machine that it was given on.
 struct Answer {
-    supply: Supply,
+    supply: DriverResources,
     worker: Option<Worker>,
     inventory: Result<Inventory, Finding>,
     at: Instant,
@@ -44,9 +47,9 @@ struct Answer {
 
 /// Whoever holds this has the say over the worker.
 #[derive(Clone, Default)]
-pub(crate) struct Hold(Arc<Mutex<Option<Answer>>>);
+pub(crate) struct WorkerLock(Arc<Mutex<Option<Answer>>>);
 
-impl Hold {
+impl WorkerLock {
     /// Closes every handle that the agent has on the driver, and opens none until `work` is done.
     pub(crate) fn without_nvml<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut answer = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -208,10 +211,14 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
 
 /// All that can be done without calling the driver. On a failure the staged files stay as they are,
 /// for the containers that use them.
-fn prepare(config: &Config, shared: &Shared, mut supply: Supply) -> Result<Supply, Finding> {
+fn prepare(
+    config: &Config,
+    shared: &Shared,
+    mut supply: DriverResources,
+) -> Result<DriverResources, Finding> {
     let extras = shared.read(|state| state.ledger.policy.extra_devices.clone());
     supply.nodes = device_nodes::ensure(&config.root, &supply.driver.root, &extras)?;
-    diagnose::check_cuda(&supply)?;
+    resources::check_cuda(&supply)?;
     supply.open_nodes = device_nodes::open_copies(&config.root, &supply.nodes);
     stage(&config.root, &supply.driver, &config.staged_dir())
         .map_err(|error| cause::STATE_DIRECTORY_UNUSABLE.found(format!("{error:#}")))?;
@@ -237,7 +244,7 @@ fn inventory(node: &Node) -> Result<Inventory, Finding> {
     }
 }
 
-fn ask(node: &Node, supply: Supply, last: Option<Answer>) -> Answer {
+fn ask(node: &Node, supply: DriverResources, last: Option<Answer>) -> Answer {
     let (mut kept, mut retry_in) = (None, LOOK_EVERY);
     if let Some(mut last) = last.filter(|last| last.supply == supply) {
         let died = last.worker.take_if(|worker| !worker.is_alive()).is_some();

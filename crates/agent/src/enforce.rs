@@ -9,15 +9,16 @@ use std::{
 
 use gpuyard_api::notice::{Notice, PodName};
 use gpuyard_core::{
-    cause::{self, Finding},
-    ledger::Grant,
-    pace::Pacer,
-    usage::is_overrun,
+    model::{
+        allocation::Grant,
+        cause::{self, Finding},
+    },
+    sharing::{pace::Pacer, usage::is_overrun},
 };
 use gpuyard_host::{
     governor::{Governed, Governor, TICK},
     limits::Limits,
-    worker::Line,
+    worker::WorkerConnection,
 };
 
 use crate::{
@@ -38,7 +39,7 @@ const UNHELD_AFTER: u32 = 2;
 const REPORT_EVERY: u32 = 180;
 
 /// One container on one card.
-struct Share {
+struct Enforced {
     owner: Owner,
     granted_mib: u64,
     percent: u32,
@@ -56,12 +57,12 @@ struct Share {
 
 struct Card {
     governor: Governor,
-    shares: Vec<Share>,
+    shares: Vec<Enforced>,
 }
 
 struct Enforcer<'a> {
     node: &'a Node,
-    line: Line,
+    line: WorkerConnection,
     owners: Owners,
     grants: Option<Vec<Grant>>,
     cards: BTreeMap<String, Card>,
@@ -96,7 +97,7 @@ impl Enforcer<'_> {
         if let Some(grants) = changed {
             let mut before = std::mem::take(&mut self.cards);
             for (card, share) in
-                grants.iter().filter_map(|grant| Some((&grant.card, Share::new(grant)?)))
+                grants.iter().filter_map(|grant| Some((&grant.card, Enforced::new(grant)?)))
             {
                 let known = before.get_mut(card).and_then(|card| {
                     card.shares.extract_if(.., |known| known.owner == share.owner).next()
@@ -162,7 +163,7 @@ impl Enforcer<'_> {
                 continue;
             }
             let (names, mut governed): (Vec<_>, Vec<_>) = (shares.iter_mut())
-                .filter_map(|Share { owner, limits, pacer, .. }| {
+                .filter_map(|Enforced { owner, limits, pacer, .. }| {
                     Some((&*owner, Governed { limits: limits.as_ref()?, pacer }))
                 })
                 .unzip();
@@ -179,8 +180,9 @@ impl Enforcer<'_> {
         for (uuid, Card { shares, .. }) in cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
         {
             let Ok(processes) = line.processes(uuid) else { continue };
-            let counters =
-                |share: &Share| Some((share.owner.clone(), share.limits.as_ref()?.counters(uuid)?));
+            let counters = |share: &Enforced| {
+                Some((share.owner.clone(), share.limits.as_ref()?.counters(uuid)?))
+            };
             node.meters
                 .change(uuid, |meter| meter.shares = shares.iter().filter_map(counters).collect());
             let mut held = BTreeMap::<Owner, (u64, Option<String>)>::new();
@@ -248,7 +250,7 @@ fn answers(node: &Node, card: &str) -> bool {
     node.shared.read(|state| !state.ledger.health.hung.contains(card))
 }
 
-impl Share {
+impl Enforced {
     fn new(grant: &Grant) -> Option<Self> {
         let slice = grant.share.as_ref()?;
         let pod = PodName {

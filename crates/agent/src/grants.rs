@@ -5,10 +5,8 @@ use std::{convert::Infallible, time::Duration};
 use anyhow::Result;
 use gpuyard_api::kubelet::{Empty, pod_resources as wire};
 use gpuyard_core::{
-    gpu::Inventory,
-    ledger::Grant,
-    offer::{self, Listing},
-    placement::books::Tenant,
+    model::{allocation::Grant, device::AdvertisedDevice, gpu::Inventory, resource},
+    request::PodRequest,
 };
 use tokio::{
     sync::Notify,
@@ -54,7 +52,7 @@ pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify)
 fn record(state: &mut State, pods: &wire::PodList) {
     let grants = grants(pods, state.ledger.inventory.as_ref());
     // The kubelet never lists an init container's cards, so until all are accounted for, any may be one.
-    let unlisted = |tenant: &Tenant| {
+    let unlisted = |tenant: &PodRequest| {
         grants.iter().filter(|grant| tenant.holds(grant)).count() < tenant.demand.whole as usize
     };
     let is_complete = !state.tenants().any(unlisted);
@@ -79,15 +77,17 @@ fn grants(list: &wire::PodList, inventory: Option<&Inventory>) -> Vec<Grant> {
         .flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)))
     {
         for devices in
-            container.devices.iter().filter(|devices| offer::is_resource(&devices.resource))
+            container.devices.iter().filter(|devices| resource::is_resource(&devices.resource))
         {
             grants.extend(devices.ids.iter().map(|id| {
-                let listing = Listing { resource: devices.resource.clone(), id: id.clone() };
+                let listing =
+                    AdvertisedDevice { resource: devices.resource.clone(), id: id.clone() };
                 let known = inventory.and_then(|inventory| inventory.device(id));
                 let card = known.map_or(listing.target(), |device| &device.gpu.uuid).to_owned();
                 Grant {
                     kind: listing.kind(),
-                    device: Some(listing).filter(|listing| *listing != Listing::whole(&card)),
+                    device: Some(listing)
+                        .filter(|listing| *listing != AdvertisedDevice::whole(&card)),
                     card,
                     namespace: pod.namespace.clone(),
                     pod: pod.name.clone(),

@@ -30,8 +30,8 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::{cause, driver::STAGED_LIBRARIES, ledger::Ledger};
-use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::Switchboard};
+use gpuyard_core::{driver::files::STAGED_LIBRARIES, model::cause, node::checkpoint::Checkpoint};
+use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::WorkerPool};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Notify,
@@ -74,8 +74,8 @@ impl Config {
 struct Node {
     config: Arc<Config>,
     shared: Shared,
-    switchboard: Switchboard,
-    hold: driver::Hold,
+    switchboard: WorkerPool,
+    hold: driver::WorkerLock,
     meters: metrics::Meters,
     outbox: Outbox,
 }
@@ -143,8 +143,8 @@ async fn serve(
     let node = Node {
         config: config.clone(),
         shared: shared.clone(),
-        switchboard: Switchboard::default(),
-        hold: driver::Hold::default(),
+        switchboard: WorkerPool::default(),
+        hold: driver::WorkerLock::default(),
         meters: metrics::Meters::default(),
         outbox,
     };
@@ -163,7 +163,7 @@ async fn serve(
     tokio::select! {
         () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
         () = async { stop.await; shares::drain(&shared).await; publish::withdraw(&shared).await } => Ok(()),
-        never = runtime::serve(shares::Desk { config: config.clone(), shared: shared.clone() }) => match never {},
+        never = runtime::serve(shares::Handler { config: config.clone(), shared: shared.clone() }) => match never {},
         () = async { keep_ledger.await; leave::leave(&node).await } => Ok(()),
         never = health::prove(&node) => match never {},
         never = announcements => match never {},
@@ -206,7 +206,7 @@ async fn wait_for_a_gpu(root: &Root, ledger: &LedgerFile) {
 }
 
 /// Returns when gpuyard is leaving the node.
-async fn save_ledger(file: &LedgerFile, mut saved: Ledger, shared: &Shared) {
+async fn save_ledger(file: &LedgerFile, mut saved: Checkpoint, shared: &Shared) {
     let mut changes = shared.subscribe();
     loop {
         let ledger =

@@ -8,9 +8,8 @@ use std::{convert::Infallible, fs, time::Duration};
 use anyhow::{Result, bail};
 use gpuyard_api::nri as wire;
 use gpuyard_core::{
-    edits::Edits,
-    loader,
-    share::{GRANTED, MARKER, REQUESTED},
+    container::{edits::Edits, loader},
+    request::{GRANTED, MARKER, REQUESTED},
 };
 use gpuyard_host::{agent_socket::Question, namespaces};
 use prost::Message;
@@ -18,7 +17,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::UnixStream;
 
 use self::ttrpc::{Connection, Incoming};
-use crate::shares::Desk;
+use crate::shares::Handler;
 
 pub(crate) const SOCKET: &str = "/run/nri/nri.sock";
 /// After 2 s the runtime would drop the plugin and start the container as it is. An error in time is
@@ -30,7 +29,7 @@ const UNAVAILABLE: i32 = 14;
 /// Calls `on_ready` once the runtime sends us its containers.
 pub(crate) async fn session(
     socket: UnixStream,
-    desk: &Desk,
+    desk: &Handler,
     on_ready: impl Fn(),
 ) -> Result<Infallible> {
     let mut connection = Connection::new(socket);
@@ -118,7 +117,7 @@ fn question(pod: Option<&wire::Pod>, container: &wire::Container) -> Option<Ques
 }
 
 async fn create(
-    desk: &Desk,
+    desk: &Handler,
     wire::Event { pod, container }: wire::Event,
 ) -> Result<Vec<u8>, String> {
     let container = container.unwrap_or_default();
@@ -133,7 +132,7 @@ async fn create(
         .encode_to_vec())
 }
 
-fn before_start(desk: &Desk, container: Option<&wire::Container>) {
+fn before_start(desk: &Handler, container: Option<&wire::Container>) {
     if let Some(container) =
         container.filter(|container| adjustment::has_mount(container, loader::HOOK))
         && let Err(error) = namespaces::mask_driver_parameters(&desk.config.root, container.pid)
@@ -143,7 +142,7 @@ fn before_start(desk: &Desk, container: Option<&wire::Container>) {
 }
 
 /// NRI's own eviction does nothing, so this kills the process; the kubelet makes the container anew.
-fn stop_if_slipped(desk: &Desk, pod: Option<&wire::Pod>, container: Option<&wire::Container>) {
+fn stop_if_slipped(desk: &Handler, pod: Option<&wire::Pod>, container: Option<&wire::Container>) {
     let Some((question, pid)) =
         container.and_then(|container| Some((question(pod, container)?, container.pid)))
     else {

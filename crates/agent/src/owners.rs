@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gpuyard_api::notice::PodName;
-use gpuyard_core::{cgroup::Membership, placement::books::Tenant};
+use gpuyard_core::{container::cgroup::Membership, request::PodRequest};
 use gpuyard_host::Root;
 
 use crate::state::State;
@@ -58,6 +58,6 @@ impl State {
     }
 }
 
-fn pod_name(Tenant { namespace, name, uid, .. }: &Tenant) -> PodName {
+fn pod_name(PodRequest { namespace, name, uid, .. }: &PodRequest) -> PodName {
     PodName { namespace: namespace.clone(), name: name.clone(), uid: uid.clone() }
 }

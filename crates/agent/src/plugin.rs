@@ -22,7 +22,7 @@ use gpuyard_api::{
     GPU_RESOURCE,
     kubelet::{Empty, device_plugin as wire},
 };
-use gpuyard_core::{cause, installer::Phase};
+use gpuyard_core::{driver::installer::Phase, model::cause};
 use gpuyard_host::shim;
 use tokio::{
     net::UnixListener,

@@ -14,7 +14,7 @@ use kube::{
 
 use crate::{
     Config,
-    state::{Resident, Shared},
+    state::{RunningPod, Shared},
 };
 
 pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> Infallible {
@@ -33,7 +33,7 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                 pods.sort_by_key(|pod| {
                     (pod.metadata.creation_timestamp.clone(), pod.metadata.uid.clone())
                 });
-                let residents = pods.iter().map(|pod| Resident {
+                let residents = pods.iter().map(|pod| RunningPod {
                     tenant: pod.tenant(),
                     is_pending: pod.status.phase == "Pending",
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),

@@ -12,7 +12,7 @@ use gpuyard_api::{
     gpu_node::{GpuNode, GpuNodeSpec},
     gpu_policy::{self, GpuPolicy},
 };
-use gpuyard_core::labels::{self, Labels};
+use gpuyard_core::{model::policy::Labels, node::labels};
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
     Api, Client, Resource, ResourceExt,

@@ -24,7 +24,7 @@ use tokio::{
 
 use crate::{
     nri,
-    shares::Desk,
+    shares::Handler,
     state::{self, State},
 };
 
@@ -33,15 +33,15 @@ const REDIAL: Duration = Duration::from_millis(100);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const MAX_SHIMS: usize = 256;
 
-pub(crate) async fn serve(desk: Desk) -> Infallible {
+pub(crate) async fn serve(desk: Handler) -> Infallible {
     tokio::select! {
         never = keep_a_way_in(&desk) => never,
         never = answer_the_shim(&desk) => never,
     }
 }
 
-async fn keep_a_way_in(desk: &Desk) -> Infallible {
-    let Desk { config, shared } = desk;
+async fn keep_a_way_in(desk: &Handler) -> Infallible {
+    let Handler { config, shared } = desk;
     let (mut may_configure, mut trouble) = (config.configures_runtime, None);
     let mut redials = 0_u32;
     loop {
@@ -103,7 +103,7 @@ fn set_up_the_shim(root: &Root) -> Result<()> {
     Ok(())
 }
 
-async fn answer_the_shim(desk: &Desk) -> Infallible {
+async fn answer_the_shim(desk: &Handler) -> Infallible {
     let root = &desk.config.root;
     let listen = || {
         DirBuilder::new().recursive(true).mode(0o700).create(root.local(agent_socket::FOLDER))?;

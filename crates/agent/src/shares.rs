@@ -8,11 +8,9 @@ use std::{
 
 use gpuyard_api::gpu_node::Via;
 use gpuyard_core::{
-    cause,
-    edits::{Files, Request, container_edits},
-    gpu::Device,
-    ledger::{Grant, Ledger},
-    share,
+    container::edits::{Access, Files, container_edits},
+    model::{allocation::Grant, cause, gpu::DeviceRef},
+    node::{checkpoint::Checkpoint, resources},
 };
 use gpuyard_host::{
     Root,
@@ -33,7 +31,7 @@ pub(crate) const FOLDER: &str = "/run/gpuyard/shares";
 const DRAIN: Duration = Duration::from_secs(25);
 
 #[derive(Clone)]
-pub(crate) struct Desk {
+pub(crate) struct Handler {
     pub(crate) config: Arc<Config>,
     pub(crate) shared: Shared,
 }
@@ -70,7 +68,7 @@ pub(crate) async fn drain(shared: &Shared) {
     }
 }
 
-impl Desk {
+impl Handler {
     /// Waits that long for the pod to be known, and its grant to be on disk.
     pub(crate) async fn answer(&self, question: &Question, patience: Duration) -> Answer {
         _ = timeout(
@@ -113,7 +111,7 @@ impl Desk {
             return refusal("the node's ledger has not been saved yet");
         }
         let devices = own.iter().map(|grant| {
-            Some(Device { gpu: state.ledger.inventory.as_ref()?.gpu(&grant.card)?, mig: None })
+            Some(DeviceRef { gpu: state.ledger.inventory.as_ref()?.gpu(&grant.card)?, mig: None })
         });
         let Some(devices) = devices.collect::<Option<Vec<_>>>() else {
             return refusal("the pod's card is not on this node any more");
@@ -122,7 +120,7 @@ impl Desk {
         let (policy, staged) = (&state.ledger.policy, self.config.staged_dir());
         let mut edits = container_edits(
             supply,
-            Request {
+            Access {
                 devices: &devices,
                 extras: &policy.extra_devices,
                 files: Files::Staged(&staged),
@@ -131,14 +129,15 @@ impl Desk {
         let caps = Vec::from_iter(
             own.iter().filter_map(|grant| Some((&*grant.card, grant.share.as_ref()?.memory_mib))),
         );
-        let (root, copy) = (&self.config.root, Ledger { grants: pod.clone(), ..Ledger::default() });
+        let (root, copy) =
+            (&self.config.root, Checkpoint { grants: pod.clone(), ..Checkpoint::default() });
         let saved =
             copy_of_grants(root, pod_uid).save(&copy).and_then(|()| stage::complete(root, &edits));
         match saved.and_then(|()| limits::prepare(root, &folder(pod_uid, container), &caps)) {
             Ok(mounts) => edits.mounts.extend(mounts),
             Err(error) => return refusal(&format!("{error:#}")),
         }
-        edits.env.extend(share::node::variables(
+        edits.env.extend(resources::variables(
             devices[0].gpu,
             slice.memory_mib,
             &pod,

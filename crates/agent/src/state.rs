@@ -12,35 +12,37 @@ use std::{
 
 use gpuyard_api::{gpu_node::Via, gpu_policy::GpuPolicySpec};
 use gpuyard_core::{
-    cause::{self, Cause, Finding},
-    diagnose,
-    edits::Supply,
-    gpu::Gpu,
+    driver::resources::DriverResources,
     health::{Action, Fault, Order, Stage},
-    labels::{self, Labels},
-    ledger::{Grant, Ledger},
-    offer::Listing,
-    pci::PciCard,
-    placement::books::{Tenant, settle},
-    policy::Offering,
+    model::{
+        allocation::Grant,
+        cause::{self, Cause, Finding},
+        device::AdvertisedDevice,
+        gpu::Gpu,
+        pci::PciCard,
+        policy::{Labels, Offering},
+    },
+    node::{checkpoint::Checkpoint, checks, labels},
+    request::PodRequest,
+    scheduling::allocate::settle,
 };
 use gpuyard_host::installer::Survey;
 use tokio::sync::watch;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct State {
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: Checkpoint,
     pub(crate) cards: Vec<PciCard>,
     /// Absent until the driver has been examined.
-    pub(crate) supply: Option<Result<Supply, Finding>>,
+    pub(crate) supply: Option<Result<DriverResources, Finding>>,
     /// The node's pods that have not ended, once the API server has listed them.
-    pub(crate) residents: Option<Vec<Resident>>,
+    pub(crate) residents: Option<Vec<RunningPod>>,
     /// Whether the kubelet has told who holds whole cards.
     pub(crate) knows_whole_grants: bool,
     /// Devices that the kubelet has been given, and may not list yet, with their cards.
-    pub(crate) just_allocated: BTreeMap<Listing, (String, Instant)>,
+    pub(crate) just_allocated: BTreeMap<AdvertisedDevice, (String, Instant)>,
     /// By card, what the kubelet is told of it.
-    listings: BTreeMap<String, Vec<Listing>>,
+    listings: BTreeMap<String, Vec<AdvertisedDevice>>,
     /// Absent until the API server has told it all.
     pub(crate) briefing: Option<Arc<Briefing>>,
     pub(crate) pool: Option<String>,
@@ -84,8 +86,8 @@ pub(crate) struct Briefing {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Resident {
-    pub(crate) tenant: Tenant,
+pub(crate) struct RunningPod {
+    pub(crate) tenant: PodRequest,
     /// Some of its containers are yet to be made.
     pub(crate) is_pending: bool,
     /// Of its containers, by the runtime's ids.
@@ -159,7 +161,7 @@ impl State {
         })
     }
 
-    pub(crate) fn tenants(&self) -> impl Iterator<Item = &Tenant> {
+    pub(crate) fn tenants(&self) -> impl Iterator<Item = &PodRequest> {
         self.residents.iter().flatten().map(|resident| &resident.tenant)
     }
 
@@ -235,7 +237,7 @@ impl State {
         let mut findings = match (&self.supply, &self.ledger.inventory) {
             (Some(Err(finding)), _) => vec![finding.clone()],
             (Some(Ok(supply)), Some(inventory)) => {
-                diagnose::shortcomings(supply, inventory, &self.ledger.policy)
+                checks::shortcomings(supply, inventory, &self.ledger.policy)
             }
             _ => Vec::new(),
         };
@@ -254,7 +256,7 @@ impl State {
 pub(crate) struct Shared(watch::Sender<State>);
 
 impl Shared {
-    pub(crate) fn new(mut ledger: Ledger, machine: Option<String>) -> Self {
+    pub(crate) fn new(mut ledger: Checkpoint, machine: Option<String>) -> Self {
         ledger.migrate();
         Self(watch::Sender::new(State {
             saved_grants: ledger.grants.clone(),

@@ -3,12 +3,10 @@
 use std::{collections::BTreeMap, ops::Not};
 
 use gpuyard_core::{
-    cause::Finding,
+    driver::installer::Installation,
     health::{Fault, Order},
-    installer::Installation,
-    ledger::{Grant, Offer},
-    placement::room,
-    version::Version,
+    model::{allocation::Grant, cause::Finding, device::Offer, version::Version},
+    scheduling::capacity,
 };
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -135,8 +133,8 @@ pub enum Via {
 
 impl Card {
     /// As placement counts it, before any grant.
-    pub fn rooms(&self) -> Vec<room::Card> {
-        let card = room::Card::new(&self.uuid, &self.name, self.sellable_mib());
+    pub fn rooms(&self) -> Vec<capacity::Card> {
+        let card = capacity::Card::new(&self.uuid, &self.name, self.sellable_mib());
         match self.offer {
             Some(Offer::TimeSliced | Offer::Mig) => {
                 card.pieces(self.pieces.get(crate::GPU_RESOURCE).copied().unwrap_or(0))

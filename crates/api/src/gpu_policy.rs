@@ -1,8 +1,8 @@
 //! `GpuPolicy`: what the admin wants.
 
 use gpuyard_core::{
-    health::repair::Turn,
-    policy::{
+    maintenance::repair::MaintenanceSlot,
+    model::policy::{
         DriverPolicy, ExtraDevice, HealthRules, NodePolicy, Offering, Pool, Scheduling, Sharing,
     },
 };
@@ -63,7 +63,7 @@ pub struct GpuPolicySpec {
 #[serde(default)]
 pub struct GpuPolicyStatus {
     /// The nodes that are being disturbed, within maxUnavailable.
-    pub turns: Vec<Turn>,
+    pub turns: Vec<MaintenanceSlot>,
     /// The GPU nodes that are ready, of all: 2/3.
     pub nodes: String,
     /// NodesReady and DriversCurrent.

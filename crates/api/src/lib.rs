@@ -9,7 +9,7 @@ pub mod nri;
 pub mod pod;
 
 /// The extended resource of whole cards.
-pub const GPU_RESOURCE: &str = gpuyard_core::share::WHOLE;
+pub const GPU_RESOURCE: &str = gpuyard_core::model::resource::WHOLE;
 
 /// The pod annotation in which a Binding names each container's cards.
 pub const PLAN_ANNOTATION: &str = "gpuyard.io/plan";

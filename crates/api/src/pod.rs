@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_core::{
-    placement::{Plan, books::Tenant},
-    share::pod::PodSpec,
-};
+use gpuyard_core::request::{BindingPlan, PodRequest, pod::PodSpec};
 use k8s_openapi::{
     api::core::v1,
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
@@ -99,15 +96,15 @@ fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
 }
 
 impl Pod {
-    pub fn tenant(&self) -> Tenant {
+    pub fn tenant(&self) -> PodRequest {
         let (demand, containers) = self.spec.demand(self.annotations());
         let plan = self
             .annotations()
             .get(PLAN_ANNOTATION)
-            .and_then(|text| serde_json::from_str::<Plan>(text).ok());
+            .and_then(|text| serde_json::from_str::<BindingPlan>(text).ok());
         let (uid, namespace) =
             (self.uid().unwrap_or_default(), self.namespace().unwrap_or_default());
-        Tenant {
+        PodRequest {
             uid,
             namespace,
             name: self.name_any(),

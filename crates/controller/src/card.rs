@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuyard_api::gpu_node::{Card, GpuNode};
-use gpuyard_core::health::{Action, Cure, Stage};
+use gpuyard_core::health::{Action, RepairAction, Stage};
 use kube::{
     Api,
     api::{Patch, PatchParams},
 };
 use serde_json::{Value, json};
 
-pub enum Wish {
+pub enum Change {
     /// With the reason.
     Isolate(String),
     Release,
@@ -17,7 +17,7 @@ pub enum Wish {
 }
 
 /// `gpu` is an index, a UUID or its start. Returns what will happen.
-pub fn ask(node: &str, gpu: &str, wish: &Wish) -> Result<String> {
+pub fn ask(node: &str, gpu: &str, wanted: &Change) -> Result<String> {
     crate::block_on(async {
         let gpu_nodes = Api::<GpuNode>::all(crate::connect().await?);
         let found = gpu_nodes.get_opt(node).await.context("cannot read GpuNodes")?;
@@ -25,8 +25,8 @@ pub fn ask(node: &str, gpu: &str, wish: &Wish) -> Result<String> {
             format!("there is no GPU node {node}; `kubectl get gpunodes` lists them")
         })?;
         let card = find(&found, gpu)?;
-        let (spec, outcome) =
-            change(&found, card, wish).with_context(|| format!("GPU {} of {node}", card.index))?;
+        let (spec, outcome) = change(&found, card, wanted)
+            .with_context(|| format!("GPU {} of {node}", card.index))?;
         let patch = Patch::Merge(json!({ "spec": spec }));
         gpu_nodes
             .patch(node, &PatchParams::default(), &patch)
@@ -49,25 +49,25 @@ fn find<'a>(node: &'a GpuNode, gpu: &str) -> Result<&'a Card> {
     Ok(card)
 }
 
-fn change(node: &GpuNode, card: &Card, wish: &Wish) -> Result<(Value, &'static str)> {
+fn change(node: &GpuNode, card: &Card, wanted: &Change) -> Result<(Value, &'static str)> {
     let uuid = &card.uuid;
-    Ok(match (wish, &card.fault) {
-        (Wish::Isolate(reason), _) => (
+    Ok(match (wanted, &card.fault) {
+        (Change::Isolate(reason), _) => (
             json!({ "isolated": { uuid: reason } }),
             "gets no new pods; those that it has keep running",
         ),
-        (Wish::Release, None) if !node.spec.isolated.contains_key(uuid) => {
+        (Change::Release, None) if !node.spec.isolated.contains_key(uuid) => {
             (json!({}), "is not isolated")
         }
-        (Wish::Release, fault) => {
+        (Change::Release, fault) => {
             let order = fault.as_ref().map(|fault| fault.order(Action::Release));
             (json!({ "isolated": { uuid: null }, "orders": { uuid: order } }), "is released")
         }
-        (Wish::Reset, None) => bail!("it has no fault to cure"),
-        (Wish::Reset, Some(fault)) => {
+        (Change::Reset, None) => bail!("it has no fault to cure"),
+        (Change::Reset, Some(fault)) => {
             ensure!(fault.stage == Stage::Isolated, "its cure is under way already");
             ensure!(
-                fault.cure != Cure::Reboot,
+                fault.cure != RepairAction::Reboot,
                 "a reset will not cure it; drain and reboot the node"
             );
             if let Some(grant) = node

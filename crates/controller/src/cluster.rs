@@ -12,8 +12,8 @@ use gpuyard_api::{
 };
 use gpuyard_core::{
     metrics::placement::Placements,
-    placement::scheduler::{self, Gpus, Scheduler},
-    share::{admission::SCHEDULER, quantity},
+    request::{admission::SCHEDULER, quantity},
+    scheduling::scheduler::{self, Gpus, Scheduler},
 };
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};

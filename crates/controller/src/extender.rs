@@ -10,11 +10,11 @@ use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, stream};
 use gpuyard_api::{GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, pod::Pod};
 use gpuyard_core::{
-    metrics::placement::Refusal,
-    placement::scheduler::Filtered,
-    share::{admission::SCHEDULER, quantity},
+    request::{admission::SCHEDULER, quantity},
+    scheduling::scheduler::{Filtered, Refusal},
 };
-use gpuyard_http::{self as http, Reply, Request};
+use gpuyard_http as http;
+use gpuyard_http::{Reply, Request};
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::{
     Api, ResourceExt,

@@ -16,8 +16,8 @@ use gpuyard_api::{
     gpu_policy::{self, GpuPolicy, GpuPolicyStatus},
     notice::Notice,
 };
-use gpuyard_core::{
-    health::repair::{self, Need, Turn},
+use gpuyard_core::maintenance::{
+    repair::{self, MaintenanceSlot, Need},
     rollout::Step,
 };
 use k8s_openapi::{apimachinery::pkg::util::intstr::IntOrString, jiff::Timestamp};
@@ -29,8 +29,9 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use self::ward::Agenda;
-pub(crate) use self::{node::Target, ward::Ward};
 use crate::cluster::Cluster;
+
+pub(crate) use self::{node::Target, ward::Ward};
 
 /// Also the time that the scheduler has to hear of a taint or a withdrawn card.
 const BETWEEN_PASSES: Duration = Duration::from_millis(500);
@@ -62,7 +63,7 @@ fn report(outcome: kube::Result<()>) {
     }
 }
 
-fn turns_of(policy: &GpuPolicy) -> &[Turn] {
+fn turns_of(policy: &GpuPolicy) -> &[MaintenanceSlot] {
     policy.status.as_ref().map_or(&[], |status| &status.turns)
 }
 
@@ -75,7 +76,7 @@ async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
     };
     let (before, mut ward) = (turns_of(&policy), cluster.ward().clone());
     // What is done to a node rests on a fresh look, since a watch may lag.
-    for Turn { node, .. } in before {
+    for MaintenanceSlot { node, .. } in before {
         ward.set_gpu_node(node, Api::all(client.clone()).get_opt(node).await?.as_ref());
         ward.set_node(node, Api::all(client.clone()).get_opt(node).await?.as_ref());
     }
@@ -101,7 +102,7 @@ async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
     };
     let now = Timestamp::now().as_second().unsigned_abs();
     let turns = repair::turns(before, &needs, repair::budget(&budget, agenda.members.len()), now);
-    let has = |turns: &[Turn], node: &str| turns.iter().any(|turn| turn.node == node);
+    let has = |turns: &[MaintenanceSlot], node: &str| turns.iter().any(|turn| turn.node == node);
 
     // A turn is given back only once the node is as it was.
     let is_over = |name: &&String| !(has(&turns, name) && repairs.contains_key(*name));
@@ -118,7 +119,9 @@ async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
         policies
             .patch_status(gpu_policy::NAME, &PatchParams::default(), &Patch::Merge(patch))
             .await?;
-        for Turn { node: name, .. } in turns.iter().filter(|turn| !has(before, &turn.node)) {
+        for MaintenanceSlot { node: name, .. } in
+            turns.iter().filter(|turn| !has(before, &turn.node))
+        {
             let reason = if needs[name] == Need::Driver { "GpuDriverChange" } else { "GpuRepair" };
             Target { client, name }.tell(Notice::news(reason, &needs[name])).await;
         }

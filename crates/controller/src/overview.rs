@@ -8,12 +8,10 @@ use gpuyard_api::{
     gpu_policy::{self, GpuPolicy},
 };
 use gpuyard_core::{
-    cause::Finding,
     health::Fault,
-    ledger::{Grant, Offer},
     metrics::Glance,
-    placement::holders,
-    policy::Unit,
+    model::{allocation::Grant, cause::Finding, device::Offer, policy::Unit},
+    scheduling::capacity::holders,
 };
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams};

@@ -13,7 +13,10 @@ use gpuyard_api::{
     gpu_policy::{self, GpuPolicy, LEAVING_ANNOTATION},
     notice::Notice,
 };
-use gpuyard_core::{cause, offer, policy::Unit, share};
+use gpuyard_core::{
+    model::{cause, policy::Unit, resource},
+    node::resources,
+};
 use k8s_openapi::{
     api::{apps::v1::DaemonSet, core::v1::Node},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -131,7 +134,7 @@ async fn tidy(client: &Client, gpu_node: &GpuNode, keeps_driver: bool) -> kube::
             .await?;
     }
 
-    let shares = share::node::totals(&[], Unit::default()).map(|(name, _)| name);
+    let shares = resources::totals(&[], Unit::default()).map(|(name, _)| name);
     let mut findings = gpu_node.status.iter().flat_map(|status| &status.findings);
     let is_served_by_another =
         findings.any(|finding| finding.cause == cause::ANOTHER_DEVICE_PLUGIN.id);
@@ -141,7 +144,7 @@ async fn tidy(client: &Client, gpu_node: &GpuNode, keeps_driver: bool) -> kube::
         .flat_map(|status| status.capacity.iter().flatten())
         .map(|(name, _)| name);
     let ours = listed.filter(|name| {
-        shares.contains(&name.as_str()) || (offer::is_resource(name) && !is_served_by_another)
+        shares.contains(&name.as_str()) || (resource::is_resource(name) && !is_served_by_another)
     });
     let gone = Map::from_iter(ours.map(|name| (name.clone(), Value::Null)));
     nodes

@@ -3,8 +3,9 @@
 use std::{convert::Infallible, future, io, sync::Arc};
 
 use anyhow::{Context, Result};
-use gpuyard_core::share::admission::{Rules, admit};
-use gpuyard_http::{self as http, Reply, Request};
+use gpuyard_core::request::admission::{Rules, admit};
+use gpuyard_http as http;
+use gpuyard_http::{Reply, Request};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use tokio::sync::watch;

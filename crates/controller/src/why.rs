@@ -7,11 +7,16 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use gpuyard_api::GPU_RESOURCE;
 use gpuyard_core::{
-    cause::{self, Finding, Severity},
-    explain::{Explanation, Suspect, explain},
-    offer,
-    placement::{Demand, room::Card},
-    why::{self, Candidate},
+    diagnosis::{
+        explain::{Explanation, Suspect, explain},
+        why::{self, Candidate},
+    },
+    model::{
+        cause::{self, Finding, Severity},
+        resource,
+    },
+    request::Request,
+    scheduling::capacity::Card,
 };
 use k8s_openapi::api::core::v1::{Event, Node, Pod, PodSpec};
 use kube::{
@@ -93,7 +98,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
             _ if spec.resource_claims.is_some() => {
                 return Ok((standing, placed(client, pod, &spec, None).await));
             }
-            Some(name) if offer::is_resource(name) && name != GPU_RESOURCE => {
+            Some(name) if resource::is_resource(name) && name != GPU_RESOURCE => {
                 return Ok((standing, placed(client, pod, &spec, None).await));
             }
             Some(name) => cause::SHARING_UNAVAILABLE.found(format!(
@@ -117,7 +122,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
 async fn unplaced(
     client: &Client,
     spec: &PodSpec,
-    demand: &Demand,
+    demand: &Request,
     gpu_nodes: Vec<overview::Node>,
 ) -> Result<Explanation> {
     let nodes = Api::<Node>::all(client.clone())

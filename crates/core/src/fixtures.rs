@@ -3,19 +3,19 @@
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::{
-    devices::DeviceNumber,
-    driver::{CUDA, Driver, DriverFile, NVML, Role},
-    edits::Supply,
-    gpu::{Gpu, Inventory, MigInstance, MigShape},
-    ledger::Steps,
-    pci::PciCard,
-    placement::{
-        Demand, Part,
-        books::Tenant,
-        room::{Card, Room},
+    driver::{
+        device_nodes::DeviceNumber,
+        files::{CUDA, Driver, DriverFile, NVML, Role},
+        resources::DriverResources,
     },
-    share::{Memory, Share, dialect::Quantities},
-    version::Version,
+    model::{
+        allocation::Steps,
+        gpu::{Gpu, Inventory, MigInstance, MigShape},
+        pci::PciCard,
+        version::Version,
+    },
+    request::{Memory, Part, PodRequest, Request, ShareRequest, dialect::Quantities},
+    scheduling::capacity::{Card, FreeCapacity},
 };
 
 pub(crate) fn seeded() -> Config {
@@ -92,7 +92,7 @@ pub(crate) fn driver(version: &str) -> Driver {
 }
 
 /// The machine of `inventory(2)`.
-pub(crate) fn supply(version: &str) -> Supply {
+pub(crate) fn supply(version: &str) -> DriverResources {
     let nodes = "nvidiactl nvidia-uvm nvidia0 nvidia1 dri/renderD128 dri/renderD129 gdrdrv \
                  infiniband/uverbs0 infiniband/umad0";
     let node = |(name, minor)| (format!("/dev/{name}"), DeviceNumber { major: 195, minor });
@@ -102,7 +102,7 @@ pub(crate) fn supply(version: &str) -> Supply {
         drm_nodes: vec![format!("renderD{}", 128 + index)],
         ..PciCard::default()
     };
-    Supply {
+    DriverResources {
         driver: driver(version),
         nodes: nodes.split(' ').zip(0..).map(node).collect(),
         cards: (0..2).map(card).collect(),
@@ -120,26 +120,26 @@ pub(crate) fn quantities(text: &str) -> Quantities {
 }
 
 /// T4s, each with its size and what is free of it.
-pub(crate) fn room(cards: &[(u64, u64)]) -> Room {
+pub(crate) fn room(cards: &[(u64, u64)]) -> FreeCapacity {
     let card = |(index, &(size, free))| Card {
         free,
         ..Card::new(&format!("GPU-{index}"), "Tesla T4", size)
     };
-    Room { cards: (0..).zip(cards).map(card).collect(), ..Room::default() }
+    FreeCapacity { cards: (0..).zip(cards).map(card).collect(), ..FreeCapacity::default() }
 }
 
 /// Containers that run together, each with that many MiB.
-pub(crate) fn demand(mib: &[u64]) -> Demand {
+pub(crate) fn demand(mib: &[u64]) -> Request {
     let part = |&mib| Part {
-        share: Share { cards: 1, memory: Memory::Mib(mib), compute: 0 },
+        share: ShareRequest { cards: 1, memory: Memory::Mib(mib), compute: 0 },
         steps: Steps { first: 0, last: 0 },
     };
-    Demand { parts: mib.iter().map(part).collect(), ..Demand::default() }
+    Request { parts: mib.iter().map(part).collect(), ..Request::default() }
 }
 
-pub(crate) fn tenant(name: &str, demand: Demand) -> Tenant {
+pub(crate) fn tenant(name: &str, demand: Request) -> PodRequest {
     let containers = (0..demand.parts.len()).map(|number| format!("c{number}")).collect();
-    Tenant {
+    PodRequest {
         uid: name.into(),
         namespace: "default".into(),
         name: name.into(),

@@ -3,7 +3,6 @@
 pub mod burst;
 pub mod log;
 mod proof;
-pub mod repair;
 pub mod vitals;
 pub mod xid;
 
@@ -16,9 +15,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::proof::Proof;
-use crate::cause::{self, Finding};
+use crate::model::{
+    cause::{self, Finding},
+    policy::Remediation,
+};
 
-const MAX_TRIES: u32 = 2;
+pub(crate) const MAX_TRIES: u32 = 2;
 /// A cure that lasts less than this has failed.
 const RELAPSE_MILLIS: u64 = 3_600_000;
 
@@ -26,7 +28,7 @@ const RELAPSE_MILLIS: u64 = 3_600_000;
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
-pub enum Cure {
+pub enum RepairAction {
     // The fault goes when its sign does.
     Wait,
     Reset,
@@ -52,7 +54,7 @@ pub struct Fault {
     pub id: u64,
     pub cause: String,
     pub evidence: String,
-    pub cure: Cure,
+    pub cure: RepairAction,
     /// Whether the driver itself has named the cure.
     pub by_driver: bool,
     pub stage: Stage,
@@ -66,7 +68,7 @@ pub struct Fault {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Symptom {
     pub finding: Finding,
-    pub cure: Cure,
+    pub cure: RepairAction,
     pub by_driver: bool,
 }
 
@@ -115,7 +117,7 @@ pub struct Health {
 }
 
 impl Symptom {
-    pub fn new(finding: Finding, cure: Cure) -> Self {
+    pub fn new(finding: Finding, cure: RepairAction) -> Self {
         Self { finding, cure, by_driver: false }
     }
 }
@@ -123,6 +125,24 @@ impl Symptom {
 impl Fault {
     pub fn order(&self, action: Action) -> Order {
         Order { action, fault: self.id, tries: self.failed_tries + self.hindered_tries }
+    }
+
+    /// What is done about it next, where the policy allows that much.
+    pub fn action(&self, allowed: Remediation) -> Option<Action> {
+        let may_reboot = allowed == Remediation::Reboot;
+        let Fault { cure, failed_tries, hindered_tries, .. } = *self;
+        match cure {
+            _ if hindered_tries >= MAX_TRIES => None,
+            // A reset that has failed once will hardly do better.
+            RepairAction::Reset if may_reboot && failed_tries + hindered_tries > 0 => {
+                Some(Action::Reboot)
+            }
+            RepairAction::Reset if allowed >= Remediation::Reset && hindered_tries == 0 => {
+                Some(Action::Reset)
+            }
+            RepairAction::Reboot if may_reboot => Some(Action::Reboot),
+            _ => None,
+        }
     }
 
     pub fn is_due(&self, order: &Order) -> bool {
@@ -136,12 +156,12 @@ impl Fault {
             (Stage::Resetting, _) => "it is being reset",
             (Stage::Rebooting, _) => "the node is being rebooted",
             (Stage::Treated | Stage::Testing, _) => "it returns once it has passed a self-test",
-            (_, Cure::Wait) => cause.fix,
-            (_, Cure::Reset) => {
+            (_, RepairAction::Wait) => cause.fix,
+            (_, RepairAction::Reset) => {
                 "move its pods, then run `kubectl gpuyard card reset NODE GPU` or reboot the node"
             }
-            (_, Cure::Reboot) => "drain and reboot the node",
-            (_, Cure::Replace) => {
+            (_, RepairAction::Reboot) => "drain and reboot the node",
+            (_, RepairAction::Replace) => {
                 "replace the card, or run `kubectl gpuyard card release NODE GPU` to use it anyway"
             }
         };
@@ -155,7 +175,7 @@ impl Fault {
             self.evidence += &format!("; try {} failed: {why}", self.failed_tries);
         }
         if self.failed_tries >= MAX_TRIES {
-            self.cure = Cure::Replace;
+            self.cure = RepairAction::Replace;
         }
     }
 
@@ -173,8 +193,8 @@ impl Fault {
             return self.fail(&finding.evidence);
         }
         let wins = match (self.cure, cure) {
-            (Cure::Replace, _) => false,
-            (_, Cure::Replace) => true,
+            (RepairAction::Replace, _) => false,
+            (_, RepairAction::Replace) => true,
             _ => by_driver || (cure > self.cure && !self.by_driver),
         };
         // The driver may change its mind for ever.
@@ -197,7 +217,7 @@ impl Health {
             self.contained.clear();
         }
         for fault in self.faults.values_mut() {
-            if is_new && matches!(fault.cure, Cure::Reset | Cure::Reboot) {
+            if is_new && matches!(fault.cure, RepairAction::Reset | RepairAction::Reboot) {
                 fault.stage = Stage::Treated;
             } else if is_new && fault.stage == Stage::Rebooting {
                 // It was found beyond cure on the way down. The same order must not count again.
@@ -225,8 +245,8 @@ impl Health {
 
     pub fn suffer(&mut self, card: &str, symptom: Symptom, now: u64) {
         match self.faults.get_mut(card) {
-            Some(_) if symptom.cure == Cure::Wait => return,
-            Some(fault) if fault.cure != Cure::Wait => return fault.worsen(symptom),
+            Some(_) if symptom.cure == RepairAction::Wait => return,
+            Some(fault) if fault.cure != RepairAction::Wait => return fault.worsen(symptom),
             _ => {}
         }
         let Symptom { finding: Finding { cause, evidence, .. }, cure, by_driver } = symptom;
@@ -242,7 +262,7 @@ impl Health {
             hindered_tries: 0,
         };
         if let Some(&(at, tries)) = self.cured.get(card)
-            && cure != Cure::Wait
+            && cure != RepairAction::Wait
             && now.saturating_sub(at) < RELAPSE_MILLIS
         {
             fault.failed_tries = tries;
@@ -268,7 +288,7 @@ impl Health {
             if fault.stage == Stage::Treated && symptoms.is_empty() {
                 fault.stage = Stage::Testing;
             }
-            if fault.cure == Cure::Wait
+            if fault.cure == RepairAction::Wait
                 && symptoms.iter().all(|sign| sign.finding.cause != fault.cause)
             {
                 self.faults.remove(card);
@@ -281,7 +301,7 @@ impl Health {
     pub fn relieve(&mut self, card: &str) {
         if let Some(fault) = self.faults.get_mut(card)
             && fault.by_driver
-            && fault.cure != Cure::Replace
+            && fault.cure != RepairAction::Replace
             && fault.stage == Stage::Isolated
         {
             fault.stage = Stage::Treated;

@@ -1,41 +1,32 @@
 //! gpuyard's decisions as pure functions: values in, plans out.
+//!
+//! Each module may use those above it in this list, and none below. `tests/layers.rs` checks that.
 
-pub mod capability;
-pub mod cause;
-pub mod cdi;
-pub mod cgroup;
-pub mod closeness;
-pub mod devices;
-pub mod diagnose;
-pub mod doctor;
+pub mod model;
+
+pub mod request;
+
 pub mod driver;
-pub mod edits;
+
+pub mod container;
+
 pub mod engine;
-pub mod explain;
-pub mod gpu;
+
 pub mod health;
-pub mod import;
-pub mod installer;
-pub mod labels;
-pub mod ledger;
-pub mod loader;
+
+pub mod sharing;
+
+pub mod scheduling;
+
+pub mod node;
+
+pub mod maintenance;
+
+pub mod diagnosis;
+
 pub mod metrics;
-pub mod module;
-pub mod oci;
-pub mod offer;
-pub mod overlay;
-pub mod pace;
-pub mod pci;
-pub mod placement;
-pub mod policy;
-pub mod require;
-pub mod rollout;
-pub mod runc;
-pub mod share;
-pub mod usage;
-pub mod variables;
-pub mod version;
-pub mod why;
+
+pub mod import;
 
 #[cfg(test)]
 mod fixtures;

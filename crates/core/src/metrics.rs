@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::text::{Kind, Text};
-use crate::{gpu::Gpu, ledger::Grant};
+use crate::model::{allocation::Grant, gpu::Gpu};
 
 pub const MIB: f64 = 1_048_576.0;
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use gpuyard_controller::card::{self, Wish};
+use gpuyard_controller::card::{self, Change};
 
 const MAX_REASON_CHARS: usize = 200;
 
@@ -36,10 +36,10 @@ fn reason(text: &str) -> Result<String, String> {
 }
 
 pub(crate) fn run(command: Command) -> Result<()> {
-    let (Card { node, gpu }, wish) = match command {
-        Command::Isolate { card, reason } => (card, Wish::Isolate(reason)),
-        Command::Release(card) => (card, Wish::Release),
-        Command::Reset(card) => (card, Wish::Reset),
+    let (Card { node, gpu }, wanted) = match command {
+        Command::Isolate { card, reason } => (card, Change::Isolate(reason)),
+        Command::Release(card) => (card, Change::Release),
+        Command::Reset(card) => (card, Change::Reset),
     };
-    Ok(writeln!(io::stdout(), "{}", card::ask(&node, &gpu, &wish)?)?)
+    Ok(writeln!(io::stdout(), "{}", card::ask(&node, &gpu, &wanted)?)?)
 }

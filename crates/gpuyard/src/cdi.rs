@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpuyard_core::{capability::Capabilities, cdi};
+use gpuyard_core::container::{capability::Capabilities, cdi};
 use gpuyard_host::Root;
 
 use crate::options::Machine;

@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use gpuyard_controller::overview;
 use gpuyard_core::{
-    cause::{Finding, Severity},
-    doctor::{AS_ROOT, Diagnosis},
+    diagnosis::doctor::{AS_ROOT, Diagnosis},
+    model::cause::{Finding, Severity},
 };
-use gpuyard_host::{Root, doctor::Patient};
+use gpuyard_host::{Root, doctor::Subject};
 use serde_json::json;
 
 use crate::{
@@ -57,22 +57,22 @@ pub(crate) fn run(
         machine.root.exists("/sys/bus/pci"),
         "there is no /sys/bus/pci to look at; --root must be a running machine's root"
     );
-    let patient = Patient {
+    let subject = Subject {
         root: &machine.root,
         driver_root: machine.driver_root.as_deref(),
         state_dir: &state_dir,
     };
-    let mut diagnosis = patient.examine();
+    let mut diagnosis = subject.examine();
     if let Some(path) = bundle {
         Root::this_machine().write_with_mode(
             absolute(&path)?,
-            &patient.bundle(&diagnosis)?,
+            &subject.bundle(&diagnosis)?,
             0o600,
         )?;
         eprintln!("The evidence is in {}.", path.display());
     }
-    if fix && diagnosis.has_problem() && treat(patient, &diagnosis, yes)? {
-        diagnosis = patient.examine();
+    if fix && diagnosis.has_problem() && treat(subject, &diagnosis, yes)? {
+        diagnosis = subject.examine();
     }
     let text = match output {
         Output::Json => format!("{:#}\n", json!(diagnosis)),
@@ -96,8 +96,8 @@ fn describe(place: &str, Finding { cause, severity, evidence, fix }: &Finding) -
 }
 
 /// Tells whether it changed anything.
-fn treat(patient: Patient, diagnosis: &Diagnosis, yes: bool) -> Result<bool> {
-    let plan = patient.plan(diagnosis);
+fn treat(subject: Subject, diagnosis: &Diagnosis, yes: bool) -> Result<bool> {
+    let plan = subject.plan(diagnosis);
     if plan.is_empty() {
         eprintln!("None of this is safe to fix without you.\n");
         return Ok(false);
@@ -115,7 +115,7 @@ fn treat(patient: Patient, diagnosis: &Diagnosis, yes: bool) -> Result<bool> {
         }
     }
     plan.iter()
-        .try_for_each(|remedy| patient.apply(remedy).with_context(|| format!("cannot {remedy}")))?;
+        .try_for_each(|remedy| subject.apply(remedy).with_context(|| format!("cannot {remedy}")))?;
     eprintln!("Done. It now stands so:\n");
     Ok(true)
 }

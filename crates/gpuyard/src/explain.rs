@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::explain::{Explainer, Explanation, Suspect};
+use gpuyard_core::diagnosis::explain::{Explainer, Explanation, Suspect};
 use serde_json::json;
 
 use crate::{options::Output, table};

@@ -8,10 +8,13 @@ use std::{
 
 use anyhow::{Result, ensure};
 use gpuyard_core::{
-    cause::{self, Finding},
-    gpu::Gpu,
-    ledger::{Ledger, Offer},
-    placement::granted_mib,
+    model::{
+        cause::{self, Finding},
+        device::Offer,
+        gpu::Gpu,
+    },
+    node::checkpoint::Checkpoint,
+    scheduling::capacity::granted_mib,
 };
 use gpuyard_host::ledger::LedgerFile;
 use serde_json::json;
@@ -82,7 +85,7 @@ pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode>
 }
 
 /// The MiB that are granted, and those that are left.
-fn use_of(gpu: &Gpu, ledger: &Ledger) -> (u64, Option<u64>) {
+fn use_of(gpu: &Gpu, ledger: &Checkpoint) -> (u64, Option<u64>) {
     let is_whole =
         ledger.grants.iter().any(|grant| grant.kind != Offer::Shared && grant.card == gpu.uuid);
     let granted =
@@ -90,7 +93,7 @@ fn use_of(gpu: &Gpu, ledger: &Ledger) -> (u64, Option<u64>) {
     (granted, gpu.memory_mib.map(|_| gpu.sellable_mib().saturating_sub(granted)))
 }
 
-fn row(gpu: &Gpu, ledger: &Ledger) -> [String; 9] {
+fn row(gpu: &Gpu, ledger: &Checkpoint) -> [String; 9] {
     let (granted, free) = use_of(gpu, ledger);
     let [memory, reserved, granted, free] = [gpu.memory_mib, gpu.reserved_mib, Some(granted), free]
         .map(|mib| mib.map_or("unknown".into(), |mib| format!("{mib} MiB")));

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use gpuyard_core::{
     import::{LeftOut, import},
-    placement::trace::decode,
+    scheduling::trace::decode,
 };
 use serde_json::json;
 

@@ -22,9 +22,9 @@ use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use gpuyard_core::{
-    cause,
+    container::oci::HOOK,
     engine::{NVIDIA_SHIM, SHIM},
-    oci::HOOK,
+    model::cause,
 };
 use gpuyard_host::{shim, worker};
 

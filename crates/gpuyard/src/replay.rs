@@ -8,8 +8,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use gpuyard_core::{
-    placement::{replay, trace},
-    policy::Strategy,
+    model::policy::Strategy,
+    scheduling::{replay, trace},
 };
 use gpuyard_host::Root;
 use serde_json::json;

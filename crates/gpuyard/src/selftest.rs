@@ -6,11 +6,14 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use gpuyard_core::{cause, diagnose, gpu::Gpu};
+use gpuyard_core::{
+    driver::resources,
+    model::{cause, gpu::Gpu},
+};
 use gpuyard_host::{
     selftest::Bench,
     stage,
-    worker::{self, Line, Switchboard, Worker},
+    worker::{self, Worker, WorkerConnection, WorkerPool},
 };
 use serde_json::json;
 
@@ -78,9 +81,9 @@ fn test_machine(
     if let Ok(nodes) = gpuyard_host::device_nodes::ensure(root, &supply.driver.root, &[]) {
         supply.nodes = nodes;
     }
-    diagnose::check_cuda(&supply)?;
+    resources::check_cuda(&supply)?;
     let (libraries, switchboard) =
-        (stage::borrow_libraries(root, &supply.driver)?, Switchboard::default());
+        (stage::borrow_libraries(root, &supply.driver)?, WorkerPool::default());
     let (_worker, mut line) =
         (Worker::start(libraries.path(), &switchboard)?, switchboard.line(worker::DEADLINE));
     let inventory = line.cards()?;
@@ -114,7 +117,11 @@ fn test_machine(
     Ok(())
 }
 
-fn test_card(bench: &Bench<'_>, line: &mut Line, mut report: impl FnMut(&str, Outcome)) {
+fn test_card(
+    bench: &Bench<'_>,
+    line: &mut WorkerConnection,
+    mut report: impl FnMut(&str, Outcome),
+) {
     // The test's memory and time would come out of someone's share.
     let is_busy = line
         .processes(&bench.gpu.uuid)

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::{cause, edits::Edits};
+use gpuyard_core::{container::edits::Edits, model::cause};
 use serde::{Deserialize, Serialize};
 
 use crate::Root;

@@ -4,10 +4,12 @@ use std::{fs, path::PathBuf};
 
 use anyhow::Result;
 use gpuyard_core::{
-    capability::Capabilities,
-    cdi::{self, Author},
-    edits::Supply,
-    gpu::Inventory,
+    container::{
+        capability::Capabilities,
+        cdi::{self, Author},
+    },
+    driver::resources::DriverResources,
+    model::gpu::Inventory,
 };
 
 use crate::{Root, stage};
@@ -26,7 +28,7 @@ pub fn specs(root: &Root) -> Vec<(PathBuf, Author, String)> {
 }
 
 /// The spec's text, once the folder that it mounts is ready.
-pub fn generate(root: &Root, supply: &Supply, inventory: &Inventory) -> Result<String> {
+pub fn generate(root: &Root, supply: &DriverResources, inventory: &Inventory) -> Result<String> {
     stage::link(root, &supply.driver, Capabilities::ALL, &root.resolve(cdi::FOLDER))?;
     Ok(cdi::spec(supply, inventory, true))
 }
@@ -41,7 +43,7 @@ pub fn withdraw(root: &Root) {
 
 /// Rewrites the specs that gpuyard wrote. Keeps one of its own only where there is no other, since a
 /// name that two files of a folder have is unusable.
-pub fn refresh(root: &Root, supply: &Supply, inventory: &Inventory) -> Result<()> {
+pub fn refresh(root: &Root, supply: &DriverResources, inventory: &Inventory) -> Result<()> {
     let (current, mut specs) = (generate(root, supply, inventory)?, specs(root));
     let own = specs.extract_if(.., |(path, ..)| path == AGENTS_OWN).next();
     match own {

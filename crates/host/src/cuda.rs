@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpuyard_core::driver;
+use gpuyard_core::driver::files;
 use libloading::{Library, Symbol};
 
 const PTX: &str = include_str!("kernel.ptx");
@@ -62,7 +62,7 @@ impl Cuda {
     /// Makes no context.
     pub fn start() -> Result<&'static Self> {
         // SAFETY: loading the driver is the point. It is never unloaded, since it starts threads.
-        let cuda = Box::leak(Box::new(Self(unsafe { Library::new(driver::CUDA) }?)));
+        let cuda = Box::leak(Box::new(Self(unsafe { Library::new(files::CUDA) }?)));
         call!(cuda, cuInit(0_u32))?;
         Ok(cuda)
     }

@@ -10,14 +10,20 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
-    cause::{self, Finding},
-    devices::{self, DeviceNodes, DeviceNumber},
-    edits::Supply,
-    gpu::Inventory,
-    policy::ExtraDevice,
+    driver::{
+        device_nodes::{self, DeviceNodes, DeviceNumber},
+        resources::DriverResources,
+    },
+    model::{
+        cause::{self, Finding},
+        gpu::Inventory,
+        policy::ExtraDevice,
+    },
 };
-use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
-use rustix::process::geteuid;
+use rustix::{
+    fs::{CWD, FileType, Mode, major, makedev, minor, mknodat},
+    process::geteuid,
+};
 
 use crate::{Root, kernel};
 
@@ -51,7 +57,7 @@ pub fn ensure(
     extras: &[ExtraDevice],
 ) -> Result<DeviceNodes, Finding> {
     let majors = || root.read("/proc/devices").unwrap_or_default();
-    if devices::major_of(&majors(), "nvidia-uvm").is_none() {
+    if device_nodes::major_of(&majors(), "nvidia-uvm").is_none() {
         kernel::load_module(root, driver_root, "nvidia-uvm").map_err(|error| {
             cause::UVM_DEVICE_NODES_MISSING.found(format!("cannot load nvidia-uvm: {error:#}"))
         })?;
@@ -59,24 +65,33 @@ pub fn ensure(
     }
     let nodes = present(root);
     let has_every_card =
-        (0..255).filter(|&minor| nodes.contains_key(&devices::card_node(minor))).count()
+        (0..255).filter(|&minor| nodes.contains_key(&device_nodes::card_node(minor))).count()
             >= kernel::card_count(root);
     let minors = if has_every_card { Vec::new() } else { kernel::minors(root) };
-    make_all(root, &devices::wanted(&majors(), &minors, extras), nodes)
+    make_all(root, &device_nodes::wanted(&majors(), &minors, extras), nodes)
 }
 
 /// Adds what only NVML can tell: exactly which cards there are, and their MIG instances.
-pub fn complete(root: &Root, supply: &mut Supply, inventory: &Inventory) -> Result<(), Finding> {
+pub fn complete(
+    root: &Root,
+    supply: &mut DriverResources,
+    inventory: &Inventory,
+) -> Result<(), Finding> {
     let read = |path| root.read(path).unwrap_or_default();
     let (majors, mig_minors) =
         (read("/proc/devices"), LazyCell::new(|| read("/proc/driver/nvidia-caps/mig-minors")));
     let mig = inventory.devices().filter_map(|device| Some((device.gpu, device.mig?)));
     supply.mig_nodes = mig
-        .map(|(gpu, mig)| (mig.uuid.clone(), devices::mig_nodes(&majors, &mig_minors, gpu, mig)))
+        .map(|(gpu, mig)| {
+            (mig.uuid.clone(), device_nodes::mig_nodes(&majors, &mig_minors, gpu, mig))
+        })
         .collect();
 
-    let mut wanted =
-        devices::wanted(&majors, &Vec::from_iter(inventory.gpus.iter().map(|gpu| gpu.minor)), &[]);
+    let mut wanted = device_nodes::wanted(
+        &majors,
+        &Vec::from_iter(inventory.gpus.iter().map(|gpu| gpu.minor)),
+        &[],
+    );
     wanted
         .extend(supply.mig_nodes.values().flatten().map(|(path, &number)| (path.clone(), number)));
     if wanted.keys().any(|path| !supply.nodes.contains_key(path)) {

@@ -10,19 +10,22 @@ mod files;
 use std::path::Path;
 
 use gpuyard_core::{
-    cause::{self, Finding, Severity},
-    diagnose,
-    doctor::{Diagnosis, Link, Outcome, System, family},
-    edits::Supply,
-    module,
-    pci::PciCard,
+    diagnosis::doctor::{Diagnosis, Link, Outcome, System, family},
+    driver::{
+        module,
+        resources::{self, DriverResources},
+    },
+    model::{
+        cause::{self, Finding, Severity},
+        pci::PciCard,
+    },
 };
 
 use crate::{Root, driver_files::Search, kernel};
 
 /// Where to look. The paths are the machine's.
 #[derive(Clone, Copy)]
-pub struct Patient<'a> {
+pub struct Subject<'a> {
     pub root: &'a Root,
     pub driver_root: Option<&'a Path>,
     pub state_dir: &'a Path,
@@ -32,7 +35,7 @@ fn unchecked(what: &str) -> Finding {
     cause::NOT_CHECKED.found(what)
 }
 
-impl Patient<'_> {
+impl Subject<'_> {
     pub fn examine(self) -> Diagnosis {
         let (mut diagnosis, cards) = (Diagnosis::default(), crate::cards(self.root));
         if let Some(supply) = self.driver(&cards, &mut diagnosis) {
@@ -54,7 +57,7 @@ impl Patient<'_> {
     }
 
     /// The links that can be seen without calling the driver.
-    fn driver(self, cards: &[PciCard], diagnosis: &mut Diagnosis) -> Option<Supply> {
+    fn driver(self, cards: &[PciCard], diagnosis: &mut Diagnosis) -> Option<DriverResources> {
         let Self { root, driver_root, .. } = self;
         let passed_on = crate::pci::all_cards(root).next().map(|card| {
             cause::GPU_PASSED_TO_VFIO.found(format!(
@@ -95,7 +98,7 @@ impl Patient<'_> {
         (!drives_none).then_some(())?;
 
         let supply = observed.and_then(|supply| files::libraries(root, &supply).map(|()| supply));
-        let supply = supply.and_then(|supply| match diagnose::check_cuda(&supply) {
+        let supply = supply.and_then(|supply| match resources::check_cuda(&supply) {
             Err(finding) if finding.cause == cause::LIBCUDA_MISSING_ON_HOST.id => Err(finding),
             _ => Ok(supply),
         });

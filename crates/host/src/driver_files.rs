@@ -10,9 +10,11 @@ use std::{
 };
 
 use gpuyard_core::{
-    driver::{self, Driver, DriverFile, Role, SocketFolder},
-    installer,
-    version::Version,
+    driver::{
+        files::{self, Driver, DriverFile, Role, SocketFolder},
+        installer,
+    },
+    model::version::Version,
 };
 
 use crate::{Root, elf};
@@ -55,7 +57,7 @@ impl<'a> Search<'a> {
     /// The versions that have libraries on disk.
     pub fn installed_versions(&self) -> Vec<Version> {
         let names = self.0.iter().flat_map(|place| &place.libraries);
-        names.filter_map(|(_, name)| driver::version_in(name)).collect()
+        names.filter_map(|(_, name)| files::version_in(name)).collect()
     }
 
     pub(crate) fn has_driver_outside(&self, prefix: &Path) -> bool {
@@ -64,7 +66,7 @@ impl<'a> Search<'a> {
                 place.libraries.iter().map(move |(folder, name)| (place.on_host(folder), name))
             });
         libraries.any(|(folder, name)| {
-            driver::version_in(name).is_some()
+            files::version_in(name).is_some()
                 && folder.is_some_and(|folder| !folder.starts_with(prefix))
         })
     }
@@ -72,7 +74,7 @@ impl<'a> Search<'a> {
     /// The first complete driver of that version, or else the first that has NVML.
     pub fn driver(&self, version: &Version) -> Option<Driver> {
         let drivers = self.0.iter().filter_map(|place| place.driver(version));
-        drivers.min_by_key(|driver| driver.library(driver::CUDA).is_none())
+        drivers.min_by_key(|driver| driver.library(files::CUDA).is_none())
     }
 }
 
@@ -162,7 +164,7 @@ impl<'a> Place<'a> {
     fn driver(&self, version: &Version) -> Option<Driver> {
         let mut files: Vec<DriverFile> = Vec::new();
         for (folder, name) in
-            self.libraries.iter().filter(|(_, name)| driver::is_library(name, version))
+            self.libraries.iter().filter(|(_, name)| files::is_library(name, version))
         {
             let Some(path) = self.on_host(&folder.join(name)) else { continue };
             let Some(soname) = elf::soname(&self.host.unresolved(&path)) else { continue };
@@ -177,18 +179,16 @@ impl<'a> Place<'a> {
             files,
             sockets: Vec::new(),
         };
-        driver.library(driver::NVML)?;
+        driver.library(files::NVML)?;
 
-        for &name in driver::PROGRAMS {
+        for &name in files::PROGRAMS {
             let paths = PROGRAM_FOLDERS
                 .iter()
                 .filter_map(|folder| self.on_host(&Path::new(folder).join(name)));
             driver.files.extend(self.first_file(paths, Role::Program { name }));
         }
         driver.files.extend(self.firmware(version));
-        driver
-            .files
-            .extend(driver::FIXED_FILES.iter().filter_map(|target| self.fixed_file(target)));
+        driver.files.extend(files::FIXED_FILES.iter().filter_map(|target| self.fixed_file(target)));
         driver.sockets = self.sockets();
         Some(driver)
     }

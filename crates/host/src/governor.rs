@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use gpuyard_core::{
-    cause::Finding,
-    pace::{self, Pacer, Reading},
-    usage::{self, SAMPLE_PERIOD},
+    model::cause::Finding,
+    sharing::{
+        pace::{self, Pacer, Reading},
+        usage::{self, SAMPLE_PERIOD},
+    },
 };
 
-use crate::{limits::Limits, worker::Line};
+use crate::{limits::Limits, worker::WorkerConnection};
 
 pub const TICK: Duration = Duration::from_micros(SAMPLE_PERIOD);
 
@@ -36,7 +38,7 @@ impl Governor {
     }
 
     /// Whether the driver gives the samples that [`Self::step`] needs.
-    pub fn check(line: &mut Line, card: &str) -> Result<(), Finding> {
+    pub fn check(line: &mut WorkerConnection, card: &str) -> Result<(), Finding> {
         line.samples(card, now_micros()).map(drop)
     }
 
@@ -44,7 +46,7 @@ impl Governor {
     /// stop beating, and work goes on.
     pub fn step(
         &mut self,
-        line: &mut Line,
+        line: &mut WorkerConnection,
         containers: &mut [Governed<'_>],
         mut owner: impl FnMut(u32) -> Option<usize>,
     ) {

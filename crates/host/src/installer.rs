@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
-use gpuyard_core::installer::{Platform, ROOT, VARIABLE};
+use gpuyard_core::driver::installer::{Platform, ROOT, VARIABLE};
 
 use crate::{Root, driver_files::Search, kernel};
 

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
-use gpuyard_core::{module::Kernel, version::Version};
+use gpuyard_core::{diagnosis::module::Kernel, model::version::Version};
 
 use crate::{Root, kernel_log, programs};
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::ledger::{FORMAT, Ledger};
+use gpuyard_core::node::checkpoint::{Checkpoint, FORMAT};
 use serde::{Deserialize, Serialize};
 
 use crate::Root;
@@ -35,19 +35,19 @@ impl LedgerFile {
     }
 
     /// For those who only look.
-    pub fn peek(&self) -> Option<Ledger> {
-        let stored: Stored<Ledger> =
+    pub fn peek(&self) -> Option<Checkpoint> {
+        let stored: Stored<Checkpoint> =
             serde_json::from_str(self.root.read(&self.path).ok()?.trim_start_matches('\u{feff}'))
                 .ok()?;
         Some(stored.ledger)
     }
 
     /// A damaged file is set aside and reads as empty. After an error, the file must not be replaced.
-    pub fn load(&self) -> Result<Ledger> {
+    pub fn load(&self) -> Result<Checkpoint> {
         let path = self.path.display();
         let text = match self.root.read(&self.path) {
             Ok(text) => text,
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Ledger::default()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Checkpoint::default()),
             Err(error)
                 if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::FileTooLarge) =>
             {
@@ -69,11 +69,11 @@ impl LedgerFile {
             tracing::warn!(
                 "{path} is damaged ({error}); it is kept as {path}.damaged and will be rebuilt"
             );
-            Ok(Ledger::default())
+            Ok(Checkpoint::default())
         })
     }
 
-    pub fn save(&self, ledger: &Ledger) -> Result<()> {
+    pub fn save(&self, ledger: &Checkpoint) -> Result<()> {
         self.root
             .write(&self.path, &serde_json::to_string_pretty(&Stored { version: FORMAT, ledger })?)
     }
@@ -106,18 +106,18 @@ mod tests {
         let (_dir, root) = machine(&[("/ledger.json", FORMAT_1)]);
         let old = LedgerFile::new(&root, "/".as_ref()).load().unwrap();
         let inventory = old.inventory.clone().unwrap();
-        let is_proven = |mut ledger: Ledger| {
+        let is_proven = |mut ledger: Checkpoint| {
             ledger.migrate();
             ledger.health.is_tried(&inventory.gpus[0].uuid, &inventory.driver_version.to_string())
         };
-        assert!(!is_proven(Ledger { has_proofs: true, ..old.clone() }));
+        assert!(!is_proven(Checkpoint { has_proofs: true, ..old.clone() }));
         assert!(is_proven(old));
     }
 
     #[test]
     fn a_damaged_file_is_kept_aside() {
         let (_dir, root) = machine(&[("/ledger.json", &FORMAT_1[..99])]);
-        assert_eq!(LedgerFile::new(&root, "/".as_ref()).load().unwrap(), Ledger::default());
+        assert_eq!(LedgerFile::new(&root, "/".as_ref()).load().unwrap(), Checkpoint::default());
         assert_eq!(root.read("/ledger.json.damaged").unwrap(), FORMAT_1[..99]);
     }
 

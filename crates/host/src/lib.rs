@@ -30,17 +30,20 @@ mod programs;
 use std::path::Path;
 
 use gpuyard_core::{
-    capability::Capabilities,
-    cause::{self, Finding},
-    diagnose,
-    driver::Driver,
-    edits::Supply,
-    gpu::Inventory,
-    module,
-    pci::PciCard,
+    container::capability::Capabilities,
+    diagnosis::module,
+    driver::{
+        files::Driver,
+        resources::{self, DriverResources},
+    },
+    model::{
+        cause::{self, Finding},
+        gpu::Inventory,
+        pci::PciCard,
+    },
 };
 
-use crate::worker::{Switchboard, Worker};
+use crate::worker::{Worker, WorkerPool};
 
 pub use crate::{
     pci::{cards, has_nvswitch},
@@ -52,15 +55,15 @@ pub fn observe(
     root: &Root,
     cards: &[PciCard],
     driver_root: Option<&Path>,
-) -> Result<Supply, Finding> {
+) -> Result<DriverResources, Finding> {
     let search = driver_files::Search::new(root, driver_root);
     let Some(loaded) = kernel::loaded_version(root) else {
         return Err(module::absent(cards, &search.installed_versions(), &kernel::survey(root)));
     };
     let Some(driver) = search.driver(&loaded) else {
-        return Err(diagnose::no_libraries(&loaded, &search.installed_versions(), driver_root));
+        return Err(resources::no_libraries(&loaded, &search.installed_versions(), driver_root));
     };
-    Ok(Supply {
+    Ok(DriverResources {
         driver,
         nodes: device_nodes::present(root),
         cards: cards.to_vec(),
@@ -73,7 +76,7 @@ pub fn observe(
 pub fn inventory(root: &Root, driver: &Driver) -> Result<Inventory, Finding> {
     let libraries = stage::borrow_libraries(root, driver)
         .map_err(|error| cause::NVML_FAILED.found(format!("{error:#}")))?;
-    let switchboard = Switchboard::default();
+    let switchboard = WorkerPool::default();
     let _worker = Worker::start(libraries.path(), &switchboard)?;
     switchboard.line(worker::DEADLINE).cards()
 }
@@ -83,7 +86,7 @@ pub fn prepare(
     root: &Root,
     driver_root: Option<&Path>,
     wanted: Capabilities,
-) -> Result<(Supply, Inventory), Finding> {
+) -> Result<(DriverResources, Inventory), Finding> {
     let mut supply = observe(root, &cards(root), driver_root)?;
     let needs_cuda = wanted.has_any(Capabilities::COMPUTE);
     match device_nodes::ensure(root, &supply.driver.root, &[]) {
@@ -92,7 +95,7 @@ pub fn prepare(
         Err(_) => {}
     }
     if needs_cuda {
-        diagnose::check_cuda(&supply)?;
+        resources::check_cuda(&supply)?;
     }
     let inventory = inventory(root, &supply.driver)?;
     device_nodes::complete(root, &mut supply, &inventory)?;

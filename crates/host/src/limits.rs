@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::edits::Mount;
+use gpuyard_core::container::edits::Mount;
 use gpuyard_limiter::layout::{self, Allowance, BUDGET, Budget, FORMAT, MAX_CARDS, USAGE, Usage};
 
 use crate::Root;

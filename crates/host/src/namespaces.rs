@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuyard_core::devices;
+use gpuyard_core::driver::device_nodes;
 use rustix::{
     fs::{PROC_SUPER_MAGIC, statfs},
     mount::{
@@ -56,7 +56,7 @@ pub(crate) fn with_run_folder<T: Send>(
     })
 }
 
-/// Shows a container [`devices::without_node_making`]. It must be made, and not yet started.
+/// Shows a container [`device_nodes::without_node_making`]. It must be made, and not yet started.
 ///
 /// runc refuses a mount inside `/proc`, so the spec cannot do this. Every path here lies in the
 /// container's procfs, and none in its image.
@@ -69,7 +69,7 @@ pub fn mask_driver_parameters(root: &Root, pid: u32) -> Result<()> {
         move_into_link_name_space(own.as_fd(), Some(LinkNameSpaceType::Mount))?;
         ensure!(statfs("/proc")?.f_type == PROC_SUPER_MAGIC, "it has no procfs");
         let shown = fs::read_to_string(PARAMETERS).unwrap_or_default();
-        let Some(masked) = devices::without_node_making(&shown) else { return Ok(()) };
+        let Some(masked) = device_nodes::without_node_making(&shown) else { return Ok(()) };
 
         // The file needs a file system, which stays mounted only through it.
         let scaffold = Path::new("/proc/fs");

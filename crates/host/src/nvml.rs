@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use gpuyard_core::{
+use gpuyard_core::model::{
     cause::{self, Finding},
     gpu::{ComputeMode, Gpu, Inventory, Link, MigInstance, MigShape, PciePath},
     version::Version,

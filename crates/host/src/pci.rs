@@ -2,7 +2,7 @@
 
 use std::{fs, io::Read};
 
-use gpuyard_core::pci::{PciCard, Vgpu};
+use gpuyard_core::model::pci::{PciCard, Vgpu};
 
 use crate::Root;
 

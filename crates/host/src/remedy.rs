@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::driver::{Driver, STAGED_LIBRARIES, STAGED_PROGRAMS};
+use gpuyard_core::driver::files::{Driver, STAGED_LIBRARIES, STAGED_PROGRAMS};
 
 use crate::{Root, namespaces, programs};
 

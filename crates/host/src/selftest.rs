@@ -9,18 +9,22 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuyard_core::{cause::Finding, gpu::Gpu, pace::Pacer};
+use gpuyard_core::{
+    model::{cause::Finding, gpu::Gpu},
+    sharing::pace::Pacer,
+};
 use tempfile::TempDir;
 
 use self::probe::STEP_MIB;
-pub use self::probe::{Probe, serve};
 use crate::{
     Root,
     governor::{Governed, Governor, TICK},
     limits::{self, Limits},
     programs,
-    worker::{self, Line},
+    worker::{self, WorkerConnection},
 };
+
+pub use self::probe::{Probe, serve};
 
 /// The hidden subcommand that must lead to [`serve`].
 pub const SUBCOMMAND: &str = "cuda-probe";
@@ -70,7 +74,7 @@ impl Bench<'_> {
         Ok(format!("a share of {share} MiB gave {got} MiB beside its context, and no more"))
     }
 
-    pub fn compute_cap(&self, line: &mut Line) -> Result<String> {
+    pub fn compute_cap(&self, line: &mut WorkerConnection) -> Result<String> {
         let blind = |finding: Finding| {
             anyhow!("the driver does not report each process's use: {}", finding.evidence)
         };

@@ -14,9 +14,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
-    cause,
-    oci::Spec,
-    runc::{Exec, Invocation},
+    container::{
+        oci::Spec,
+        runc::{Exec, Invocation},
+    },
+    model::cause,
 };
 use serde_json::{Value, json};
 

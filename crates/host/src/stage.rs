@@ -16,10 +16,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
-    capability::Capabilities,
-    driver::{self, Driver, Role, Staged},
-    edits::{Edits, link_plan},
-    overlay,
+    container::{
+        capability::Capabilities,
+        edits::{Edits, link_plan},
+    },
+    driver::{
+        files::{self, Driver, Role, Staged},
+        overlay,
+    },
 };
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags, XattrFlags, open, renameat_with, setxattr};
 use tempfile::TempDir;
@@ -51,7 +55,7 @@ fn fill(
     folder: &Path,
     plan: &BTreeMap<PathBuf, Staged>,
 ) -> Result<()> {
-    for always in [driver::STAGED_LIBRARIES, driver::STAGED_PROGRAMS, driver::STAGED_FIRMWARE] {
+    for always in [files::STAGED_LIBRARIES, files::STAGED_PROGRAMS, files::STAGED_FIRMWARE] {
         make_folder(&root.unresolved(&folder.join(always)))
             .with_context(|| format!("cannot make {}", folder.display()))?;
     }
@@ -199,7 +203,7 @@ fn prune(
     for entry in fs::read_dir(root.unresolved(&folder.join(within)))? {
         let entry = entry?;
         let name = within.join(entry.file_name());
-        if name == *driver::STAGED_PROFILES {
+        if name == *files::STAGED_PROFILES {
             continue;
         }
         if entry.file_type()?.is_dir() {

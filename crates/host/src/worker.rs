@@ -1,5 +1,5 @@
 //! The driver worker: a child process that holds NVML, so that a call that hangs or crashes costs
-//! only the child. Each caller has a [`Line`] of its own to it, so that none waits for another.
+//! only the child. Each caller has a [`WorkerConnection`] of its own to it, so that none waits for another.
 
 mod line;
 mod serve;
@@ -16,12 +16,12 @@ use std::{
     time::Duration,
 };
 
-use gpuyard_core::cause::{self, Finding};
+use gpuyard_core::model::cause::{self, Finding};
 
 use crate::programs;
 
 pub use self::{
-    line::{Line, Switchboard},
+    line::{WorkerConnection, WorkerPool},
     serve::serve,
 };
 
@@ -46,7 +46,7 @@ pub(crate) fn own_program(subcommand: &str, libraries: &Path) -> Command {
 
 impl Worker {
     /// From now on, the switchboard's lines lead to this one.
-    pub fn start(libraries: &Path, switchboard: &Switchboard) -> Result<Self, Finding> {
+    pub fn start(libraries: &Path, switchboard: &WorkerPool) -> Result<Self, Finding> {
         Self::start_as(own_program(SUBCOMMAND, libraries), libraries, switchboard)
     }
 
@@ -54,7 +54,7 @@ impl Worker {
     pub fn start_as(
         mut command: Command,
         libraries: &Path,
-        switchboard: &Switchboard,
+        switchboard: &WorkerPool,
     ) -> Result<Self, Finding> {
         if Arc::weak_count(&switchboard.census) >= MAX_STUCK {
             return Err(cause::DRIVER_HUNG

@@ -11,13 +11,15 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{
-    capability::Capabilities,
-    devices,
-    edits::{Edits, Files, Request, container_edits},
-    gpu::{Device, Gpu},
-    loader,
+    container::{
+        capability::Capabilities,
+        edits::{Access, Edits, Files, container_edits},
+        loader,
+    },
+    driver::device_nodes,
+    model::gpu::{DeviceRef, Gpu},
 };
-use gpuyard_host::{Root, device_nodes, selftest, stage};
+use gpuyard_host::{Root, device_nodes::present, selftest, stage};
 use rustix::{
     mount::{MountPropagationFlags, mount_bind_recursive, mount_change},
     process::{chroot, getegid, geteuid},
@@ -60,7 +62,7 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
     let with_edits = |is_staged: bool, check: &dyn Fn(Edits) -> Result<String>| {
         let (folder, mut supply) = (tempfile::tempdir()?, machine.supply.clone());
         // The first CUDA program on a machine makes the UVM nodes.
-        supply.nodes = device_nodes::present(host);
+        supply.nodes = present(host);
         let files = if is_staged {
             stage::stage(host, &supply.driver, folder.path())?;
             Files::Staged(folder.path())
@@ -68,8 +70,8 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
             stage::link(host, &supply.driver, Capabilities::DEFAULT, folder.path())?;
             Files::Installed(Capabilities::DEFAULT, folder.path())
         };
-        let devices = &[Device { gpu, mig: None }];
-        let edits = container_edits(&supply, Request { devices, extras: &[], files });
+        let devices = &[DeviceRef { gpu, mig: None }];
+        let edits = container_edits(&supply, Access { devices, extras: &[], files });
         stage::complete(host, &edits)?;
         check(edits)
     };
@@ -91,7 +93,7 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
         judge(seen.contains(&format!("CUDA error {code}")), seen)
     };
     let without_uvm = |mut edits: Edits| {
-        edits.devices.retain(|node, _| !node.starts_with(devices::UVM));
+        edits.devices.retain(|node, _| !node.starts_with(device_nodes::UVM));
         fails_with(999, edits)
     };
     let without_compiler = |mut edits: Edits| {

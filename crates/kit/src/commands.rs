@@ -4,9 +4,9 @@ use std::{path::Path, process::Command};
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
-    driver::Role,
-    gpu::Gpu,
+    driver::files::Role,
     metrics::{CardUse, Snapshot},
+    model::gpu::Gpu,
 };
 use serde_json::Value;
 

@@ -6,7 +6,7 @@ mod cuda;
 mod nvml;
 
 use anyhow::{Context, Result};
-use gpuyard_core::{driver, gpu::Gpu};
+use gpuyard_core::{driver::files, model::gpu::Gpu};
 use gpuyard_host::cuda::Cuda;
 use nvml_wrapper::{Device, Nvml};
 
@@ -51,7 +51,7 @@ pub(crate) fn observe(index: usize, gpu: &Gpu) -> Result<()> {
 }
 
 fn start_nvml() -> Result<Nvml> {
-    Ok(Nvml::builder().lib_path(driver::NVML.as_ref()).init()?)
+    Ok(Nvml::builder().lib_path(files::NVML.as_ref()).init()?)
 }
 
 impl Card<'_> {

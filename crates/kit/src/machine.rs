@@ -7,12 +7,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuyard_core::{
-    edits::Supply,
-    gpu::{Gpu, Inventory},
+    driver::resources::DriverResources,
+    model::gpu::{Gpu, Inventory},
 };
 use gpuyard_host::{
     Root, stage,
-    worker::{self, Line, Switchboard, Worker},
+    worker::{self, Worker, WorkerConnection, WorkerPool},
 };
 use tempfile::TempDir;
 
@@ -21,16 +21,16 @@ use crate::{Child, report::Recorder};
 pub(crate) struct Machine {
     /// The binary under test.
     pub(crate) gpuyard: PathBuf,
-    pub(crate) supply: Supply,
+    pub(crate) supply: DriverResources,
     pub(crate) inventory: Inventory,
     libraries: TempDir,
-    switchboard: Switchboard,
+    switchboard: WorkerPool,
     _worker: Worker,
 }
 
 impl Machine {
     pub(crate) fn open(gpuyard: PathBuf) -> Result<Self> {
-        let (root, switchboard) = (&Root::this_machine(), Switchboard::default());
+        let (root, switchboard) = (&Root::this_machine(), WorkerPool::default());
         let supply = gpuyard_host::observe(root, &gpuyard_host::cards(root), None)?;
         let libraries = stage::borrow_libraries(root, &supply.driver)?;
         let mut command = Command::new(&gpuyard);
@@ -45,7 +45,7 @@ impl Machine {
         self.libraries.path()
     }
 
-    pub(crate) fn line(&self) -> Line {
+    pub(crate) fn line(&self) -> WorkerConnection {
         self.switchboard.line(worker::DEADLINE)
     }
 

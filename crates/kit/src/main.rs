@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use clap::Parser;
-use gpuyard_core::gpu::Gpu;
+use gpuyard_core::model::gpu::Gpu;
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::{gpu::Gpu, pace::Pacer};
+use gpuyard_core::{model::gpu::Gpu, sharing::pace::Pacer};
 use gpuyard_host::{
     Root,
     governor::{Governed, Governor, TICK},

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gpuyard_api::notice::Notice;
-use gpuyard_core::health::Cure;
+use gpuyard_core::health::RepairAction;
 
 use crate::{
     Node,
@@ -16,7 +16,7 @@ use crate::{
 #[derive(PartialEq)]
 struct Told {
     /// By card: the cause, and for a fault, its cure and its failed tries.
-    isolated: BTreeMap<String, (String, Option<(Cure, u32)>)>,
+    isolated: BTreeMap<String, (String, Option<(RepairAction, u32)>)>,
     /// Cards and causes.
     warned: BTreeSet<(String, String)>,
 }

@@ -4,8 +4,8 @@ use std::{convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use gpuyard_core::{
-    gpu::Gpu,
     health::{Action, Stage},
+    model::gpu::Gpu,
 };
 use gpuyard_host::{
     remedy,

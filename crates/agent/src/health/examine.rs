@@ -7,16 +7,18 @@ use std::{
 };
 
 use gpuyard_core::{
-    cause::{self, Finding},
-    gpu::Gpu,
     health::{
         log,
         vitals::{Examination, History, Reading, examine},
     },
+    model::{
+        cause::{self, Finding},
+        gpu::Gpu,
+    },
 };
-use gpuyard_host::{kernel_log, process, worker::Line};
+use gpuyard_host::{kernel_log, process, worker::WorkerConnection};
 
-use super::{foreign::Strangers, now};
+use super::{foreign::ForeignProcesses, now};
 use crate::{Node, state::State};
 
 const EVERY: Duration = Duration::from_secs(5);
@@ -29,14 +31,14 @@ const HOPELESS_AFTER: Duration = Duration::from_secs(120);
 const SLOWDOWN_LASTS: Duration = Duration::from_secs(60);
 
 struct Watched {
-    line: Line,
+    line: WorkerConnection,
     /// Since when it has given no vitals.
     unread_since: Option<Instant>,
     most_nvlinks: u32,
     /// Its count of uncorrectable errors at the last reading.
     memory_errors: Option<u64>,
     slowed: Option<(Finding, Instant)>,
-    strangers: Strangers,
+    strangers: ForeignProcesses,
 }
 
 pub(super) fn run(node: &Node) -> ! {
@@ -81,7 +83,7 @@ impl Watched {
             most_nvlinks: 0,
             memory_errors: None,
             slowed: None,
-            strangers: Strangers::default(),
+            strangers: ForeignProcesses::default(),
         }
     }
 

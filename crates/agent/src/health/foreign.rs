@@ -3,12 +3,14 @@
 use std::cmp::Reverse;
 
 use gpuyard_core::{
-    cause::{self, Finding},
-    gpu::Gpu,
     health::vitals::foreign_mib,
-    usage::Process,
+    model::{
+        cause::{self, Finding},
+        gpu::Gpu,
+    },
+    sharing::usage::Process,
 };
-use gpuyard_host::{process, worker::Line};
+use gpuyard_host::{process, worker::WorkerConnection};
 
 use crate::{Node, owners::Owners, state::State};
 
@@ -17,17 +19,17 @@ const MAX_NAMED: usize = 3;
 /// Those of the last look. One counts from its second on, since grants and processes never start or
 /// end at quite the same moment.
 #[derive(Default)]
-pub(super) struct Strangers {
+pub(super) struct ForeignProcesses {
     pids: Vec<u32>,
     owners: Owners,
 }
 
-impl Strangers {
+impl ForeignProcesses {
     /// The MiB that they hold, and who they are.
     pub(super) fn look(
         &mut self,
         node: &Node,
-        line: &mut Line,
+        line: &mut WorkerConnection,
         gpu: &Gpu,
     ) -> Option<(u64, Finding)> {
         let root = &node.config.root;

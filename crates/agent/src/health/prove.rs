@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use futures::{StreamExt, stream::FuturesUnordered};
-use gpuyard_core::gpu::Gpu;
+use gpuyard_core::model::gpu::Gpu;
 use gpuyard_host::worker;
 use tokio::time::{sleep, timeout};
 

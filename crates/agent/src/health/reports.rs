@@ -8,11 +8,13 @@ use std::{
 
 use gpuyard_api::notice::Notice;
 use gpuyard_core::{
-    cause::{self, Finding},
-    gpu::Gpu,
     health::{
         burst::{Bursts, PID_PATIENCE, SWITCHES, Verdict},
         log::{self, Record, Report},
+    },
+    model::{
+        cause::{self, Finding},
+        gpu::Gpu,
     },
 };
 use gpuyard_host::{kernel_log, worker};

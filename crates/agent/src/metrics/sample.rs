@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use gpuyard_core::{gpu::Gpu, metrics::Readings, usage};
-use gpuyard_host::worker::Line;
+use gpuyard_core::{metrics::Readings, model::gpu::Gpu, sharing::usage};
+use gpuyard_host::worker::WorkerConnection;
 
 use super::{Meter, Process};
 use crate::{Node, owners::Owners};
@@ -50,7 +50,7 @@ fn micros(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }
 
-fn read(node: &Node, line: &mut Line, owners: &mut Owners, gpu: &Gpu, is_kept: bool) {
+fn read(node: &Node, line: &mut WorkerConnection, owners: &mut Owners, gpu: &Gpu, is_kept: bool) {
     let Ok(readings) = line.meter(&gpu.uuid) else { return };
     let now = SystemTime::now();
     let samples = line.samples(&gpu.uuid, micros(now - EVERY)).ok();

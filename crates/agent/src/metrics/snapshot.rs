@@ -6,10 +6,8 @@ use std::{
 };
 
 use gpuyard_core::{
-    gpu::Gpu,
-    ledger::{Grant, Offer},
     metrics::{CardUse, ContainerUse, ProcessUse, Snapshot},
-    policy::MigStrategy,
+    model::{allocation::Grant, device::Offer, gpu::Gpu, policy::MigStrategy},
 };
 
 use super::{Meter, Process};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use gpuyard_api::nri as wire;
-use gpuyard_core::{
+use gpuyard_core::container::{
     edits::{Edits, TRITON_PATH, inside_volumes},
     loader,
 };

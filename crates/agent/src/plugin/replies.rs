@@ -4,11 +4,14 @@ use std::{collections::BTreeSet, path::Path};
 
 use gpuyard_api::kubelet::device_plugin as wire;
 use gpuyard_core::{
-    cause,
-    edits::{Edits, Files, Request, Supply, container_edits},
-    gpu::Gpu,
-    ledger::Offer,
-    offer::{self, Listing},
+    container::edits::{Access, Edits, Files, container_edits},
+    driver::resources::DriverResources,
+    model::{
+        cause,
+        device::{AdvertisedDevice, Offer},
+        gpu::Gpu,
+    },
+    node::advertise,
 };
 use gpuyard_host::{Root, stage};
 
@@ -17,7 +20,7 @@ use crate::state::State;
 pub(super) const OPTIONS: wire::Options = wire::Options { has_preferences: true };
 
 pub(super) fn device_list(state: &State, resource: &str) -> wire::DeviceList {
-    let device = |(listing, gpu, is_healthy): (&Listing, &Gpu, bool)| wire::Device {
+    let device = |(listing, gpu, is_healthy): (&AdvertisedDevice, &Gpu, bool)| wire::Device {
         id: listing.id.clone(),
         health: if is_healthy { wire::HEALTHY } else { wire::UNHEALTHY }.into(),
         topology: state
@@ -44,7 +47,7 @@ pub(super) fn preferred(state: &State, choices: wire::Choices) -> wire::Selectio
             (state.ledger.inventory.as_ref(), usize::try_from(size).unwrap_or(0));
         wire::Selection {
             ids: inventory
-                .map(|inventory| offer::preferred(inventory, &available, &required, size))
+                .map(|inventory| advertise::preferred(inventory, &available, &required, size))
                 .unwrap_or(required),
         }
     };
@@ -65,7 +68,7 @@ pub(super) fn allocate(
         let device = state.ledger.inventory.as_ref().and_then(|inventory| inventory.device(id));
         let device =
             device.ok_or_else(|| format!("{id} is not on this node any more; recreate the pod"))?;
-        let is_it = |(listing, _, is_healthy): (&Listing, _, bool)| {
+        let is_it = |(listing, _, is_healthy): (&AdvertisedDevice, _, bool)| {
             is_healthy && listing.id == *id && listing.resource == resource
         };
         match state.objection(device.gpu) {
@@ -78,7 +81,8 @@ pub(super) fn allocate(
         }
     };
     let allocate_one = |wire::Selection { ids }: &wire::Selection| {
-        let has_replica = ids.iter().any(|id| Listing::whole(id).kind() == Offer::TimeSliced);
+        let has_replica =
+            ids.iter().any(|id| AdvertisedDevice::whole(id).kind() == Offer::TimeSliced);
         if has_replica
             && ids.len() > 1
             && state.ledger.policy.offering.time_slicing.fail_requests_greater_than_one
@@ -90,7 +94,7 @@ pub(super) fn allocate(
             return Err(cause::SHARED_GPU_REQUEST_ABOVE_ONE.found(evidence).to_string());
         }
         let devices = ids.iter().map(offered).collect::<Result<Vec<_>, _>>()?;
-        let request = Request {
+        let request = Access {
             devices: &devices,
             extras: &state.ledger.policy.extra_devices,
             files: Files::Staged(staged),
@@ -107,7 +111,10 @@ pub(super) fn allocate(
     Ok(wire::Allocations { containers })
 }
 
-fn allocation(Edits { devices, mounts, env, .. }: Edits, supply: &Supply) -> wire::Allocation {
+fn allocation(
+    Edits { devices, mounts, env, .. }: Edits,
+    supply: &DriverResources,
+) -> wire::Allocation {
     let mounts = mounts.iter().map(|mount| wire::Mount {
         container_path: mount.target.display().to_string(),
         host_path: mount.source.display().to_string(),

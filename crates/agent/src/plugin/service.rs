@@ -3,7 +3,7 @@
 use std::{convert::Infallible, future, path::Path, sync::Arc, time::Instant};
 
 use gpuyard_api::kubelet::{Empty, device_plugin as wire};
-use gpuyard_core::offer::Listing;
+use gpuyard_core::model::device::AdvertisedDevice;
 use gpuyard_host::Root;
 use tokio::sync::Notify;
 use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
@@ -67,7 +67,8 @@ impl Service {
             for id in ids {
                 let device =
                     state.ledger.inventory.as_ref().and_then(|inventory| inventory.device(id));
-                let listing = Listing { resource: self.resource.to_string(), id: id.clone() };
+                let listing =
+                    AdvertisedDevice { resource: self.resource.to_string(), id: id.clone() };
                 state.just_allocated.extend(
                     device.map(|device| (listing, (device.gpu.uuid.clone(), Instant::now()))),
                 );

@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_core::{
-    ledger::Offer,
-    share::{self, quantity},
-};
+use gpuyard_core::{model::device::Offer, node::resources, request::quantity};
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
@@ -61,7 +58,7 @@ pub(super) fn patch(state: &State, node: &Node, counts: &Counts, before: &Counts
     let takes_shares =
         |gpu: &&_| !state.stands_back() && state.ledger.policy.offering.takes_shares(gpu);
     let gpus = Vec::from_iter(state.gpus().iter().filter(takes_shares));
-    for (name, total) in share::node::totals(&gpus, state.ledger.policy.sharing.gpushare_unit) {
+    for (name, total) in resources::totals(&gpus, state.ledger.policy.sharing.gpushare_unit) {
         let wanted = match state.sharing() {
             Some(Ok(_)) if has_shares => Some(total.max(current(name).unwrap_or(0))),
             Some(Ok(_)) => Some(total),
@@ -79,6 +76,7 @@ pub(super) fn patch(state: &State, node: &Node, counts: &Counts, before: &Counts
 #[cfg(test)]
 mod tests {
     use gpuyard_api::{GPU_RESOURCE, gpu_node::Via};
+    use gpuyard_core::model::resource;
 
     use super::*;
 
@@ -90,10 +88,10 @@ mod tests {
     fn a_total_never_shrinks_under_running_shares() {
         let mut state = State::default();
         (state.is_selected, state.via) = (Some(true), Some(Ok(Via::Nri)));
-        let node = node(json!({ share::MILLI: "2k" }));
+        let node = node(json!({ resource::MILLI: "2k" }));
         assert_eq!(
             patch(&state, &node, &Counts::new(), &Counts::new()).unwrap()["allocatable"],
-            json!({ share::MILLI: null })
+            json!({ resource::MILLI: null })
         );
 
         let grant = json!({ "card": "lost", "kind": "Shared", "namespace": "", "pod": "", "container": "" });

@@ -4,7 +4,7 @@ use gpuyard_api::{
     DRIVER_CONDITION, HEALTH_CONDITION,
     gpu_node::{GpuNodeStatus, SharingStatus},
 };
-use gpuyard_core::cause::{self, Finding, Severity};
+use gpuyard_core::model::cause::{self, Finding, Severity};
 use k8s_openapi::{
     api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
@@ -123,7 +123,7 @@ fn camel_case(id: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use gpuyard_core::cause::{self, Cause};
+    use gpuyard_core::model::cause::{self, Cause};
 
     use super::*;
 

@@ -2,13 +2,15 @@
 
 use gpuyard_api::DRIVER_LABEL;
 use gpuyard_core::{
-    cause::{self, Finding},
-    gpu::Gpu,
-    health::Cure,
-    installer::{self, Installation, Phase},
-    pci::PciCard,
+    diagnosis::module,
+    driver::installer::{self, Installation, Phase},
+    health::RepairAction,
+    model::{
+        cause::{self, Finding},
+        gpu::Gpu,
+        pci::PciCard,
+    },
 };
-
 use gpuyard_host::installer::Survey;
 
 use super::State;
@@ -64,7 +66,7 @@ impl State {
                         cause::DRIVER_BEING_INSTALLED
                             .found("this node is waiting for its driver's container")
                     },
-                    installer::failure,
+                    module::container_failure,
                 ))
             }
             Some(_) => None,
@@ -153,7 +155,7 @@ impl State {
         // A card that is out for a reason of its own says nothing of the driver.
         let counts = |gpu: &&Gpu| {
             let may_return =
-                health.faults.get(&gpu.uuid).is_none_or(|fault| fault.cure == Cure::Wait);
+                health.faults.get(&gpu.uuid).is_none_or(|fault| fault.cure == RepairAction::Wait);
             self.is_wanted(gpu) && may_return && !health.isolated.contains_key(&gpu.uuid)
         };
         let mut cards = self.gpus().iter().filter(counts);

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use gpuyard_api::gpu_node::Card;
 use gpuyard_core::{
-    diagnose,
-    gpu::Gpu,
-    ledger::{Grant, Offer},
-    offer::{self, Listing},
-    policy::MigStrategy,
+    driver::resources,
+    model::{
+        allocation::Grant,
+        device::{AdvertisedDevice, Offer},
+        gpu::Gpu,
+        policy::MigStrategy,
+    },
+    node::advertise,
 };
 
 use super::State;
@@ -22,28 +25,28 @@ impl State {
             let held = Vec::from_iter(
                 grants.filter_map(Grant::listing).chain(given.map(|(listing, _)| listing.clone())),
             );
-            let planned = match offer::planned(gpu, self.gpus(), offering) {
+            let planned = match advertise::planned(gpu, self.gpus(), offering) {
                 _ if self.stands_back() => return Vec::new(),
                 // A card with shares is left out until it is empty.
                 _ if self.ledger.is_shared(&gpu.uuid) => Vec::new(),
                 Ok(planned) => planned,
                 // It counts in the node's capacity, as an unhealthy card.
                 Err(_) if offering.mig_strategy == MigStrategy::None && !offering.excludes(gpu) => {
-                    vec![Listing::whole(&gpu.uuid)]
+                    vec![AdvertisedDevice::whole(&gpu.uuid)]
                 }
                 Err(_) => Vec::new(),
             };
-            offer::listed(planned, &Vec::from_iter(&held))
+            advertise::listed(planned, &Vec::from_iter(&held))
         };
         self.listings = self.gpus().iter().map(|gpu| (gpu.uuid.clone(), list(gpu))).collect();
     }
 
-    fn listings_of(&self, gpu: &Gpu) -> &[Listing] {
+    fn listings_of(&self, gpu: &Gpu) -> &[AdvertisedDevice] {
         self.listings.get(&gpu.uuid).map_or(&[], Vec::as_slice)
     }
 
     /// All that the kubelet is told of, with its card and whether it is healthy.
-    pub(crate) fn listings(&self) -> impl Iterator<Item = (&Listing, &Gpu, bool)> {
+    pub(crate) fn listings(&self) -> impl Iterator<Item = (&AdvertisedDevice, &Gpu, bool)> {
         self.gpus().iter().flat_map(|gpu| {
             let is_healthy =
                 matches!(self.offer(gpu), Some(Offer::Whole | Offer::TimeSliced | Offer::Mig));
@@ -54,7 +57,7 @@ impl State {
     /// Whether the policy has a use for it.
     pub(crate) fn is_wanted(&self, gpu: &Gpu) -> bool {
         !self.stands_back()
-            && offer::planned(gpu, self.gpus(), &self.ledger.policy.offering).is_ok()
+            && advertise::planned(gpu, self.gpus(), &self.ledger.policy.offering).is_ok()
     }
 
     pub(crate) fn is_excluded(&self, gpu: &Gpu) -> bool {
@@ -62,13 +65,13 @@ impl State {
     }
 
     pub(crate) fn offer(&self, gpu: &Gpu) -> Option<Offer> {
-        diagnose::check_node(self.supply.as_ref()?.as_ref().ok()?, gpu).ok()?;
+        resources::check_node(self.supply.as_ref()?.as_ref().ok()?, gpu).ok()?;
         let is_sound =
             self.ledger.health.is_examined && self.objection(gpu).is_none() && self.is_tried(gpu);
         (is_sound && self.is_wanted(gpu) && !self.is_changing_driver()).then_some(())?;
         match self.ledger.is_shared(&gpu.uuid) {
             true => Some(Offer::Shared),
-            false => self.listings_of(gpu).first().map(Listing::kind),
+            false => self.listings_of(gpu).first().map(AdvertisedDevice::kind),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use gpuyard_api::{DRIVER_LABEL, gpu_node::GpuNode};
 use gpuyard_core::{
-    offer,
-    rollout::{Member, Step},
+    maintenance::rollout::{DriverState, Step},
+    model::resource,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -15,7 +15,7 @@ use serde_json::json;
 use super::Target;
 
 impl Target<'_> {
-    pub(super) async fn take(&self, step: &Step, member: &Member) -> kube::Result<()> {
+    pub(super) async fn take(&self, step: &Step, member: &DriverState) -> kube::Result<()> {
         let order = match step {
             Step::Listen | Step::Wait => return Ok(()),
             Step::Evict => return self.evict(has_gpus).await.map(drop),
@@ -51,6 +51,6 @@ fn has_gpus(pod: &Pod) -> bool {
     let mut limits =
         containers.filter_map(|container| container.resources.as_ref()?.limits.as_ref()).flatten();
     limits.any(|(name, amount)| {
-        amount.0 != "0" && (offer::is_resource(name) || name.starts_with("gpuyard.io/gpu-"))
+        amount.0 != "0" && (resource::is_resource(name) || name.starts_with("gpuyard.io/gpu-"))
     })
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use gpuyard_api::DRIVER_LABEL;
-use gpuyard_core::installer::{ROOT, Recipe, VARIABLE};
+use gpuyard_core::driver::installer::{ROOT, Recipe, VARIABLE};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{
     Api, Client, ResourceExt,
@@ -127,7 +127,7 @@ fn manifest(
 
 #[cfg(test)]
 mod tests {
-    use gpuyard_core::{installer::Platform, policy::DriverPolicy};
+    use gpuyard_core::{driver::installer::Platform, model::policy::DriverPolicy};
 
     use super::*;
 

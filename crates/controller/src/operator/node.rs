@@ -6,9 +6,9 @@ use gpuyard_api::{
     notice::{Notice, PodName},
     pod::LIVE,
 };
-use gpuyard_core::health::{
-    Action, Order,
-    repair::{Need, Turn},
+use gpuyard_core::{
+    health::{Action, Order},
+    maintenance::repair::{MaintenanceSlot, Need},
 };
 use k8s_openapi::{
     api::core::v1::{Node, Pod, Taint, Toleration},
@@ -36,7 +36,7 @@ impl Target<'_> {
         &self,
         gpu_node: &GpuNode,
         need: &Need,
-        turn: &Turn,
+        turn: &MaintenanceSlot,
     ) -> kube::Result<()> {
         // The scheduler must have heard of the taint before the pods that it would put back are gone.
         if self.set_taint(need.wants_taint()).await? {
@@ -160,7 +160,7 @@ fn created(pod: &Pod) -> i64 {
 }
 
 /// As by `kubectl drain`. One that has come in spite of the taint would only come again.
-fn is_drained(pod: &Pod, turn: &Turn) -> bool {
+fn is_drained(pod: &Pod, turn: &MaintenanceSlot) -> bool {
     let is_ours = |toleration: &Toleration| {
         toleration.key.as_deref().is_none_or(|key| ["", REPAIR_TAINT].contains(&key))
             && toleration.effect.as_deref() != Some("NoExecute")

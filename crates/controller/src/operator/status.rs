@@ -1,7 +1,7 @@
 //! The policy's conditions. None is named Ready, or `helm upgrade --wait` would wait for every node.
 
 use gpuyard_api::gpu_policy::{Condition, GpuPolicy, GpuPolicyStatus};
-use gpuyard_core::installer::Phase;
+use gpuyard_core::driver::installer::Phase;
 use k8s_openapi::jiff::Timestamp;
 
 use super::ward::Agenda;

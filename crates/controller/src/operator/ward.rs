@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuyard_api::{DRIVER_LABEL, REPAIR_TAINT, gpu_node::GpuNode, gpu_policy::GpuPolicy};
 use gpuyard_core::{
-    health::repair::{self, Need, Patient},
-    installer::{Installation, Phase, Recipe},
-    rollout::{self, Member, Rollout},
+    driver::installer::{Installation, Phase, Recipe},
+    maintenance::{
+        repair::{self, FaultyGpu, Need},
+        rollout::{self, DriverState, Rollout},
+    },
 };
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::ResourceExt;
@@ -42,7 +44,7 @@ struct OfGpuNode {
 /// All that is to be done, whoever's turn it is.
 #[derive(Default)]
 pub(super) struct Agenda {
-    pub(super) members: BTreeMap<String, Member>,
+    pub(super) members: BTreeMap<String, DriverState>,
     pub(super) repairs: BTreeMap<String, Need>,
     pub(super) rollout: Rollout,
     /// By id.
@@ -120,7 +122,7 @@ impl Ward {
                 },
             );
             let installation = node.installation.clone().unwrap_or_default();
-            let member = Member {
+            let member = DriverState {
                 installation,
                 wanted,
                 ordered: node.ordered.clone(),
@@ -177,11 +179,11 @@ impl Agenda {
     }
 }
 
-fn patients(node: &GpuNode) -> Vec<Patient<'_>> {
+fn patients(node: &GpuNode) -> Vec<FaultyGpu<'_>> {
     let Some(status) = &node.status else { return Vec::new() };
     let has_pods = |card: &str| status.grants.iter().any(|grant| grant.card == card);
     let patients = status.cards.iter().filter(|card| !card.excluded).filter_map(|card| {
-        Some(Patient {
+        Some(FaultyGpu {
             card: &card.uuid,
             fault: card.fault.as_ref()?,
             has_pods: has_pods(&card.uuid),

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Cure, Symptom,
+    RepairAction, Symptom,
     log::Report,
     xid::{self, Blame},
 };
-use crate::{
+use crate::model::{
     cause::{self, Finding},
     policy::HealthRules,
 };
@@ -53,13 +53,15 @@ impl Report {
         if self.is_switch { Blame::Hardware } else { xid::describe(self.code).blame }
     }
 
-    pub(crate) fn cure(&self, rules: &HealthRules) -> Option<Cure> {
+    pub(crate) fn cure(&self, rules: &HealthRules) -> Option<RepairAction> {
         match xid::describe(self.code).cure {
             _ if rules.ignored_xids.contains(&self.code) => None,
             // Every card hangs on every switch.
-            _ if self.is_switch => self.is_fatal.then_some(Cure::Reboot),
+            _ if self.is_switch => self.is_fatal.then_some(RepairAction::Reboot),
             _ if let Some(action) = self.action => xid::recovery(action),
-            None if self.is_fatal || rules.fatal_xids.contains(&self.code) => Some(Cure::Reset),
+            None if self.is_fatal || rules.fatal_xids.contains(&self.code) => {
+                Some(RepairAction::Reset)
+            }
             cure => cure,
         }
     }
@@ -90,7 +92,7 @@ impl Burst {
         Verdict::Tell(finding, pid)
     }
 
-    fn symptom(&mut self, report: &Report, cure: Cure) -> Symptom {
+    fn symptom(&mut self, report: &Report, cure: RepairAction) -> Symptom {
         let by_driver = report.action.is_some();
         // A program's slip just before is chance, unless the driver says that it has done harm.
         let is_blamed =

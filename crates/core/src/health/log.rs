@@ -1,7 +1,7 @@
 //! Reads the driver's lines in the kernel log.
 
 use super::xid;
-use crate::cause;
+use crate::model::cause;
 
 const MAX_TEXT_CHARS: usize = 200;
 

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cure, Health, Symptom};
-use crate::cause;
+use super::{Health, RepairAction, Symptom};
+use crate::model::cause;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Proof {
@@ -14,7 +14,7 @@ pub(super) struct Proof {
 impl Proof {
     /// It asks for no reset or reboot, since a new driver is likelier at fault than the card.
     pub(super) fn symptom(&self) -> Option<Symptom> {
-        Some(Symptom::new(cause::SELFTEST_FAILED.found(self.failure.as_ref()?), Cure::Wait))
+        Some(Symptom::new(cause::SELFTEST_FAILED.found(self.failure.as_ref()?), RepairAction::Wait))
     }
 }
 

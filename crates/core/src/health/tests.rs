@@ -6,7 +6,7 @@ use super::{
     vitals::{Counts, History, Reading, Vitals, examine},
     *,
 };
-use crate::policy::HealthRules;
+use crate::model::policy::HealthRules;
 
 const CARD: &str = "GPU-0";
 const TO_RESET: &str =
@@ -53,7 +53,7 @@ impl Node {
         self
     }
 
-    fn cure(&self) -> Option<Cure> {
+    fn cure(&self) -> Option<RepairAction> {
         self.health.faults.get(CARD).map(|fault| fault.cure)
     }
 }
@@ -77,9 +77,9 @@ fn a_burst_is_blamed_on_its_first_line_and_the_driver_names_the_cure() {
     node.logs(&["94, Contained", TO_RESET, "79, gone", "45, pid=7, Ch 1"]);
     let fault = &node.health.faults[CARD];
     assert!(fault.evidence.starts_with("Xid 94") && node.told.is_empty(), "{fault:?}");
-    assert_eq!((&*fault.cause, fault.cure), ("uncorrectable-ecc", Cure::Reset));
+    assert_eq!((&*fault.cause, fault.cure), ("uncorrectable-ecc", RepairAction::Reset));
 
-    assert_eq!(Node::default().logs(&["79, gone", TO_RESET]).cure(), Some(Cure::Reset));
+    assert_eq!(Node::default().logs(&["79, gone", TO_RESET]).cure(), Some(RepairAction::Reset));
     assert_eq!(
         Node::default().logs(&[TO_RESET, "154, changed to 0x0 (None)"]).passes().cure(),
         None
@@ -90,24 +90,30 @@ fn a_burst_is_blamed_on_its_first_line_and_the_driver_names_the_cure() {
 fn the_policy_overrules_the_catalogue() {
     let rules = HealthRules { ignored_xids: vec![119], fatal_xids: vec![31], ..Default::default() };
     let mut node = Node { rules, ..Node::default() };
-    assert_eq!([node.logs(&["119"]).cure(), node.logs(&["31"]).cure()], [None, Some(Cure::Reset)]);
+    assert_eq!(
+        [node.logs(&["119"]).cure(), node.logs(&["31"]).cure()],
+        [None, Some(RepairAction::Reset)]
+    );
 }
 
 #[test]
 fn a_card_returns_only_after_its_cure_and_a_test() {
     let mut node = Node::default();
     node.logs(&["79"]).health.start(None);
-    assert_eq!(node.passes().cure(), Some(Cure::Reboot));
-    assert_eq!(node.reboots().reads(Vitals::default()).cure(), Some(Cure::Reboot));
+    assert_eq!(node.passes().cure(), Some(RepairAction::Reboot));
+    assert_eq!(node.reboots().reads(Vitals::default()).cure(), Some(RepairAction::Reboot));
     assert_eq!(node.passes().cure(), None);
 }
 
 #[test]
 fn two_failed_tries_mark_it_for_replacement() {
     let mut node = Node::default();
-    assert_eq!(node.logs(&["119"]).reboots().passes().logs(&["119"]).cure(), Some(Cure::Reset));
-    assert_eq!(node.reboots().reads(errors(0, 1)).cure(), Some(Cure::Replace));
-    assert_eq!(node.reboots().passes().cure(), Some(Cure::Replace));
+    assert_eq!(
+        node.logs(&["119"]).reboots().passes().logs(&["119"]).cure(),
+        Some(RepairAction::Reset)
+    );
+    assert_eq!(node.reboots().reads(errors(0, 1)).cure(), Some(RepairAction::Replace));
+    assert_eq!(node.reboots().passes().cure(), Some(RepairAction::Replace));
 }
 
 #[test]
@@ -149,7 +155,7 @@ fn correctable_errors_alone_only_warn() {
     let worn = Vitals { retired_pages: counts, is_repair_pending: true, ..errors(u64::MAX, 0) };
     let seen = examine(&Reading::Vitals(worn), History::default(), &HealthRules::default());
     assert_eq!((seen.symptoms.len(), seen.warnings.len()), (0, 3));
-    assert_eq!(Node::default().reads(errors(20_000, 1)).cure(), Some(Cure::Replace));
+    assert_eq!(Node::default().reads(errors(20_000, 1)).cure(), Some(RepairAction::Replace));
 }
 
 #[test]
@@ -157,13 +163,13 @@ fn a_release_holds_until_something_new() {
     let mut node = Node::default();
     node.reads(errors(0, 1)).health.release(CARD, 0);
     assert_eq!(node.reads(errors(0, 1)).reads(errors(5, 1)).cure(), None);
-    assert_eq!(node.reads(errors(0, 2)).cure(), Some(Cure::Reset));
+    assert_eq!(node.reads(errors(0, 2)).cure(), Some(RepairAction::Reset));
 }
 
 #[test]
 fn a_fabric_that_is_not_ready_needs_only_time() {
     let mut node = Node::default();
     let waiting = Vitals { fabric: Some(Err("in progress".into())), ..Vitals::default() };
-    assert_eq!(node.reads(waiting).reboots().cure(), Some(Cure::Wait));
+    assert_eq!(node.reads(waiting).reboots().cure(), Some(RepairAction::Wait));
     assert_eq!(node.reads(Vitals::default()).cure(), None);
 }

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cure, Symptom, xid};
-use crate::{
+use super::{RepairAction, Symptom, xid};
+use crate::model::{
     cause::{self, Cause, Finding},
     policy::HealthRules,
 };
@@ -70,7 +70,12 @@ impl Counts {
 
 impl Examination {
     /// With no cure, it only warns.
-    fn note(&mut self, cause: &Cause, cure: Option<Cure>, evidence: impl std::fmt::Display) {
+    fn note(
+        &mut self,
+        cause: &Cause,
+        cure: Option<RepairAction>,
+        evidence: impl std::fmt::Display,
+    ) {
         let finding = cause.found(evidence);
         match cure {
             Some(cure) => self.symptoms.push(Symptom::new(finding, cure)),
@@ -84,7 +89,7 @@ impl Examination {
         if vitals.has_remap_failed {
             self.note(
                 &cause::GPU_MEMORY_WORN,
-                Some(Cure::Replace),
+                Some(RepairAction::Replace),
                 "a row of memory could not be remapped",
             );
         }
@@ -93,19 +98,19 @@ impl Examination {
             (vitals.lifetime, rules.max_ecc_errors, "memory errors in its life"),
         ] {
             if counts.total() > most {
-                let cure = unless_correctable(counts, Cure::Replace);
+                let cure = unless_correctable(counts, RepairAction::Replace);
                 self.note(&cause::GPU_MEMORY_WORN, cure, format!("it has more than {most} {what}"));
             }
         }
-        let reset = (!history.is_contained).then_some(Cure::Reset);
+        let reset = (!history.is_contained).then_some(RepairAction::Reset);
         if let count @ 1.. = vitals.recent.uncorrectable {
             let evidence =
                 format!("it has had {count} uncorrectable memory error(s) since its last reset");
             self.note(&cause::UNCORRECTABLE_ECC, reset, evidence);
         }
         if vitals.is_repair_pending {
-            let cure = unless_correctable(vitals.remapped_rows, Cure::Reset)
-                .or(unless_correctable(vitals.retired_pages, Cure::Reset));
+            let cure = unless_correctable(vitals.remapped_rows, RepairAction::Reset)
+                .or(unless_correctable(vitals.retired_pages, RepairAction::Reset));
             self.note(
                 &cause::GPU_MEMORY_REPAIR_PENDING,
                 cure.and(reset),
@@ -114,7 +119,7 @@ impl Examination {
         }
         if let Some(error) = &vitals.remap_error {
             let evidence = format!("NVML cannot read its remapped rows: {error}");
-            self.note(&cause::GPU_HARDWARE_INIT_FAILURE, Some(Cure::Wait), evidence);
+            self.note(&cause::GPU_HARDWARE_INIT_FAILURE, Some(RepairAction::Wait), evidence);
         }
     }
 
@@ -124,15 +129,15 @@ impl Examination {
             && !rules.ignored_xids.contains(&xid::RECOVERY_ACTION)
         {
             let what = match cure {
-                Cure::Reboot => "reboot",
-                Cure::Wait => "stop of peer-to-peer traffic",
+                RepairAction::Reboot => "reboot",
+                RepairAction::Wait => "stop of peer-to-peer traffic",
                 _ => "reset",
             };
             let finding = cause::GPU_FAULT.found(format!("the driver asks for a {what}"));
             self.symptoms.push(Symptom { finding, cure, by_driver: true });
         }
         if let Some(Err(why)) = &vitals.fabric {
-            self.note(&cause::FABRIC_MANAGER_NOT_RUNNING, Some(Cure::Wait), why);
+            self.note(&cause::FABRIC_MANAGER_NOT_RUNNING, Some(RepairAction::Wait), why);
         }
         if vitals.nvlinks < history.most_nvlinks {
             let evidence =
@@ -147,12 +152,13 @@ impl Examination {
 
 pub fn examine(reading: &Reading, history: History, rules: &HealthRules) -> Examination {
     let mut seen = Examination::default();
-    let in_time = Some(if history.is_long_unread { Cure::Reboot } else { Cure::Wait });
+    let in_time =
+        Some(if history.is_long_unread { RepairAction::Reboot } else { RepairAction::Wait });
     match reading {
         Reading::Vitals(vitals) => seen.vitals(vitals, history, rules),
         Reading::Lost => seen.note(
             &cause::GPU_FALLEN_OFF_BUS,
-            Some(Cure::Reboot),
+            Some(RepairAction::Reboot),
             "it does not answer on the PCI bus",
         ),
         Reading::Unreadable(error) => seen.note(

@@ -1,7 +1,7 @@
 //! What each Xid means, whose fault it is, and what cures it. The actions follow NVIDIA's catalogue.
 
-use super::Cure;
-use crate::cause::{self, Cause};
+use super::RepairAction;
+use crate::model::cause::{self, Cause};
 
 /// By this one, the driver says what it wants done.
 pub const RECOVERY_ACTION: u32 = 154;
@@ -18,14 +18,14 @@ pub struct Xid {
     pub meaning: &'static str,
     pub blame: Blame,
     /// Absent for one that leaves the card fit for use.
-    pub cure: Option<Cure>,
+    pub cure: Option<RepairAction>,
 }
 
 /// An unknown one isolates nothing: a driver new enough to have it also names its own cures.
 pub fn describe(code: u32) -> Xid {
     use Blame::{Application, Driver, Hardware};
-    const RESET: Option<Cure> = Some(Cure::Reset);
-    const REBOOT: Option<Cure> = Some(Cure::Reboot);
+    const RESET: Option<RepairAction> = Some(RepairAction::Reset);
+    const REBOOT: Option<RepairAction> = Some(RepairAction::Reboot);
     let (meaning, blame, cure) = match code {
         8 => ("a program's work stopped making progress", Application, None),
         11 | 25 | 32 | 69 | 80 => ("a bad command stream", Application, None),
@@ -88,15 +88,15 @@ pub fn cause(code: u32) -> &'static Cause {
 }
 
 /// By NVML's number for the action, which the line of an Xid 154 has too.
-pub fn recovery(action: u64) -> Option<Cure> {
+pub fn recovery(action: u64) -> Option<RepairAction> {
     match action {
         // None, or one that is the IMEX daemon's business.
         0 | 5 => None,
         // Of the node, and of the whole system.
-        2 | 7 => Some(Cure::Reboot),
+        2 | 7 => Some(RepairAction::Reboot),
         // Peer-to-peer traffic must stop, after which the driver says more.
-        3 => Some(Cure::Wait),
-        _ => Some(Cure::Reset),
+        3 => Some(RepairAction::Wait),
+        _ => Some(RepairAction::Reset),
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::{Import, LeftOut, plugin::mig_strategy, take, text};
-use crate::policy::NVIDIAS_IMAGES;
+use crate::model::policy::NVIDIAS_IMAGES;
 
 /// Any of these marks such a document.
 pub(super) const SECTIONS: &[&str] = &[
@@ -70,7 +70,7 @@ pub(super) fn read(import: &mut Import, mut spec: Value) -> Result<()> {
     }
     let root = take(&mut spec, "hostPaths.driverInstallDir")
         .or_else(|| take(&mut spec, "nvidiaDriverRoot"));
-    if let Some(root) = root.filter(|root| root != "/" && root != crate::installer::ROOT) {
+    if let Some(root) = root.filter(|root| root != "/" && root != crate::driver::installer::ROOT) {
         import.set("driverRoot", text(&root));
     }
     read_driver(import, &mut spec);

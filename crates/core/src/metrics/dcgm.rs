@@ -9,7 +9,10 @@ use super::{
         Labels, Text,
     },
 };
-use crate::{gpu::MigInstance, health::xid, ledger::Offer};
+use crate::{
+    health::xid,
+    model::{device::Offer, gpu::MigInstance},
+};
 
 type OfReadings = fn(&Readings) -> Option<f64>;
 

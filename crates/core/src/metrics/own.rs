@@ -7,8 +7,7 @@ use super::{
         Labels, Text,
     },
 };
-
-use crate::ledger::Offer;
+use crate::model::device::Offer;
 
 #[rustfmt::skip]
 const CARD: &[Row<OfCard>] = &[

@@ -3,18 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::text::{Kind, Labels, Text};
+use crate::scheduling::scheduler::Refusal;
 
 const BUCKETS: [f64; 10] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
 const STEPS: [&str; 4] = ["filter", "prioritize", "preempt", "bind"];
 const LATENCY: &str = "gpuyard_placement_duration_seconds";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Refusal {
-    NoRoomOnOneCard,
-    TooFewIdleCards,
-    NoSharingNode,
-    RoomGone,
-}
 
 #[derive(Debug, Default)]
 pub struct Placements {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{fixtures::inventory, ledger::Offer};
+use crate::{fixtures::inventory, model::device::Offer};
 
 #[test]
 fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {

@@ -3,10 +3,9 @@
 use std::fs;
 
 use gpuyard_core::{
-    diagnose,
     health::vitals::Reading,
-    offer,
-    policy::{NodePolicy, Offering},
+    model::policy::{NodePolicy, Offering},
+    node::{advertise, checks},
 };
 use gpuyard_sim::{health::inject, install::Layout};
 use serde_json::json;
@@ -53,10 +52,10 @@ fn a_card_for_one_process_or_none_is_offered_only_whole() {
     let (plain, sliced): (Offering, Offering) =
         (Offering::default(), serde_json::from_value(sliced).unwrap());
     let offers = inventory.gpus.iter().map(|gpu| {
-        (plain.takes_shares(gpu), offer::planned(gpu, &inventory.gpus, &sliced).unwrap().len())
+        (plain.takes_shares(gpu), advertise::planned(gpu, &inventory.gpus, &sliced).unwrap().len())
     });
     assert!(offers.eq([(false, 1), (false, 1), (true, 4)]));
-    let findings = diagnose::shortcomings(&sim.supply(), &inventory, &NodePolicy::default());
+    let findings = checks::shortcomings(&sim.supply(), &inventory, &NodePolicy::default());
     assert!(
         findings.iter().map(|finding| &finding.cause).eq(["gpu-compute-mode-exclusive"; 2].iter())
     );

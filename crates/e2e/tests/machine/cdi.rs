@@ -1,6 +1,6 @@
 //! `gpuyard cdi generate`, and the agent's upkeep of specs.
 
-use gpuyard_core::gpu::Inventory;
+use gpuyard_core::model::gpu::Inventory;
 use gpuyard_sim::install::Layout;
 use serde_json::{Value, json};
 

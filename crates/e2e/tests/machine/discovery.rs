@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gpuyard_core::driver::{Driver, Role};
+use gpuyard_core::driver::files::{Driver, Role};
 use gpuyard_host::{Root, driver_files::Search};
 use gpuyard_sim::install::Layout;
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpuyard_core::{cause, explain::explain};
+use gpuyard_core::{diagnosis::explain::explain, model::cause};
 use serde_json::Value;
 use testbed::data_dir;
 

@@ -3,14 +3,13 @@
 use std::{collections::BTreeSet, fs, path::Path, thread, time::Duration};
 
 use gpuyard_core::{
-    gpu::Gpu,
     health::{
         Health,
         burst::{Bursts, Verdict},
         log::{Record, Report, ends_contained},
         vitals::{History, examine},
     },
-    policy::HealthRules,
+    model::{gpu::Gpu, policy::HealthRules},
 };
 use gpuyard_host::kernel_log;
 use gpuyard_sim::{health::inject, install::Layout};

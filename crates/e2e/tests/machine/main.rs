@@ -27,10 +27,10 @@ use std::{
     sync::LazyLock,
 };
 
-use gpuyard_core::{edits::Supply, gpu::Gpu};
+use gpuyard_core::{driver::resources::DriverResources, model::gpu::Gpu};
 use gpuyard_host::{
     Root,
-    worker::{self, Line, Switchboard, Worker},
+    worker::{self, Worker, WorkerConnection, WorkerPool},
 };
 use gpuyard_sim::{install::Layout, machine::Machine};
 use tempfile::TempDir;
@@ -64,12 +64,12 @@ impl Sim {
         Root::open(self.dir()).unwrap()
     }
 
-    fn supply(&self) -> Supply {
+    fn supply(&self) -> DriverResources {
         gpuyard_host::observe(&self.root(), &gpuyard_host::cards(&self.root()), None).unwrap()
     }
 
-    fn worker(&self) -> (Worker, Line) {
-        let (libraries, switchboard) = (self.dir().join(LIBRARIES), Switchboard::default());
+    fn worker(&self) -> (Worker, WorkerConnection) {
+        let (libraries, switchboard) = (self.dir().join(LIBRARIES), WorkerPool::default());
         let mut command = Command::new(&BUILT.gpuyard);
         command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", &libraries);
         (
@@ -79,7 +79,7 @@ impl Sim {
     }
 
     /// The cards as the product reads them, with a worker that knows them.
-    fn cards(&self) -> (Worker, Line, Vec<Gpu>) {
+    fn cards(&self) -> (Worker, WorkerConnection, Vec<Gpu>) {
         let (worker, mut line) = self.worker();
         let gpus = line.cards().unwrap().gpus;
         (worker, line, gpus)

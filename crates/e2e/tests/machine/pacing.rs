@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use gpuyard_core::pace::{self, Pacer, Reading};
+use gpuyard_core::sharing::pace::{self, Pacer, Reading};
 use gpuyard_sim::card::{Card, SAMPLE_PERIOD};
 
 const STEP: u64 = 250_000;

@@ -3,9 +3,9 @@
 
 use anyhow::Result;
 use flate2::{Compression, write::GzEncoder};
-use gpuyard_core::doctor::Diagnosis;
+use gpuyard_core::diagnosis::doctor::Diagnosis;
 
-use super::Patient;
+use super::Subject;
 use crate::{device_nodes, driver_files::Search, engine, kernel, kernel_log, ledger::LedgerFile};
 
 const COPIED: [&str; 4] = [
@@ -15,7 +15,7 @@ const COPIED: [&str; 4] = [
     "/proc/driver/nvidia/params",
 ];
 
-impl Patient<'_> {
+impl Subject<'_> {
     /// As a gzipped tar file.
     pub fn bundle(self, diagnosis: &Diagnosis) -> Result<Vec<u8>> {
         let root = self.root;

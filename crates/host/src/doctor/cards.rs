@@ -3,37 +3,41 @@
 use std::time::{Duration, Instant};
 
 use gpuyard_core::{
-    cause::{self, Cause, Finding},
-    diagnose,
-    doctor::{Diagnosis, Link},
-    edits::Supply,
-    gpu::{Gpu, Inventory},
+    diagnosis::{
+        doctor::{Diagnosis, Link},
+        module,
+    },
+    driver::resources::DriverResources,
     health::{
         Health,
         burst::{Bursts, SWITCHES, Verdict},
         log::{self, Report},
         vitals::{History, Reading, examine as examine_reading},
     },
-    module,
-    policy::HealthRules,
+    model::{
+        cause::{self, Cause, Finding},
+        gpu::{Gpu, Inventory},
+        policy::HealthRules,
+    },
+    node::checks,
 };
 
-use super::{Patient, unchecked};
+use super::{Subject, unchecked};
 use crate::{
     Root, kernel, kernel_log,
     ledger::LedgerFile,
     process,
     selftest::Bench,
     stage,
-    worker::{self, Line, Switchboard, Worker},
+    worker::{self, Worker, WorkerConnection, WorkerPool},
 };
 
 /// With persistence on, a healthy driver answers in a tenth of a second.
 const QUICK: Duration = Duration::from_secs(4);
 const SLOW_START: Duration = Duration::from_secs(2);
 
-pub(super) fn examine(patient: Patient, supply: &Supply, diagnosis: &mut Diagnosis) {
-    let root = patient.root;
+pub(super) fn examine(subject: Subject, supply: &DriverResources, diagnosis: &mut Diagnosis) {
+    let root = subject.root;
     let libraries = match stage::borrow_libraries(root, &supply.driver) {
         Ok(libraries) => libraries,
         Err(error) => {
@@ -43,7 +47,7 @@ pub(super) fn examine(patient: Patient, supply: &Supply, diagnosis: &mut Diagnos
     };
     let (log, is_persistent) =
         (kernel_log::on_nvidia(root), root.exists("/run/nvidia-persistenced/socket"));
-    let (switchboard, start) = (Switchboard::default(), Instant::now());
+    let (switchboard, start) = (WorkerPool::default(), Instant::now());
     let mut line = switchboard.line(if is_persistent { QUICK } else { worker::DEADLINE });
     let answer = Worker::start(libraries.path(), &switchboard)
         .and_then(|worker| Ok((worker, line.cards()?)));
@@ -73,7 +77,7 @@ pub(super) fn examine(patient: Patient, supply: &Supply, diagnosis: &mut Diagnos
     });
     diagnosis.record(Link::Nvml, format!("{} GPU(s)", inventory.gpus.len()), None);
 
-    let (mut findings, fabric) = health(patient, supply, &inventory, &mut line, log.as_deref());
+    let (mut findings, fabric) = health(subject, supply, &inventory, &mut line, log.as_deref());
     findings.retain(|finding| diagnosis.findings.iter().all(|known| known.cause != finding.cause));
     let is_healthy = diagnosis.record(Link::Health, "no fault", findings);
     let daemons = fabric_manager(root, &inventory, fabric).into_iter().chain(slow);
@@ -93,17 +97,17 @@ pub(super) fn examine(patient: Patient, supply: &Supply, diagnosis: &mut Diagnos
 
 /// With what is wrong with the fabric, which belongs to another link.
 fn health(
-    patient: Patient,
-    supply: &Supply,
+    subject: Subject,
+    supply: &DriverResources,
     inventory: &Inventory,
-    line: &mut Line,
+    line: &mut WorkerConnection,
     log: Option<&str>,
 ) -> (Vec<Finding>, Option<Finding>) {
-    let ledger = LedgerFile::new(patient.root, patient.state_dir).peek();
+    let ledger = LedgerFile::new(subject.root, subject.state_dir).peek();
     let rules = ledger.as_ref().map(|ledger| ledger.policy.health.clone()).unwrap_or_default();
     // An agent knows which of the log's faults have been cured since.
     let known = ledger.filter(|ledger| {
-        ledger.proven_in_boot.is_some() && ledger.proven_in_boot == kernel::boot_id(patient.root)
+        ledger.proven_in_boot.is_some() && ledger.proven_in_boot == kernel::boot_id(subject.root)
     });
     let mut findings = Vec::from_iter(
         (log.is_none() && known.is_none()).then(|| unchecked("the kernel's log cannot be read")),
@@ -147,7 +151,7 @@ fn health(
         _ => health.objection(&gpu.uuid, &gpu.label()),
     }));
     if gpus.len() == inventory.gpus.len() {
-        let lost = diagnose::shortcomings(supply, inventory, &Default::default())
+        let lost = checks::shortcomings(supply, inventory, &Default::default())
             .into_iter()
             .find(|finding| finding.cause == cause::GPU_HARDWARE_INIT_FAILURE.id);
         findings.extend(lost.map(|lost| {

@@ -8,14 +8,13 @@ use std::{
 };
 
 use gpuyard_core::{
-    cause::{self, Finding},
-    cdi,
-    doctor::{Diagnosis, Link, System, engines::Surroundings},
+    container::{cdi, oci::HOOK},
+    diagnosis::doctor::{Diagnosis, Link, System, engines::Surroundings},
     engine::{NVIDIA_SHIM, toml::TomlFile},
-    oci::HOOK,
+    model::cause::{self, Finding},
 };
 
-use super::{Patient, unchecked};
+use super::{Subject, unchecked};
 use crate::{Root, engine, programs};
 
 const PLUGINS: &str = "/var/lib/kubelet/device-plugins";
@@ -36,7 +35,7 @@ pub(super) fn surroundings(root: &Root) -> Surroundings {
     }
 }
 
-pub(super) fn examine(Patient { root, .. }: Patient, system: &System, diagnosis: &mut Diagnosis) {
+pub(super) fn examine(Subject { root, .. }: Subject, system: &System, diagnosis: &mut Diagnosis) {
     let (around, (engines, unread)) = (surroundings(root), engine::survey(root));
     let mut findings = Vec::from_iter(engines.iter().filter_map(|engine| {
         Some(System { engine: engine.name, ..system.clone() }.prescribe(engine.judge(around)?))

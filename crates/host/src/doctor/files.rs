@@ -7,15 +7,14 @@ use std::{
 };
 
 use gpuyard_core::{
-    cause::{self, Finding},
-    devices, driver,
-    edits::Supply,
+    driver::{device_nodes, files, resources::DriverResources},
+    model::cause::{self, Finding},
 };
 
 use crate::{Root, elf, kernel};
 
 /// gpuyard finds the driver's files by their version, but every other program goes by these names.
-pub(super) fn libraries(root: &Root, supply: &Supply) -> Result<(), Finding> {
+pub(super) fn libraries(root: &Root, supply: &DriverResources) -> Result<(), Finding> {
     let configs =
         root.glob("/etc/ld.so.conf.d/*.conf").into_iter().filter_map(|path| root.read(path).ok());
     let listed = Vec::from_iter(
@@ -26,8 +25,8 @@ pub(super) fn libraries(root: &Root, supply: &Supply) -> Result<(), Finding> {
     let folders = listed.iter().filter(|folder| folder.is_absolute()).chain(&standard);
     let loaded = &supply.driver.version;
     for (name, missing) in [
-        (driver::NVML, cause::LIBNVIDIA_ML_MISSING_ON_HOST),
-        (driver::CUDA, cause::LIBCUDA_MISSING_ON_HOST),
+        (files::NVML, cause::LIBNVIDIA_ML_MISSING_ON_HOST),
+        (files::CUDA, cause::LIBCUDA_MISSING_ON_HOST),
     ] {
         // The loader passes over a 32-bit twin.
         let is_native = |path: &PathBuf| root.exists(path) && !elf::is_32_bit(&root.local(path));
@@ -48,7 +47,7 @@ pub(super) fn libraries(root: &Root, supply: &Supply) -> Result<(), Finding> {
         let real = root.resolve(&path);
         let seen = format!("{} leads to {}", path.display(), real.display());
         let is_in = |folder: &str| real.iter().any(|part| part == folder);
-        match real.file_name().and_then(|name| driver::version_in(name.to_str()?)) {
+        match real.file_name().and_then(|name| files::version_in(name.to_str()?)) {
             _ if is_in("stubs") => return Err(cause::CUDA_STUB_LIBRARY_LOADED.found(seen)),
             Some(version) if is_in("compat") && version.number(0) < loaded.number(0) => {
                 return Err(cause::CUDA_COMPAT_SHADOWS_HOST_DRIVER.found(seen));
@@ -67,22 +66,26 @@ pub(super) fn libraries(root: &Root, supply: &Supply) -> Result<(), Finding> {
     Ok(())
 }
 
-pub(super) fn device_nodes(root: &Root, Supply { nodes, .. }: &Supply) -> Option<Finding> {
+pub(super) fn device_nodes(
+    root: &Root,
+    DriverResources { nodes, .. }: &DriverResources,
+) -> Option<Finding> {
     let (cards, majors) =
         (kernel::card_count(root), root.read("/proc/devices").unwrap_or_default());
-    let present = (0..255).filter(|&minor| nodes.contains_key(&devices::card_node(minor))).count();
+    let present =
+        (0..255).filter(|&minor| nodes.contains_key(&device_nodes::card_node(minor))).count();
     let file = |path| root.local(path).metadata().ok();
     let is_misnumbered = |major| {
-        file(devices::UVM).is_some_and(|uvm| uvm.file_type().is_char_device())
-            && nodes[devices::UVM].major != major
+        file(device_nodes::UVM).is_some_and(|uvm| uvm.file_type().is_char_device())
+            && nodes[device_nodes::UVM].major != major
     };
     let uvm = |evidence: &str| cause::UVM_DEVICE_NODES_MISSING.found(evidence);
-    Some(match (file("/dev/nvidiactl"), devices::major_of(&majors, "nvidia-uvm")) {
+    Some(match (file("/dev/nvidiactl"), device_nodes::major_of(&majors, "nvidia-uvm")) {
         (None, _) => cause::DEVICE_NODES_MISSING.found("/dev/nvidiactl is missing"),
         _ if present < cards => cause::DEVICE_NODES_MISSING
             .found(format!("the module has {cards} card(s), and /dev has nodes for {present}")),
         (_, None) => uvm("the module nvidia-uvm is not loaded"),
-        _ if !nodes.contains_key(devices::UVM) => uvm("/dev/nvidia-uvm is missing"),
+        _ if !nodes.contains_key(device_nodes::UVM) => uvm("/dev/nvidia-uvm is missing"),
         (_, Some(major)) if is_misnumbered(major) => {
             uvm("/dev/nvidia-uvm has the number of an earlier load of its module")
         }

@@ -3,9 +3,13 @@
 use std::{fmt, path::PathBuf};
 
 use anyhow::{Context, Result};
-use gpuyard_core::{capability::Capabilities, cause, cdi, doctor::Diagnosis};
+use gpuyard_core::{
+    container::{capability::Capabilities, cdi},
+    diagnosis::doctor::Diagnosis,
+    model::cause,
+};
 
-use super::{Patient, engines::surroundings};
+use super::{Subject, engines::surroundings};
 use crate::{
     device_nodes,
     engine::{self, Engine, Goal},
@@ -46,7 +50,7 @@ impl fmt::Display for Remedy {
     }
 }
 
-impl Patient<'_> {
+impl Subject<'_> {
     pub fn plan(self, diagnosis: &Diagnosis) -> Vec<Remedy> {
         let has = |causes: &[cause::Cause]| {
             diagnosis

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use gpuyard_core::{
+    container::oci::Trust,
     engine::{NVIDIA_SHIM, containerd, crio, docker, toml::TomlFile},
-    oci::Trust,
 };
 
 use super::{files, install};

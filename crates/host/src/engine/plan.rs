@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuyard_core::{
+    container::oci::HOOK,
     engine::{
         NVIDIA_SHIM, RUNTIME, SHIM, Setup, containerd, crio,
         docker::{self, Backup},
         marks,
         toml::{TomlFile, is_template},
     },
-    oci::HOOK,
-    version::Version,
+    model::version::Version,
 };
 
 use super::{Change, Engine, Goal, Plan, files, install, service};

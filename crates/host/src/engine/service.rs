@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{
     engine::{RUNTIME, toml::is_template},
-    version::Version,
+    model::version::Version,
 };
 
 use super::{Engine, files};

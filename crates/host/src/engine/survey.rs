@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpuyard_core::{
-    doctor::engines::Engine,
+    diagnosis::doctor::engines::Engine,
     engine::{containerd, crio, docker},
 };
 

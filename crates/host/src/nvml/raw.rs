@@ -6,7 +6,7 @@ use std::{
     mem,
 };
 
-use gpuyard_core::{driver, usage::Sample};
+use gpuyard_core::{driver::files, sharing::usage::Sample};
 use libloading::Library;
 use nvml_wrapper::{
     Device,
@@ -172,7 +172,7 @@ pub(crate) fn cap_cgroup(device: &Device, path: &str, bytes: u64) -> Result<bool
     let limits = Limits { cgroup: path.as_ptr(), soft: bytes, hard: bytes };
     // SAFETY: NVML is loaded already, the signature is the one in nvml.h, and the handle is live.
     let status = unsafe {
-        let library = Library::new(driver::NVML).or(Err(NvmlError::LibraryNotFound))?;
+        let library = Library::new(files::NVML).or(Err(NvmlError::LibraryNotFound))?;
         let Ok(set) = library.get::<Set>(b"nvmlDeviceSetMemoryLimits_v1") else { return Ok(false) };
         set(device.handle(), &limits)
     };

@@ -1,6 +1,6 @@
 //! Asks NVML who uses a card.
 
-use gpuyard_core::usage::{Process, Sample};
+use gpuyard_core::sharing::usage::{Process, Sample};
 use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError};
 
 use super::raw;

@@ -4,11 +4,13 @@ use std::{fs, path::Path};
 
 use anyhow::Result;
 use gpuyard_core::{
-    capability::Capabilities,
-    edits::{Edits, Files, Mount, Request, container_edits},
-    gpu::Device,
-    oci::Spec,
-    variables::{Cap, KernelTables, Wish},
+    container::{
+        capability::Capabilities,
+        edits::{Access, Edits, Files, Mount, container_edits},
+        oci::Spec,
+        variables::{Cap, DeviceRequest, KernelTables},
+    },
+    model::gpu::DeviceRef,
 };
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
@@ -77,11 +79,11 @@ fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
     }
 }
 
-fn grant(root: &Root, bundle: &Path, spec: &Spec, wish: &Wish) -> Result<Edits> {
+fn grant(root: &Root, bundle: &Path, spec: &Spec, wish: &DeviceRequest) -> Result<Edits> {
     let (supply, inventory) = crate::prepare(root, None, wish.capabilities)?;
     let (devices, links) = (&wish.grant(&inventory)?, &root.resolve(bundle.join(LINKS)));
     let files = Files::Installed(wish.capabilities, links);
-    let mut edits = container_edits(&supply, Request { devices, extras: &[], files });
+    let mut edits = container_edits(&supply, Access { devices, extras: &[], files });
     wish.extras.add_to(&mut edits, &supply.nodes, |path| root.exists(path))?;
     edits.devices.extend(wish.extras.mig_nodes(devices, || KernelTables {
         devices: root.read("/proc/devices").unwrap_or_default(),
@@ -93,7 +95,7 @@ fn grant(root: &Root, bundle: &Path, spec: &Spec, wish: &Wish) -> Result<Edits> 
     Ok(edits)
 }
 
-fn cap(root: &Root, bundle: &Path, spec: &Spec, devices: &[Device<'_>]) -> Result<Vec<Mount>> {
+fn cap(root: &Root, bundle: &Path, spec: &Spec, devices: &[DeviceRef<'_>]) -> Result<Vec<Mount>> {
     match Cap::from_env(&spec.env())?.filter(|_| !devices.is_empty()) {
         Some(cap) => limits::prepare(root, &bundle.join(LIMITS), &cap.on(devices)?),
         None => Ok(Vec::new()),

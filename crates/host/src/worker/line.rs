@@ -12,11 +12,13 @@ use std::{
 };
 
 use gpuyard_core::{
-    cause::{self, Finding},
-    gpu::{Gpu, Inventory},
     health::vitals::Reading,
     metrics::Readings,
-    usage::{Process, Sample},
+    model::{
+        cause::{self, Finding},
+        gpu::{Gpu, Inventory},
+    },
+    sharing::usage::{Process, Sample},
 };
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -46,41 +48,41 @@ pub(super) enum Question {
 
 /// Leads to the current worker, if there is one.
 #[derive(Debug, Clone, Default)]
-pub struct Switchboard {
-    current: Arc<Mutex<Option<Arc<Connection>>>>,
+pub struct WorkerPool {
+    current: Arc<Mutex<Option<Arc<WorkerSocket>>>>,
     /// Each worker has a weak reference to it until its process is gone.
     pub(super) census: Arc<()>,
 }
 
 #[derive(Debug)]
-struct Connection {
+struct WorkerSocket {
     socket: UnixStream,
     has_answered: AtomicBool,
 }
 
 /// Dials at its first use, and again after a failure or a change of workers. A request that is made again
 /// after its deadline goes on waiting for the first reply, so that a hung call costs only one thread.
-pub struct Line {
-    switchboard: Switchboard,
+pub struct WorkerConnection {
+    switchboard: WorkerPool,
     open: Option<Open>,
     deadline: Duration,
 }
 
 struct Open {
-    worker: Arc<Connection>,
+    worker: Arc<WorkerSocket>,
     socket: BufReader<UnixStream>,
     /// Empty while no reply is owed.
     request: String,
     reply: Vec<u8>,
 }
 
-impl Switchboard {
-    pub fn line(&self, deadline: Duration) -> Line {
-        Line { switchboard: self.clone(), open: None, deadline }
+impl WorkerPool {
+    pub fn line(&self, deadline: Duration) -> WorkerConnection {
+        WorkerConnection { switchboard: self.clone(), open: None, deadline }
     }
 
     pub(super) fn connect(&self, socket: UnixStream) {
-        let connection = Connection { socket, has_answered: AtomicBool::new(false) };
+        let connection = WorkerSocket { socket, has_answered: AtomicBool::new(false) };
         *self.current.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(connection));
     }
 
@@ -89,7 +91,7 @@ impl Switchboard {
         self.worker().is_ok_and(|worker| worker.has_answered.load(Relaxed))
     }
 
-    fn worker(&self) -> io::Result<Arc<Connection>> {
+    fn worker(&self) -> io::Result<Arc<WorkerSocket>> {
         Ok(self
             .current
             .lock()
@@ -99,7 +101,7 @@ impl Switchboard {
     }
 }
 
-impl Line {
+impl WorkerConnection {
     /// Leaves out the cards with those indexes.
     pub fn inventory(&mut self, hung: &[u32]) -> Result<Inventory, Finding> {
         self.ask(&Request::Inventory { with_links: true, hung: hung.into() })
@@ -198,7 +200,7 @@ mod tests {
     use super::*;
 
     fn cause_when(worker_stays: bool) -> String {
-        let (switchboard, (ours, theirs)) = (Switchboard::default(), UnixStream::pair().unwrap());
+        let (switchboard, (ours, theirs)) = (WorkerPool::default(), UnixStream::pair().unwrap());
         switchboard.connect(ours);
         let _worker = worker_stays.then_some(theirs);
         switchboard.line(Duration::from_millis(10)).cards().unwrap_err().cause

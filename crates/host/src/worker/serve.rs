@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpuyard_core::{cause::Finding, driver};
+use gpuyard_core::{driver::files, model::cause::Finding};
 use nvml_wrapper::error::NvmlError;
 use rustix::{
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg},
@@ -29,7 +29,7 @@ use crate::nvml::{
 /// Returns when the parent hangs up.
 pub fn serve(libraries: &Path) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let handles = Arc::new(nvml::open(&libraries.join(driver::NVML)).map(Handles::new));
+    let handles = Arc::new(nvml::open(&libraries.join(files::NVML)).map(Handles::new));
     while let Some(socket) = next_line()? {
         let handles = handles.clone();
         thread::spawn(move || converse(&socket, (*handles).as_ref()));

@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 use gpuyard_core::{
-    devices,
-    usage::{self, SAMPLE_PERIOD, Sample},
+    driver::device_nodes,
+    sharing::usage::{self, SAMPLE_PERIOD, Sample},
 };
 use gpuyard_host::{
     Root,
@@ -60,7 +60,7 @@ fn pci_order(card: &Card<'_>) -> Result<String> {
 }
 
 fn minor(card: &Card<'_>) -> Result<String> {
-    let node = devices::card_node(card.gpu.minor);
+    let node = device_nodes::card_node(card.gpu.minor);
     let number = fs::metadata(&node)?.rdev();
     let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
     judge((major, minor) == (195, card.gpu.minor), format!("{node} is {major}:{minor}"))

@@ -1,0 +1,147 @@
+//! The Container DeviceRef Interface spec of a machine's GPUs.
+
+use std::path::Path;
+
+use gpuyard_hook::{FROM_CDI, egl};
+use serde_json::{Value, json};
+
+use super::{
+    capability::Capabilities,
+    edits::{Access, Edits, Files, Mount, TRITON_PATH, container_edits},
+    loader,
+};
+use crate::{
+    driver::resources::DriverResources,
+    model::{
+        gpu::{DeviceRef, Inventory},
+        pci::PciCard,
+    },
+};
+
+pub const KIND: &str = "nvidia.com/gpu";
+/// Holds the `edits::link_plan` of every spec that gpuyard writes.
+pub const FOLDER: &str = "/var/lib/gpuyard/cdi";
+/// The first that allows a device's name to start with a digit.
+const VERSION: &str = "0.5.0";
+
+/// JSON, which is YAML too, so it serves under either file name. Without [`FOLDER`] it has no hook.
+pub fn spec(supply: &DriverResources, inventory: &Inventory, has_folder: bool) -> String {
+    let files = Files::Installed(Capabilities::ALL, FOLDER.as_ref());
+    let edits =
+        |devices: &[DeviceRef<'_>]| container_edits(supply, Access { devices, extras: &[], files });
+    let shared = edits(&[]);
+    // No numbers: the engine reads them from the host, where `nvidia-uvm`'s changes between boots.
+    // The mode stands in for `additionalGids`, which only engines with version 0.7.0 know.
+    let node = |path: &String| {
+        let mut node = json!({ "path": path, "permissions": "rw", "fileMode": 0o666 });
+        // Engines do not follow udev's links.
+        let mut drm = supply.cards.iter().flat_map(PciCard::drm_paths);
+        if let Some([real, _]) = drm.find(|[_, link]| link == path) {
+            node["hostPath"] = real.into();
+        }
+        node
+    };
+    let entry = |name: &str, Edits { devices, .. }: &Edits| {
+        let own: Vec<_> =
+            devices.keys().filter(|path| !shared.devices.contains_key(*path)).map(node).collect();
+        // One device without edits would make the whole file invalid.
+        (!own.is_empty()).then(|| json!({ "name": name, "containerEdits": { "deviceNodes": own } }))
+    };
+    let all: Vec<_> = inventory.devices().collect();
+    let single = all.iter().flat_map(|&device| {
+        let edits = edits(&[device]);
+        device.names().map(|name| entry(&name, &edits))
+    });
+    let mount = |mount: &Mount| json!({ "hostPath": mount.source.to_string_lossy(), "containerPath": mount.target.to_string_lossy(), "options": mount.options() });
+    // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
+    let is_lasting = |mount: &&Mount| {
+        !mount.source.starts_with("/tmp")
+            && mount.target != *egl::PROFILE
+            && (has_folder || !mount.source.starts_with(FOLDER))
+    };
+    // `docker run --read-only` appends `ro` to each mount that lacks it, and the last of the two counts.
+    let options = [&["ro", "rw"], &loader::SCRATCH_OPTIONS[..]].concat();
+    let tmpfs = |path: &Path| json!({ "hostPath": "tmpfs", "containerPath": path, "type": "tmpfs", "options": options });
+    let scratch = [Path::new(loader::SCRATCH)].into_iter().chain(Path::new(egl::PROFILE).parent());
+    let scratch = scratch.filter(|_| has_folder);
+    let hook = json!({ "hookName": "startContainer", "path": loader::HOOK, "args": [loader::HOOK, FROM_CDI] });
+    let everything = edits(&all);
+    let spec = json!({
+        "cdiVersion": VERSION,
+        "kind": KIND,
+        "devices": Vec::from_iter(single.chain([entry("all", &everything)]).flatten()),
+        "containerEdits": {
+            "env": Vec::from_iter(shared.env.iter().map(|(name, value)| format!("{name}={value}"))),
+            "deviceNodes": Vec::from_iter(shared.devices.keys().map(node)),
+            "mounts": Vec::from_iter(everything.mounts.iter().filter(is_lasting).map(mount).chain(scratch.map(tmpfs))),
+            "hooks": Vec::from_iter(has_folder.then_some(hook)),
+        },
+    });
+    format!("{spec:#}\n")
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Author {
+    Gpuyard,
+    Other,
+}
+
+/// Who wrote a spec of our kind. Version 0.5.0 has no field to sign in, but NVIDIA's always have its hooks.
+pub fn author(text: &str) -> Option<Author> {
+    if let Ok(spec) = serde_json::from_str::<Value>(text) {
+        let is_ours = text.contains(TRITON_PATH) && !text.contains("createContainer");
+        return (spec["kind"] == KIND).then_some(if is_ours {
+            Author::Gpuyard
+        } else {
+            Author::Other
+        });
+    }
+    let mut kinds = text.lines().filter_map(|line| line.strip_prefix("kind:"));
+    kinds.any(|kind| kind.trim().trim_matches(['"', '\'']) == KIND).then_some(Author::Other)
+}
+
+/// The host's files that a spec mounts, in JSON or YAML of any author.
+pub fn host_paths(text: &str) -> impl Iterator<Item = &str> {
+    let values =
+        text.split("hostPath").skip(1).map(|rest| rest.trim_start_matches(['"', '\'', ':', ' ']));
+    values
+        .filter_map(|value| value.split(['"', '\'', '\n', '\r']).next())
+        .map(str::trim)
+        .filter(|path| path.starts_with('/'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{inventory, supply};
+
+    #[test]
+    fn names_each_card_twice_and_all_once() {
+        let text = spec(&supply("550.1"), &inventory(2), true);
+        let spec: Value = serde_json::from_str(&text).unwrap();
+        let devices = spec["devices"].as_array().unwrap();
+        assert!(
+            devices
+                .iter()
+                .map(|device| &device["name"])
+                .eq(["0", "GPU-0", "1", "GPU-1", "all"].iter())
+        );
+        let nodes = |at: usize| {
+            devices[at]["containerEdits"]["deviceNodes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|node| &node["path"])
+        };
+        assert!(
+            nodes(0).eq(["/dev/dri/renderD128", "/dev/nvidia1"].iter()) && nodes(4).count() == 4
+        );
+        assert_eq!(author(&text), Some(Author::Gpuyard));
+    }
+
+    #[test]
+    fn tells_nvidias_spec_from_those_of_other_kinds() {
+        assert_eq!(author("---\r\nkind: \"nvidia.com/gpu\"\r\n"), Some(Author::Other));
+        assert_eq!(author(r#"{"kind": "management.nvidia.com/gpu"}"#), None);
+    }
+}

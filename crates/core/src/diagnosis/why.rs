@@ -1,0 +1,188 @@
+//! Why a pod that has no node gets none.
+
+use crate::{
+    model::cause::{self, Finding, Severity},
+    request::Request,
+    scheduling::capacity::{Card, FreeCapacity},
+};
+
+const MAX_NAMED: usize = 5;
+
+/// One GPU node, as it bears on the pod.
+#[derive(Debug, Clone, Default)]
+pub struct Candidate {
+    pub name: String,
+    /// What keeps the pod off it whatever its cards: a taint, a cordon or a selector.
+    pub barrier: Option<String>,
+    /// Each with what its pods leave of it, and whether it is offered.
+    pub cards: Vec<(Card, bool)>,
+    pub holders: Vec<String>,
+    pub takes_shares: bool,
+    pub findings: Vec<Finding>,
+}
+
+impl Candidate {
+    fn room(&self, change: impl Fn(Card, bool) -> Card) -> FreeCapacity {
+        FreeCapacity {
+            cards: self
+                .cards
+                .iter()
+                .map(|(card, is_offered)| change(card.clone(), *is_offered))
+                .collect(),
+            ..FreeCapacity::default()
+        }
+    }
+
+    fn as_offered(&self) -> FreeCapacity {
+        self.room(|card, is_offered| Card { free: if is_offered { card.free } else { 0 }, ..card })
+    }
+
+    fn blame(&self, is_meant: impl Fn(&Finding) -> bool) -> Option<Finding> {
+        let finding = self.findings.iter().find(|finding| is_meant(finding))?;
+        Some(Finding {
+            evidence: format!("{}: {}", self.name, finding.evidence),
+            ..finding.clone()
+        })
+    }
+
+    /// What stands between the pod and room that this node has.
+    fn hindrance(&self, demand: &Request) -> Option<Finding> {
+        let fits = |room: FreeCapacity| !room.fits(demand).is_empty();
+        let is_grave = |finding: &Finding| {
+            finding.severity == Severity::Error
+                || [
+                    cause::GPU_ISOLATED_BY_ADMIN.id,
+                    cause::MIG_MODE_NOT_OFFERED.id,
+                    cause::DRIVER_BEING_INSTALLED.id,
+                    cause::ANOTHER_DEVICE_PLUGIN.id,
+                ]
+                .contains(&&*finding.cause)
+        };
+        match &self.barrier {
+            Some(barrier) => fits(self.as_offered()).then(|| {
+                cause::GPU_NODE_EXCLUDED.found(format!("{} has room, but {barrier}", self.name))
+            }),
+            None if !fits(self.as_offered()) => self
+                .blame(is_grave)
+                .filter(|_| self.cards.is_empty() || fits(self.room(|card, _| card))),
+            None if !demand.parts.is_empty() && !self.takes_shares => {
+                self.blame(|finding| finding.cause.starts_with("sharing-"))
+            }
+            None => None,
+        }
+    }
+}
+
+/// Nothing where a node has the GPUs for it, so that the cause lies elsewhere.
+pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
+    if nodes.is_empty() {
+        return vec![cause::NO_GPU_NODES.found("no node has a GpuNode")];
+    }
+    let fits = |room: FreeCapacity| !room.fits(demand).is_empty();
+    let open = Vec::from_iter(nodes.iter().filter(|node| node.barrier.is_none()));
+    if open
+        .iter()
+        .any(|node| fits(node.as_offered()) && (node.takes_shares || demand.parts.is_empty()))
+    {
+        return Vec::new();
+    }
+    let mut findings = Vec::new();
+    for finding in nodes.iter().filter_map(|node| node.hindrance(demand)) {
+        if findings.iter().all(|known: &Finding| known.cause != finding.cause) {
+            findings.push(finding);
+        }
+    }
+    // A node that is meant for others is the weaker reason.
+    findings.sort_by_key(|finding| finding.cause == cause::GPU_NODE_EXCLUDED.id);
+    let emptied =
+        |node: &Candidate| node.room(|card, _| Card { free: card.size, free_compute: 100, ..card });
+    let full = Vec::from_iter(
+        open.iter().copied().filter(|node| fits(emptied(node)) && !fits(node.room(|card, _| card))),
+    );
+    if !full.is_empty() {
+        findings.push(crowded(demand, &full));
+    }
+    if findings.is_empty() {
+        findings.push(
+            match nodes.iter().find_map(|node| {
+                Some((node, node.barrier.as_ref().filter(|_| fits(emptied(node)))?))
+            }) {
+                Some((node, barrier)) => cause::GPU_NODE_EXCLUDED
+                    .found(format!("{} could hold it, but {barrier}", node.name)),
+                None => cause::REQUEST_FITS_NO_NODE.found(format!(
+                    "none of the {} GPU node(s) has cards that could hold it",
+                    nodes.len()
+                )),
+            },
+        );
+    }
+    findings
+}
+
+fn crowded(demand: &Request, nodes: &[&Candidate]) -> Finding {
+    let holders = Vec::from_iter(nodes.iter().flat_map(|node| &node.holders).map(String::as_str));
+    let more = holders.len().saturating_sub(MAX_NAMED);
+    let mut names = holders[..holders.len() - more].join(", ");
+    names.extend((more > 0).then(|| format!(" and {more} more")));
+    let rooms = Vec::from_iter(nodes.iter().map(|node| node.as_offered()));
+    let cards = rooms.iter().flat_map(|room| &room.cards);
+    let (free, largest) = (
+        cards.clone().map(|card| card.free).sum::<u64>(),
+        cards.clone().map(|card| card.free).max().unwrap_or(0),
+    );
+    let size = cards.map(|card| card.size).min().unwrap_or(0);
+    let asked = demand
+        .parts
+        .iter()
+        .map(|part| part.share.memory.on_card_of(size) * u64::from(part.share.cards))
+        .sum::<u64>()
+        + u64::from(demand.whole) * size;
+    if free >= asked && (demand.whole > 0 || largest < asked) {
+        cause::ROOM_ONLY_ACROSS_CARDS.found(format!("it asks for {asked} MiB; {free} are free in all, and at most {largest} on one card. The rest is held by {names}"))
+    } else {
+        cause::ALL_GPUS_IN_USE.found(format!("the cards that it could use are held by {names}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{demand, room};
+
+    fn node(free: &[u64]) -> Candidate {
+        let cards = room(&Vec::from_iter(free.iter().map(|&free| (1000, free)))).cards;
+        Candidate {
+            cards: cards.into_iter().map(|card| (card, true)).collect(),
+            takes_shares: true,
+            ..Candidate::default()
+        }
+    }
+
+    #[test]
+    fn tells_the_reasons_apart() {
+        let tainted = Candidate { barrier: Some("a taint".into()), ..node(&[1000]) };
+        let broken =
+            Candidate { findings: vec![cause::DRIVER_NOT_INSTALLED.found("")], ..node(&[]) };
+        let mut isolated =
+            Candidate { findings: vec![cause::UNCORRECTABLE_ECC.found("")], ..node(&[1000, 0]) };
+        isolated.cards[0].1 = false;
+        for (nodes, mib, wanted) in [
+            (vec![], 600, "no-gpu-nodes"),
+            (vec![node(&[100, 0])], 600, "all-gpus-in-use"),
+            (vec![node(&[400, 400])], 600, "room-only-across-cards"),
+            (vec![node(&[1000, 1000])], 1001, "request-fits-no-node"),
+            (vec![tainted.clone(), node(&[0])], 600, "gpu-node-excluded all-gpus-in-use"),
+            (vec![tainted.clone(), broken], 600, "driver-not-installed gpu-node-excluded"),
+            (vec![isolated], 600, "uncorrectable-ecc"),
+            (vec![tainted, node(&[600])], 600, ""),
+        ] {
+            assert_eq!(
+                Vec::from_iter(
+                    unplaced(&demand(&[mib]), &nodes).into_iter().map(|finding| finding.cause)
+                )
+                .join(" "),
+                wanted
+            );
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Repairs and driver rollouts, which disturb nodes under one budget.
+
+pub mod repair;
+pub mod rollout;

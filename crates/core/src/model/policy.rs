@@ -1,0 +1,126 @@
+//! What the admin wants of a node.
+
+mod driver;
+mod offering;
+mod pool;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    driver::{DriverChanges, DriverPolicy, ModuleType, NVIDIAS_IMAGES},
+    offering::{CardName, MigStrategy, Offering, Replicas, TimeSlicing},
+    pool::Pool,
+};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodePolicy {
+    pub extra_devices: Vec<ExtraDevice>,
+    pub sharing: Sharing,
+    pub health: HealthRules,
+    pub offering: Offering,
+    pub driver: DriverPolicy,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Sharing {
+    /// Only nodes with all these labels share their cards.
+    pub node_selector: BTreeMap<String, String>,
+    /// The unit of aliyun.com/gpu-mem.
+    pub gpushare_unit: Unit,
+    /// Evicts a pod that holds more memory than its share, and does not only report it.
+    pub evict_overruns: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Unit {
+    #[default]
+    GiB,
+    MiB,
+}
+
+impl Unit {
+    pub fn in_mib(self) -> u64 {
+        if self == Self::GiB { 1024 } else { 1 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Scheduling {
+    pub strategy: Strategy,
+    /// Also sends pods with whole GPUs to gpuyard's scheduler.
+    pub whole_gpus: bool,
+    /// Shares that name one of these schedulers come to gpuyard's.
+    pub replaces: Vec<String>,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::default(),
+            whole_gpus: false,
+            replaces: vec!["volcano".into(), "hami-scheduler".into()],
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    #[default]
+    LeastFragmentation,
+    Binpack,
+    Spread,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HealthRules {
+    /// The furthest that gpuyard may go by itself to cure a faulty card.
+    pub remediation: Remediation,
+    /// Xids and SXids that never isolate a card.
+    pub ignored_xids: Vec<u32>,
+    /// Further Xids that isolate a card until it is reset.
+    pub fatal_xids: Vec<u32>,
+    /// A card with more is marked for replacement, unless all were for correctable errors.
+    pub max_retired_pages: u64,
+    /// Likewise for the single-bit and double-bit errors of its whole life.
+    pub max_ecc_errors: u64,
+}
+
+impl Default for HealthRules {
+    fn default() -> Self {
+        Self {
+            remediation: Remediation::Isolate,
+            ignored_xids: Vec::new(),
+            fatal_xids: Vec::new(),
+            max_retired_pages: 60,
+            max_ecc_errors: 10_000,
+        }
+    }
+}
+
+// Each includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
+pub enum Remediation {
+    Isolate,
+    Evict,
+    Reset,
+    Reboot,
+}
+
+// Opt-in, because their mere presence changes which transport NCCL picks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ExtraDevice {
+    Infiniband,
+    Gdrcopy,
+    Imex,
+}

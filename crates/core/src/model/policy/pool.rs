@@ -1,0 +1,41 @@
+//! Nodes that differ from the rest.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    CardName, DriverChanges, ExtraDevice, Labels, MigStrategy, NodePolicy, Offering, TimeSlicing,
+};
+
+/// Each field that a pool has replaces the policy's; its driver does so field by field.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pool {
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+    /// Its nodes have all these labels.
+    pub node_selector: Labels,
+    pub driver: Option<DriverChanges>,
+    pub extra_devices: Option<Vec<ExtraDevice>>,
+    pub time_slicing: Option<TimeSlicing>,
+    pub mig_strategy: Option<MigStrategy>,
+    pub excluded_cards: Option<Vec<CardName>>,
+    pub unshared_cards: Option<Vec<CardName>>,
+}
+
+impl NodePolicy {
+    pub fn with(self, pool: Pool) -> Self {
+        let Offering { time_slicing, mig_strategy, excluded_cards, unshared_cards } = self.offering;
+        Self {
+            driver: self.driver.with(pool.driver.unwrap_or_default()),
+            extra_devices: pool.extra_devices.unwrap_or(self.extra_devices),
+            offering: Offering {
+                time_slicing: pool.time_slicing.unwrap_or(time_slicing),
+                mig_strategy: pool.mig_strategy.unwrap_or(mig_strategy),
+                excluded_cards: pool.excluded_cards.unwrap_or(excluded_cards),
+                unshared_cards: pool.unshared_cards.unwrap_or(unshared_cards),
+            },
+            ..self
+        }
+    }
+}

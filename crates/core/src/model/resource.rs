@@ -1,0 +1,18 @@
+//! The names of the extended resources that pods ask for.
+
+pub const WHOLE: &str = "nvidia.com/gpu";
+
+// What an admitted Pod has. Each is the sum over the container's cards, which is what quotas count.
+pub const MILLI: &str = "gpuyard.io/gpu-milli";
+pub const MEMORY: &str = "gpuyard.io/gpu-memory";
+pub const COMPUTE: &str = "gpuyard.io/gpu-compute";
+/// Only where it is more than one.
+pub const CARDS: &str = "gpuyard.io/gpu-cards";
+
+pub const GPUSHARE_MEMORY: &str = "aliyun.com/gpu-mem";
+pub const GPUSHARE_COUNT: &str = "aliyun.com/gpu-count";
+
+/// Whether the device plugin serves a resource of that name.
+pub fn is_resource(name: &str) -> bool {
+    name.strip_suffix(".shared").unwrap_or(name) == WHOLE || name.starts_with("nvidia.com/mig-")
+}

@@ -1,0 +1,45 @@
+//! Shares as a node shows them: its extended resources, and a container's variables.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    model::{
+        allocation::Grant,
+        gpu::Gpu,
+        policy::Unit,
+        resource::{CARDS, COMPUTE, GPUSHARE_COUNT, GPUSHARE_MEMORY, MEMORY, MILLI},
+    },
+    request::{GRANTED, MARKER},
+    scheduling::capacity::granted_mib,
+};
+
+pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
+
+/// Over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
+pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {
+    let count = gpus.len() as u64;
+    let memory = |unit: Unit| gpus.iter().map(|gpu| gpu.sellable_mib() / unit.in_mib()).sum();
+    [
+        (MILLI, 1000 * count),
+        (MEMORY, memory(Unit::MiB)),
+        (COMPUTE, 100 * count),
+        (CARDS, 1000 * count),
+        (GPUSHARE_MEMORY, memory(unit)),
+        (GPUSHARE_COUNT, count),
+    ]
+}
+
+/// gpushare's, from which programs work out their part of the card. `pod` has all the pod's grants.
+pub fn variables(gpu: &Gpu, own_mib: u64, pod: &[Grant], unit: Unit) -> BTreeMap<String, String> {
+    let units = |mib: u64| (mib / unit.in_mib()).max(1);
+    let figures = [
+        ("IDX", gpu.index.into()),
+        ("CONTAINER", units(own_mib)),
+        ("POD", units(granted_mib(pod, &gpu.uuid))),
+        // The card looks as large as the share, so `CONTAINER / DEV` of it must be all of it.
+        ("DEV", units(own_mib)),
+    ];
+    let variables = figures
+        .map(|(name, value): (_, u64)| (format!("{GPUSHARE_PREFIX}{name}"), value.to_string()));
+    variables.into_iter().chain([(MARKER.into(), GRANTED.into())]).collect()
+}

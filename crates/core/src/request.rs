@@ -1,0 +1,123 @@
+//! Asking for part of a card: the dialects, the one form that they become, and its admission.
+
+pub mod admission;
+pub mod dialect;
+pub mod pod;
+pub mod quantity;
+
+use std::collections::BTreeMap;
+
+use crate::model::{
+    allocation::{Grant, Steps},
+    resource::WHOLE,
+};
+
+/// A variable that tells the node which containers to ask about. It grants nothing: limits do.
+pub const MARKER: &str = "GPUYARD_SHARE";
+pub const REQUESTED: &str = "requested";
+pub const GRANTED: &str = "granted";
+
+/// One container's request, whatever its dialect.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ShareRequest {
+    pub cards: u32,
+    /// On each card.
+    pub memory: Memory,
+    /// Percent of each card's time; 0 reserves none.
+    pub compute: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Memory {
+    /// Thousandths of whichever card it lands on.
+    Milli(u64),
+    Mib(u64),
+}
+
+impl Memory {
+    pub fn on_card_of(self, sellable_mib: u64) -> u64 {
+        match self {
+            Self::Milli(milli) => (sellable_mib * milli / 1000).max(1),
+            Self::Mib(mib) => mib,
+        }
+    }
+}
+
+/// All that a pod wants of a node.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Request {
+    pub cpu_milli: u64,
+    pub ram_mib: u64,
+    pub whole: u32,
+    /// One for each container with a share.
+    pub parts: Vec<Part>,
+    pub selector: Selector,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Part {
+    pub share: ShareRequest,
+    pub steps: Steps,
+}
+
+/// All in lower case. A model matches by any part of its name.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Selector {
+    pub models: Vec<String>,
+    pub not_models: Vec<String>,
+    pub uuids: Vec<String>,
+    pub not_uuids: Vec<String>,
+}
+
+/// The UUIDs of each container's cards, as a Binding carries them.
+pub type BindingPlan = BTreeMap<String, Vec<String>>;
+
+impl Request {
+    pub fn wants_gpus(&self) -> bool {
+        self.whole > 0 || !self.parts.is_empty()
+    }
+}
+
+impl Selector {
+    pub(crate) fn allows_model(&self, model: &str) -> bool {
+        let names = |models: &[String]| models.iter().any(|part| model.contains(part));
+        (self.models.is_empty() || names(&self.models)) && !names(&self.not_models)
+    }
+
+    pub(crate) fn allows_uuid(&self, uuid: &str) -> bool {
+        let names = |uuids: &[String]| uuids.iter().any(|named| named.eq_ignore_ascii_case(uuid));
+        (self.uuids.is_empty() || names(&self.uuids)) && !names(&self.not_uuids)
+    }
+}
+
+/// A [`BindingPlan`]'s entries. Its map would take more memory than the rest of a tenant.
+pub type Planned = Box<[(String, Vec<String>)]>;
+
+/// A pod that is on a node, or on its way there, and has not ended.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PodRequest {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub demand: Request,
+    /// The container of each of the demand's parts.
+    pub containers: Vec<String>,
+    /// Anyone who may edit the pod can write this, so it only chooses among cards that have room.
+    pub plan: Planned,
+}
+
+impl PodRequest {
+    pub fn holds(&self, grant: &Grant) -> bool {
+        match &grant.share {
+            Some(slice) => slice.pod_uid == self.uid,
+            // The kubelet does not tell the UID.
+            None => {
+                let is_other_resource =
+                    grant.device.as_ref().is_some_and(|device| device.resource != WHOLE);
+                (self.demand.whole > 0 || is_other_resource)
+                    && grant.pod == self.name
+                    && grant.namespace == self.namespace
+            }
+        }
+    }
+}

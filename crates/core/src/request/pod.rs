@@ -1,0 +1,138 @@
+//! The little of a pod's spec that placement reads.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{
+    Part, Request, Selector,
+    dialect::{self, Ask, Quantities},
+    quantity,
+};
+use crate::model::{
+    allocation::Steps,
+    policy::Unit,
+    resource::{CARDS, COMPUTE, MEMORY, MILLI, WHOLE},
+};
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PodSpec {
+    pub node_name: Option<String>,
+    pub scheduler_name: String,
+    pub priority: i32,
+    affinity: Option<IgnoredAny>,
+    topology_spread_constraints: Option<IgnoredAny>,
+    init_containers: Vec<Container>,
+    containers: Vec<Container>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Container {
+    name: String,
+    resources: Resources,
+    restart_policy: String,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Resources {
+    pub(super) limits: Quantities,
+    pub(super) requests: Quantities,
+}
+
+impl PodSpec {
+    /// Whether it may prefer some nodes to others.
+    pub fn has_preferences(&self) -> bool {
+        self.affinity.is_some() || self.topology_spread_constraints.is_some()
+    }
+
+    /// An init container runs in its own step, a sidecar from its step on, and the rest in the last.
+    fn lifetimes(&self) -> impl Iterator<Item = (&Container, Steps)> + Clone {
+        let last = self.init_containers.len() as u32;
+        let early = (0..).zip(&self.init_containers).map(move |(first, container)| {
+            (
+                container,
+                Steps {
+                    first,
+                    last: if container.restart_policy == "Always" { last } else { first },
+                },
+            )
+        });
+        early.chain(
+            self.containers.iter().map(move |container| (container, Steps { first: last, last })),
+        )
+    }
+
+    /// By the limits that admission left, which nobody can change afterwards. Also gives the name of
+    /// each part's container.
+    pub fn demand(&self, annotations: &BTreeMap<String, String>) -> (Request, Vec<String>) {
+        let (mut parts, mut names, mut wholes) = (Vec::new(), Vec::new(), Vec::new());
+        for (container, steps) in self.lifetimes() {
+            let mut limits = container.resources.limits.clone();
+            limits.retain(|name, _| [WHOLE, MILLI, MEMORY, COMPUTE, CARDS].contains(&&**name));
+            match dialect::read(&limits, &Quantities::new(), Unit::default(), None) {
+                Ok(Ask::Whole(count)) => wholes.push((steps, count.into())),
+                Ok(Ask::Share(share)) => {
+                    parts.push(Part { share, steps });
+                    names.push(container.name.clone());
+                }
+                // It cannot have passed the webhook, and gets nothing.
+                Err(_) => {}
+            }
+        }
+        let requested = |name| {
+            let amount =
+                |container: &Container| quantity::milli(container.resources.requests.get(name)?);
+            Steps::peak(
+                self.lifetimes().map(|(container, steps)| (steps, amount(container).unwrap_or(0))),
+            )
+        };
+        // The controller keeps them for every pod.
+        parts.shrink_to_fit();
+        names.shrink_to_fit();
+        let demand = Request {
+            cpu_milli: requested("cpu"),
+            ram_mib: (requested("memory") / 1000).div_ceil(1 << 20),
+            whole: Steps::peak(wholes.iter().copied()).try_into().unwrap_or(u32::MAX),
+            parts,
+            selector: selector(annotations),
+        };
+        (demand, names)
+    }
+}
+
+/// HAMi's annotations.
+fn selector(annotations: &BTreeMap<String, String>) -> Selector {
+    let list = |name| {
+        let items = annotations
+            .get(&format!("nvidia.com/{name}"))
+            .into_iter()
+            .flat_map(|text| text.split(','));
+        items.map(|item| item.trim().to_lowercase()).filter(|item| !item.is_empty()).collect()
+    };
+    Selector {
+        models: list("use-gputype"),
+        not_models: list("nouse-gputype"),
+        uuids: list("use-gpuuuid"),
+        not_uuids: list("nouse-gpuuuid"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn containers_are_counted_as_kubernetes_counts_them() {
+        let container = |gpus: &str, cpu: &str| json!({ "resources": { "limits": { WHOLE: gpus }, "requests": { "cpu": cpu } } });
+        let mut sidecar = container("1", "1");
+        sidecar["restartPolicy"] = "Always".into();
+        let spec = json!({ "initContainers": [container("3", "1"), sidecar, container("1", "4")], "containers": [container("1", "500m"), container("0", "1")] });
+        let (demand, _) = PodSpec::deserialize(spec).unwrap().demand(&BTreeMap::new());
+        assert_eq!((demand.whole, demand.cpu_milli), (3, 5000));
+    }
+}

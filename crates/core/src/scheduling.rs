@@ -1,0 +1,10 @@
+//! Which node and which card. The extender, the agent and `replay` all decide with this code.
+
+pub mod allocate;
+pub mod capacity;
+pub mod mix;
+pub mod packer;
+pub mod replay;
+pub mod scheduler;
+pub mod topology;
+pub mod trace;

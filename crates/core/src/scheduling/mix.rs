@@ -1,0 +1,160 @@
+//! The workload mix, learnt from the pods that come, and how much of a node it could not use.
+//!
+//! The measure follows Weng et al., "Beware of Fragmentation" (USENIX ATC 2023). It adds RAM, and
+//! what would be left over if a node were filled with one class of pod.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use foldhash::{HashMap, HashMapExt};
+
+use super::capacity::FreeCapacity;
+use crate::request::{Memory, Request, Selector};
+
+/// The commonest classes, which are all that is weighed.
+const WEIGHED: usize = 96;
+/// Past either, counts are halved: old habits fade, and memory stays bounded.
+const MAX_PODS: u64 = 50_000;
+const MAX_CLASSES: usize = 4096;
+
+/// What pods want of GPUs, apart from their CPU and RAM.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct Shape {
+    cards: u32,
+    memory: Memory,
+    selector: Selector,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct Class {
+    shape: Shape,
+    cpu_milli: u64,
+    ram_mib: u64,
+}
+
+#[derive(Debug)]
+struct Weighed {
+    weight: f64,
+    per_cpu: f64,
+    per_ram: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Mix {
+    /// Each class's count, and when it first came, which breaks ties.
+    counts: HashMap<Class, (u64, u64)>,
+    seen: u64,
+    revise_at: u64,
+    shapes: Vec<(Shape, Vec<Weighed>)>,
+    /// For each model, whether each shape may use it.
+    allowed: HashMap<Arc<str>, Arc<[bool]>>,
+}
+
+impl Mix {
+    /// Tells whether the measure has changed. It does so in growing steps, so that scores stay cached.
+    pub fn learn(&mut self, demand: &Request) -> bool {
+        let (cards, memory) = match demand.parts.first() {
+            Some(part) if demand.whole == 0 => (part.share.cards, part.share.memory),
+            None if demand.whole == 0 => return false,
+            _ => (demand.whole, Memory::Milli(1000)),
+        };
+        let selector =
+            Selector { uuids: Vec::new(), not_uuids: Vec::new(), ..demand.selector.clone() };
+        let class = Class {
+            shape: Shape { cards, memory, selector },
+            cpu_milli: demand.cpu_milli,
+            ram_mib: demand.ram_mib,
+        };
+        self.seen += 1;
+        self.counts.entry(class).or_insert((0, self.seen)).0 += 1;
+        if self.seen.is_multiple_of(MAX_PODS) || self.counts.len() > MAX_CLASSES {
+            self.counts.retain(|_, (count, _)| {
+                *count /= 2;
+                *count > 0
+            });
+        }
+        let is_due = self.seen >= self.revise_at;
+        if is_due {
+            self.revise_at = self.seen + (self.seen / 2).min(4000);
+            self.revise();
+        }
+        is_due
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shapes.is_empty()
+    }
+
+    fn revise(&mut self) {
+        let mut classes: Vec<_> = self.counts.iter().collect();
+        classes.sort_by_key(|&(_, &(count, first))| (Reverse(count), first));
+        classes.truncate(WEIGHED);
+        let total: u64 = classes.iter().map(|(_, (count, _))| count).sum();
+        (self.shapes, self.allowed) = (Vec::new(), HashMap::new());
+        for (class, &(count, _)) in classes {
+            // A hair more, so that an exact fit is not rounded away.
+            let per = |amount: u64| 1.000_000_001 / (amount as f64).max(1e-3);
+            let weighed = Weighed {
+                weight: count as f64 / total as f64,
+                per_cpu: per(class.cpu_milli),
+                per_ram: per(class.ram_mib),
+            };
+            match self.shapes.iter_mut().find(|(shape, _)| *shape == class.shape) {
+                Some((_, classes)) => classes.push(weighed),
+                None => self.shapes.push((class.shape.clone(), vec![weighed])),
+            }
+        }
+    }
+
+    /// The thousandths of a card that the next pod can be expected to find of no use on this node.
+    pub fn waste(&mut self, room: &FreeCapacity) -> f64 {
+        let mut owed = room.owed;
+        let mut cards = Vec::new();
+        for card in room.cards.iter().filter(|card| card.free > 0) {
+            if card.is_idle() && owed > 0 {
+                owed -= 1;
+                continue;
+            }
+            if !self.allowed.contains_key(&card.model) {
+                self.allowed.insert(
+                    card.model.clone(),
+                    self.shapes
+                        .iter()
+                        .map(|(shape, _)| shape.selector.allows_model(&card.model))
+                        .collect(),
+                );
+            }
+            cards.push((card, card.free_milli(), self.allowed[&card.model].clone()));
+        }
+        let free: f64 = cards.iter().map(|card| card.1).sum();
+        // Never quite nothing, so that a class which asks for none always has enough.
+        let (cpu, ram) = (room.cpu_milli as f64 + 0.5, room.ram_mib as f64 + 0.5);
+
+        let mut usable = 0.0;
+        for (number, (shape, classes)) in self.shapes.iter().enumerate() {
+            // Over the cards that can take it: their number, their room, and what its pods would fill.
+            let (mut count, mut reachable, mut slots, mut filled) = (0, 0.0, 0, 0.0);
+            for (card, free_milli, _) in cards.iter().filter(|card| card.2[number]) {
+                let need = shape.memory.on_card_of(card.size);
+                if need <= card.free {
+                    let times = card.free / need;
+                    (count, reachable, slots) = (count + 1, reachable + free_milli, slots + times);
+                    filled += (times * need * 1000) as f64 / card.size as f64;
+                }
+            }
+            if count < shape.cards {
+                continue;
+            }
+            let (pods, each) = (
+                (slots / u64::from(shape.cards)) as u32,
+                filled / slots as f64 * f64::from(shape.cards),
+            );
+            for class in classes {
+                let pods = pods.min((cpu * class.per_cpu).min(ram * class.per_ram) as u32);
+                if pods > 0 {
+                    usable += class.weight * (reachable + f64::from(pods) * each) / 2.0;
+                }
+            }
+        }
+        free - usable
+    }
+}

@@ -1,0 +1,114 @@
+//! Places a list of pods one by one, as the extender would. None sees a later one, and none leaves.
+
+use super::{
+    capacity::FreeCapacity,
+    packer::{KeyedCapacity, Packer},
+    trace::{Node, Pod},
+};
+use crate::{model::policy::Strategy, request::Request};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Placed {
+    pub node: usize,
+    pub cards: Vec<usize>,
+}
+
+/// Where each pod went. With `only_shares`, the other pods go where the default scheduler would put them.
+pub fn replay(
+    nodes: &[Node],
+    pods: &[Pod],
+    strategy: Strategy,
+    only_shares: bool,
+) -> Vec<Option<Placed>> {
+    let mut packer = Packer::default();
+    packer.set_strategy(strategy);
+    let mut sites: Vec<_> =
+        nodes.iter().map(|node| KeyedCapacity::new(node.room.clone())).collect();
+    let mut feasible = Vec::new();
+    let place = |Pod { demand, .. }: &Pod| {
+        packer.learn(demand);
+        // This much the scheduler checks before it calls the extender.
+        feasible.clear();
+        feasible
+            .extend((0..sites.len()).filter(|&at| sites[at].room().has_cpu_and_ram_for(demand)));
+        let scores = packer.scores(demand, feasible.iter().map(|&at| &sites[at]));
+        let fitting = feasible.iter().zip(scores).filter_map(|(&at, score)| Some((score?, at)));
+        let (_, node) = if only_shares && demand.parts.is_empty() {
+            fitting
+                .min_by_key(|&(_, at)| -default_score(&nodes[at].room, sites[at].room(), demand))?
+        } else {
+            fitting.min()?
+        };
+
+        let mut room = sites[node].room().clone();
+        let (_, fit) = packer.best(demand, &sites[node])?;
+        room.take(demand, &fit);
+        let cards = (0..room.cards.len()).filter(|&at| fit.uses(at)).collect();
+        sites[node] = KeyedCapacity::new(room);
+        Some(Placed { node, cards })
+    };
+    pods.iter().map(place).collect()
+}
+
+/// `pod,node,gpus`, for the pods that were placed.
+pub fn to_csv(
+    nodes: &[Node],
+    pods: &[Pod],
+    placements: &[Option<Placed>],
+) -> anyhow::Result<String> {
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    csv.write_record(["pod", "node", "gpus"])?;
+    for (pod, placed) in
+        pods.iter().zip(placements).filter_map(|(pod, placed)| Some((pod, placed.as_ref()?)))
+    {
+        let cards: Vec<_> = placed.cards.iter().map(usize::to_string).collect();
+        csv.write_record([&pod.name, &nodes[placed.node].name, &cards.join("|")])?;
+    }
+    Ok(String::from_utf8(csv.into_inner()?)?)
+}
+
+/// kube-scheduler's LeastAllocated and BalancedAllocation, which look at CPU and RAM alone.
+fn default_score(empty: &FreeCapacity, room: &FreeCapacity, demand: &Request) -> i64 {
+    let left = |free: u64, wanted: u64, all: u64| (free - wanted) as f64 / all.max(1) as f64;
+    let (cpu, ram) = (
+        left(room.cpu_milli, demand.cpu_milli, empty.cpu_milli),
+        left(room.ram_mib, demand.ram_mib, empty.ram_mib),
+    );
+    ((cpu + ram) * 50.0) as i64 + (100.0 - (cpu - ram).abs() * 50.0) as i64
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select};
+
+    use super::*;
+    use crate::{fixtures::seeded, model::policy::Strategy, scheduling::trace};
+
+    proptest! {
+        #![proptest_config(seeded())]
+        /// Against plain arithmetic.
+        #[test]
+        fn never_oversells_and_never_turns_away_a_pod_that_fits(
+            counts in vec(0..5_usize, 1..5),
+            asks in vec((0..4_u64, prop_oneof![(Just(1), 1..=1000_u64), (0..3_usize, Just(1000))]), 0..40),
+            strategy in select(&[Strategy::LeastFragmentation, Strategy::Binpack, Strategy::Spread][..]),
+            only_shares: bool,
+        ) {
+            let nodes: String = counts.iter().map(|count| format!("\nn,9,9,{count}")).collect();
+            let pods: String = asks.iter().map(|(cpu, (cards, milli))| format!("\np,{cpu},0,{cards},{milli}")).collect();
+            let nodes = trace::nodes(&format!("sn,cpu_milli,memory_mib,gpu{nodes}")).unwrap();
+            let pods = trace::pods(&format!("name,cpu_milli,memory_mib,num_gpu,gpu_milli{pods}")).unwrap();
+
+            let mut free: Vec<_> = counts.iter().map(|&count| (9, vec![1000; count])).collect();
+            for (placed, (cpu, (cards, milli))) in replay(&nodes, &pods, strategy, only_shares).into_iter().zip(asks) {
+                let fits = |node: &(u64, Vec<u64>)| node.0 >= cpu && node.1.iter().filter(|&&free| free >= milli).count() >= cards;
+                prop_assert_eq!(placed.is_some(), free.iter().any(fits));
+                let Some(placed) = placed else { continue };
+                let node = &mut free[placed.node];
+                prop_assert!(node.0 >= cpu && placed.cards.len() == cards && placed.cards.iter().all(|&at| node.1[at] >= milli));
+                node.0 -= cpu;
+                placed.cards.iter().for_each(|&at| node.1[at] -= milli);
+            }
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! The extender's memory and its answers. All of it is rebuilt from the API server's objects, but for
+//! reservations, which last seconds.
+
+mod node;
+mod nodes;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    cell::LazyCell,
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+
+use self::{node::Node, nodes::Nodes};
+use super::packer::{KeyedCapacity, Packer, Score};
+use crate::{model::policy::Strategy, request::BindingPlan};
+
+pub use self::node::{Gpus, Pod};
+
+/// The scheduler tells an extender nothing of a pod that it gives up on.
+const RESERVED_FOR: Duration = Duration::from_secs(15);
+
+/// The most nodes that one call scores anew. The next pod of that kind goes on from there.
+const EFFORT: usize = 128;
+
+#[derive(Debug, Default)]
+pub struct Scheduler {
+    nodes: Nodes,
+    /// The node of each bound or reserved pod, by UID.
+    homes: HashMap<String, String>,
+    unbound: HashMap<String, Pod>,
+    reserved_until: HashMap<String, Instant>,
+    packer: Packer,
+    /// Since the last wake-up: nodes that have gained room, and pods that have been turned away.
+    roomier: BTreeSet<String>,
+    turned_away: BTreeSet<String>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Filtered<'a> {
+    pub fitting: Vec<&'a str>,
+    /// Why not, by node. Nodes share a text, since the scheduler counts them by it.
+    pub refused: Vec<(&'a str, Arc<str>)>,
+    /// Set where no node fits.
+    pub refusal: Option<Refusal>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    NoRoomOnOneCard,
+    TooFewIdleCards,
+    NoSharingNode,
+    RoomGone,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Claim {
+    pub plan: BindingPlan,
+    /// Set if it takes an idle card: the whole cards that the node then has left to offer.
+    pub whole_cards_left: Option<u32>,
+}
+
+impl Scheduler {
+    pub fn set_strategy(&mut self, strategy: Strategy) {
+        self.packer.set_strategy(strategy);
+    }
+
+    fn change(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
+        let node = self.nodes.get_or_add(name);
+        if node.change(change) {
+            self.roomier.insert(name.into());
+        }
+        if node.is_unknown() {
+            self.nodes.remove(name);
+        }
+    }
+
+    /// A Node's allocatable CPU and RAM, or nothing once it is gone.
+    pub fn set_capacity(&mut self, name: &str, capacity: Option<(u64, u64)>) {
+        if self.nodes.get(name).and_then(|node| node.capacity) != capacity {
+            self.change(name, |node| node.capacity = capacity);
+        }
+    }
+
+    pub fn set_gpus(&mut self, name: &str, gpus: Option<Gpus>) {
+        self.change(name, |node| node.gpus = gpus);
+    }
+
+    /// A pod that has not ended, as the API server has it now.
+    pub fn set_pod(&mut self, pod: Pod, node: Option<&str>) {
+        let uid = pod.tenant.uid.clone();
+        let before = self.unbound.remove(&uid);
+        if before.is_none()
+            && (self.reserved_until.contains_key(&uid) || !self.homes.contains_key(&uid))
+        {
+            self.packer.learn(&pod.tenant.demand);
+        }
+        match node {
+            Some(node) => {
+                self.reserved_until.remove(&uid);
+                self.house(Pod { is_bound: true, ..pod }, node);
+            }
+            None => {
+                // Room may have come between the refusal and this word of it.
+                if pod.is_waiting && before.is_none_or(|before| !before.is_waiting) {
+                    self.turned_away.insert(uid.clone());
+                }
+                self.unbound.insert(uid, pod);
+            }
+        }
+    }
+
+    pub fn remove_pod(&mut self, uid: &str) {
+        self.unbound.remove(uid);
+        self.reserved_until.remove(uid);
+        self.unhouse(uid);
+    }
+
+    fn house(&mut self, pod: Pod, node: &str) {
+        let uid = pod.tenant.uid.clone();
+        if self.homes.get(&uid).is_some_and(|home| home != node) {
+            self.unhouse(&uid);
+        }
+        // Most updates of a pod change nothing that counts here.
+        if self
+            .nodes
+            .get(node)
+            .and_then(|node| node.pods.get(&uid))
+            .is_none_or(|known| **known != pod)
+        {
+            self.homes.insert(uid.clone(), node.into());
+            self.change(node, |node| _ = node.pods.insert(uid, pod.into()));
+        }
+    }
+
+    fn unhouse(&mut self, uid: &str) {
+        if let Some(home) = self.homes.remove(uid) {
+            self.change(&home, |node| _ = node.pods.remove(uid));
+        }
+    }
+
+    fn release(&mut self, uid: &str) -> Option<Pod> {
+        self.reserved_until.remove(uid)?;
+        let pod = self.nodes.get(self.homes.get(uid)?)?.pods.get(uid).map(|pod| Pod::clone(pod));
+        self.unhouse(uid);
+        pod
+    }
+
+    fn scores(&mut self, pod: &Pod, names: &[&str]) -> Vec<Option<Score>> {
+        let demand = &pod.tenant.demand;
+        let sites: Vec<_> = names
+            .iter()
+            .map(|name| self.nodes.get(name).filter(|node| node.can_serve(demand)).map(Node::site))
+            .collect();
+        let mut scores = self
+            .packer
+            .scores_within(
+                EFFORT,
+                demand,
+                sites.iter().flatten().copied(),
+                KeyedCapacity::last_resort,
+            )
+            .into_iter();
+        sites.iter().map(|site| site.and_then(|_| scores.next().flatten())).collect()
+    }
+
+    fn reserve(&mut self, mut pod: Pod, name: &str, now: Instant) -> Option<()> {
+        let site = self.nodes.get(name).filter(|node| node.can_serve(&pod.tenant.demand))?.site();
+        pod.tenant.plan =
+            pod.tenant.plan_of(site.room(), &self.packer.best(&pod.tenant.demand, site)?.1);
+        self.reserved_until.insert(pod.tenant.uid.clone(), now + RESERVED_FOR);
+        self.house(pod, name);
+        Some(())
+    }
+
+    /// A node with a PreferNoSchedule taint is left to the scheduler to weigh.
+    pub fn set_shunned(&mut self, name: &str, is_shunned: bool) {
+        self.nodes.get_mut(name).into_iter().for_each(|node| node.is_shunned = is_shunned);
+    }
+
+    /// Reserves the best node for a pod that prefers none, which spares the scheduler all scoring.
+    /// Where it gives nothing, [`Self::filter`] has the answer.
+    pub fn choose<'a>(&mut self, pod: &Pod, names: &[&'a str], now: Instant) -> Option<&'a str> {
+        self.release(&pod.tenant.uid);
+        let demand =
+            Some(&pod.tenant.demand).filter(|_| !self.homes.contains_key(&pod.tenant.uid))?;
+        let nodes = names.iter().filter_map(|&name| {
+            Some((name, self.nodes.get(name).filter(|node| node.can_serve(demand))?))
+        });
+        let nodes = Vec::from_iter(nodes);
+        let scores = self.packer.scores_within(
+            EFFORT,
+            demand,
+            nodes.iter().map(|(_, node)| node.site()),
+            |_, _| None,
+        );
+        let scored = scores
+            .into_iter()
+            .zip(nodes)
+            .filter_map(|(score, (name, node))| Some((score?, name, node.is_shunned)));
+        let (_, name, _) = scored.min().filter(|&(.., is_shunned)| !is_shunned)?;
+        self.reserve(pod.clone(), name, now).map(|()| name)
+    }
+
+    /// Also reserves the best node: binding is asynchronous, and the next pod's turn may come first.
+    pub fn filter<'a>(&mut self, pod: Pod, names: &[&'a str], now: Instant) -> Filtered<'a> {
+        self.release(&pod.tenant.uid);
+        if self.homes.contains_key(&pod.tenant.uid) {
+            return Filtered { fitting: names.to_vec(), ..Filtered::default() };
+        }
+        let (demand, scores) = (pod.tenant.demand.clone(), self.scores(&pod, names));
+        let best =
+            scores.iter().zip(names).filter_map(|(score, name)| Some(((*score)?, name))).min();
+        if let Some((_, name)) = best {
+            self.reserve(pod, name, now);
+        }
+
+        let serving = || {
+            names
+                .iter()
+                .filter_map(|name| self.nodes.get(name))
+                .filter(|node| node.can_serve(&demand))
+        };
+        let no_room = LazyCell::<Arc<str>, _>::new(|| match demand.parts.first() {
+            Some(_) => {
+                let largest = serving()
+                    .map(|node| node.site().room().largest_room(&demand.selector))
+                    .max()
+                    .unwrap_or(0);
+                format!(
+                    "InsufficientResourceOnSingleGPU: no card that the pod may use has the memory and compute; the largest room left is {largest} MiB"
+                ).into()
+            }
+            None => "too few idle GPUs that the pod may use".into(),
+        });
+        let no_agent = Arc::from("the gpuyard agent is away, or shares no GPU there");
+        let mut filtered = Filtered::default();
+        for (&name, score) in names.iter().zip(scores) {
+            if score.is_some() || !demand.wants_gpus() {
+                filtered.fitting.push(name);
+            } else {
+                let serves = self.nodes.get(name).is_some_and(|node| node.can_serve(&demand));
+                filtered
+                    .refused
+                    .push((name, Arc::clone(if serves { &no_room } else { &no_agent })));
+            }
+        }
+        filtered.refusal = filtered.fitting.is_empty().then(|| match demand.parts.first() {
+            Some(_) if serving().next().is_none() => Refusal::NoSharingNode,
+            Some(_) => Refusal::NoRoomOnOneCard,
+            None => Refusal::TooFewIdleCards,
+        });
+        filtered
+    }
+
+    /// The free capacity, in cards, that the next pod can be expected to find of no use.
+    pub fn stranded(&mut self) -> f64 {
+        self.packer.waste_of(self.nodes.values().map(Node::site)) / 1000.0
+    }
+
+    /// From 0 to 10. Only the reserved node has 10, so it wins unless the pod itself prefers another.
+    pub fn prioritize(&mut self, pod: &Pod, names: &[&str]) -> Vec<u8> {
+        let scores = self.scores(pod, names);
+        let mut ranked: Vec<_> = scores.iter().flatten().collect();
+        ranked.sort_unstable();
+        let home = self.homes.get(&pod.tenant.uid).map(String::as_str);
+        let points = |(score, &name): (&Option<Score>, &&str)| match score {
+            _ if home == Some(name) => 10,
+            Some(score) => {
+                8 - (ranked.partition_point(|&other| other < score) * 8 / ranked.len()) as u8
+            }
+            None => 0,
+        };
+        scores.iter().zip(names).map(points).collect()
+    }
+
+    /// Holds the pod's cards on the node that the scheduler chose. It can be asked again, to see that
+    /// they are still there.
+    pub fn claim(&mut self, uid: &str, name: &str, now: Instant) -> Result<Claim, String> {
+        let gone = || format!("the room on {name} has gone since the pod was filtered");
+        if self.homes.get(uid).is_none_or(|home| home != name) {
+            let pod = self
+                .release(uid)
+                .or_else(|| self.unbound.get(uid).cloned())
+                .ok_or("the pod is not known yet")?;
+            self.reserve(pod, name, now).ok_or_else(gone)?;
+        }
+        self.reserved_until.entry(uid.into()).and_modify(|until| *until = now + RESERVED_FOR);
+        self.nodes.get(name).and_then(|node| node.claim(uid)).ok_or_else(|| {
+            self.release(uid);
+            gone()
+        })
+    }
+
+    /// Whether another scheduler may be about to give an idle card to a pod.
+    pub fn has_rivals(&self) -> bool {
+        self.unbound.values().any(|pod| pod.is_foreign && pod.tenant.demand.whole > 0)
+    }
+
+    /// For a binding that failed.
+    pub fn unclaim(&mut self, uid: &str) {
+        self.release(uid);
+    }
+
+    /// Whom to evict from a node instead of `proposed`, or nothing if no eviction makes room there.
+    pub fn victims(&self, pod: &Pod, name: &str, proposed: &[String]) -> Option<Vec<String>> {
+        if !pod.tenant.demand.wants_gpus() {
+            return Some(proposed.to_vec());
+        }
+        self.nodes
+            .get(name)
+            .filter(|node| node.can_serve(&pod.tenant.demand))?
+            .victims(pod, proposed)
+    }
+
+    /// The namespaces and names of waiting pods that now fit somewhere.
+    pub fn pods_to_wake(&mut self, now: Instant) -> Vec<(String, String)> {
+        let expired: Vec<_> = self
+            .reserved_until
+            .iter()
+            .filter(|&(_, &until)| until <= now)
+            .map(|(uid, _)| uid.clone())
+            .collect();
+        expired.iter().for_each(|uid| _ = self.release(uid));
+
+        let (roomier, turned_away) =
+            (std::mem::take(&mut self.roomier), std::mem::take(&mut self.turned_away));
+        if roomier.is_empty() && turned_away.is_empty() {
+            return Vec::new();
+        }
+        let fits = |Pod { tenant, .. }: &Pod| {
+            let on = |node: &Node| {
+                node.can_serve(&tenant.demand)
+                    && node.site().room().has_cpu_and_ram_for(&tenant.demand)
+                    && node.site().room().admits(&tenant.demand)
+            };
+            if turned_away.contains(&tenant.uid) {
+                self.nodes.values().any(on)
+            } else {
+                roomier.iter().filter_map(|name| self.nodes.get(name)).any(on)
+            }
+        };
+        let waiting = self.unbound.values().filter(|pod| {
+            pod.is_waiting
+                && pod.tenant.demand.wants_gpus()
+                && !self.homes.contains_key(&pod.tenant.uid)
+        });
+        waiting
+            .filter(|pod| fits(pod))
+            .map(|pod| (pod.tenant.namespace.clone(), pod.tenant.name.clone()))
+            .collect()
+    }
+}

@@ -1,0 +1,172 @@
+use proptest::{collection::vec, prelude::*};
+
+use super::*;
+use crate::{
+    fixtures::{demand, room, seeded, tenant},
+    request::Request,
+    scheduling::{allocate::settle, capacity::granted_mib},
+};
+
+fn pod(name: &str, demand: Request) -> Pod {
+    Pod { tenant: tenant(name, demand), is_up: true, ..Pod::default() }
+}
+
+fn gpus(node: &str, sizes: &[u64]) -> Gpus {
+    let cards = room(&Vec::from_iter(sizes.iter().map(|&size| (size, size)))).cards;
+    Gpus { cards, grants: Vec::new(), agent: Some(format!("agent-{node}")) }
+}
+
+fn cluster(nodes: &[(&str, &[u64])]) -> Scheduler {
+    let mut scheduler = Scheduler::default();
+    for &(name, sizes) in nodes {
+        scheduler.set_gpus(name, Some(gpus(name, sizes)));
+        scheduler.set_pod(pod(&format!("agent-{name}"), Request::default()), Some(name));
+    }
+    scheduler
+}
+
+fn bind(scheduler: &mut Scheduler, name: &str, mib: u64, card: &str) {
+    let mut pod = pod(name, demand(&[mib]));
+    pod.tenant.plan = [("c0".into(), vec![card.into()])].into();
+    scheduler.set_pod(pod, Some("n"));
+}
+
+fn filter(scheduler: &mut Scheduler, name: &str, mib: u64) -> Filtered<'static> {
+    scheduler.filter(pod(name, demand(&[mib])), &["n"], Instant::now())
+}
+
+#[test]
+fn a_reservation_holds_room_until_it_expires() {
+    let mut scheduler = cluster(&[("n", &[1000])]);
+    assert_eq!(filter(&mut scheduler, "a", 600).fitting, ["n"]);
+    assert_eq!(filter(&mut scheduler, "a", 600).fitting, ["n"], "the scheduler may ask twice");
+    let refusal = &filter(&mut scheduler, "b", 600).refused[0].1;
+    assert!(
+        refusal.starts_with("InsufficientResourceOnSingleGPU") && refusal.ends_with("is 400 MiB"),
+        "{refusal}"
+    );
+
+    scheduler.set_pod(Pod { is_waiting: true, ..pod("b", demand(&[600])) }, None);
+    assert_eq!(scheduler.pods_to_wake(Instant::now()), []);
+    assert_eq!(
+        scheduler.pods_to_wake(Instant::now() + RESERVED_FOR),
+        [("default".into(), "b".into())]
+    );
+    assert_eq!(scheduler.pods_to_wake(Instant::now() + RESERVED_FOR), []);
+}
+
+#[test]
+fn a_choice_is_the_node_that_scoring_would_put_first() {
+    let names = ["large", "small", "tiny"];
+    let new = || cluster(&[(names[0], &[1000]), (names[1], &[600]), (names[2], &[100])]);
+    let choose = |scheduler: &mut Scheduler, name| {
+        scheduler.choose(&pod(name, demand(&[600])), &names, Instant::now())
+    };
+    let (mut scoring, first) = (new(), pod("a", demand(&[600])));
+    scoring.filter(first.clone(), &names, Instant::now());
+    assert_eq!(scoring.prioritize(&first, &names)[1], 10);
+
+    let mut scheduler = new();
+    let chosen = ["a", "a", "b", "c"].map(|name| choose(&mut scheduler, name));
+    assert_eq!(chosen, [Some("small"), Some("small"), Some("large"), None]);
+
+    let mut scheduler = new();
+    scheduler.set_shunned("small", true);
+    assert_eq!(choose(&mut scheduler, "a"), None);
+}
+
+#[test]
+fn nodes_that_there_is_no_time_to_score_still_pass_the_filter() {
+    let names = Vec::from_iter((0..2 * EFFORT).map(|number| number.to_string()));
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    let sizes = Vec::from_iter((0..2 * EFFORT as u64).map(|number| [1000 - number]));
+    let nodes = names.iter().zip(&sizes).map(|(name, size)| (*name, &size[..]));
+    let mut scheduler = cluster(&Vec::from_iter(nodes));
+    let needed = sizes[EFFORT + 9][0];
+    let filtered = scheduler.filter(pod("a", demand(&[needed])), &names, Instant::now());
+    assert_eq!(filtered.fitting, names[..EFFORT + 10]);
+}
+
+#[test]
+fn no_share_goes_to_a_node_whose_agent_is_away() {
+    let mut scheduler = cluster(&[("n", &[1000])]);
+    filter(&mut scheduler, "a", 1);
+    scheduler.set_pod(Pod { is_up: false, ..pod("agent-n", Request::default()) }, Some("n"));
+    assert!(scheduler.claim("a", "n", Instant::now()).is_err());
+    assert!(filter(&mut scheduler, "a", 1).refused[0].1.contains("agent is away"));
+}
+
+#[test]
+fn a_claim_on_an_idle_card_yields_to_a_whole_pod_of_another_scheduler() {
+    let mut scheduler = cluster(&[("n", &[1000])]);
+    filter(&mut scheduler, "a", 1);
+    assert_eq!(scheduler.claim("a", "n", Instant::now()).unwrap().whole_cards_left, Some(0));
+    let whole = pod("whole", Request { whole: 1, ..Request::default() });
+    for is_foreign in [false, true] {
+        scheduler.set_pod(Pod { is_foreign, ..whole.clone() }, None);
+        assert_eq!(scheduler.has_rivals(), is_foreign);
+    }
+    scheduler.set_pod(whole, Some("n"));
+    assert!(scheduler.claim("a", "n", Instant::now()).is_err());
+}
+
+#[test]
+fn preemption_frees_one_card_and_spares_the_rest() {
+    let mut scheduler = cluster(&[("n", &[1000, 1000])]);
+    for (name, mib, card) in
+        [("a", 300, "GPU-0"), ("b", 700, "GPU-0"), ("c", 500, "GPU-1"), ("d", 500, "GPU-1")]
+    {
+        bind(&mut scheduler, name, mib, card);
+    }
+    let victims = |mib, priority| {
+        scheduler.victims(
+            &Pod { priority, ..pod("new", demand(&[mib])) },
+            "n",
+            &["a".into(), "c".into()],
+        )
+    };
+    assert_eq!(victims(700, 1), Some(vec!["b".into()]));
+    assert_eq!([victims(700, 0), victims(1001, 1)], [None, None]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, ..seeded() })]
+    /// Pods come and go, the controller restarts, and agents and watches lag.
+    #[test]
+    fn each_bound_pod_gets_its_planned_card_and_none_is_oversold(steps in vec((0..10_u8, vec(1..700_u64, 1..3), any::<prop::sample::Index>()), 0..60)) {
+        let nodes: [(&str, &[u64]); 2] = [("m", &[1000, 600]), ("n", &[800, 800, 800])];
+        let (names, now) = (nodes.map(|(name, _)| name), Instant::now());
+        let (mut scheduler, mut bound) = (cluster(&nodes), Vec::<(Pod, &str)>::new());
+        let mut ledgers = nodes.map(|(name, sizes)| gpus(name, sizes));
+
+        for (number, (action, sizes, choice)) in steps.into_iter().enumerate() {
+            match action {
+                0 if !bound.is_empty() => scheduler.remove_pod(&bound.remove(choice.index(bound.len())).0.tenant.uid),
+                1 | 2 => {
+                    if action == 1 {
+                        scheduler = cluster(&nodes);
+                    }
+                    bound.iter().for_each(|(pod, node)| scheduler.set_pod(pod.clone(), Some(node)));
+                }
+                3 => names.iter().zip(&ledgers).for_each(|(name, gpus)| scheduler.set_gpus(name, Some(gpus.clone()))),
+                _ => {
+                    let mut pod = pod(&number.to_string(), demand(&sizes));
+                    let fitting = scheduler.filter(pod.clone(), &names, now).fitting;
+                    if !fitting.is_empty() {
+                        let node = choice.get(&fitting);
+                        pod.tenant.plan = scheduler.claim(&pod.tenant.uid, node, now).unwrap().plan.into_iter().collect();
+                        bound.push((pod, node));
+                    }
+                }
+            }
+            for (name, gpus) in names.iter().zip(&mut ledgers) {
+                let tenants: Vec<_> = bound.iter().filter(|(_, node)| node == name).map(|(pod, _)| &pod.tenant).collect();
+                gpus.grants = settle(gpus.cards.clone(), &gpus.grants, &[], &tenants).shares;
+                prop_assert!(gpus.cards.iter().all(|card| granted_mib(&gpus.grants, &card.uuid) <= card.size));
+                for (tenant, (container, cards)) in tenants.iter().flat_map(|tenant| tenant.plan.iter().map(move |entry| (tenant, entry))) {
+                    prop_assert!(gpus.grants.iter().any(|grant| tenant.holds(grant) && grant.container == *container && grant.card == cards[0]));
+                }
+            }
+        }
+    }
+}

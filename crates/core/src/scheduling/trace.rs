@@ -1,0 +1,233 @@
+//! Lists of nodes and pods, in the CSV format of Alibaba's 2023 GPU trace.
+
+use anyhow::{Context, Result, bail, ensure};
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+use super::capacity::{Card, FreeCapacity};
+use crate::{
+    model::allocation::Steps,
+    request::{Memory, Part, Request, Selector, ShareRequest},
+};
+
+const MAX_CARDS: u64 = 64;
+const MAX_PODS: usize = 1_000_000;
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub name: String,
+    pub room: FreeCapacity,
+}
+
+#[derive(Debug, Clone)]
+pub struct Pod {
+    pub name: String,
+    pub demand: Request,
+    /// Thousandths of a card, in all.
+    pub gpu_milli: u64,
+}
+
+struct Row<'a> {
+    header: &'a [String],
+    record: &'a StringRecord,
+}
+
+impl Row<'_> {
+    fn text(&self, column: &str) -> &str {
+        self.header
+            .iter()
+            .position(|name| name == column)
+            .and_then(|at| self.record.get(at))
+            .unwrap_or_default()
+    }
+
+    fn number(&self, column: &str, max: u64) -> Result<u64> {
+        let text = self.text(column);
+        // Spreadsheets and data frames add a fraction of one or two zeroes. Three might be thousands.
+        let whole = [".0", ",0", ".00", ",00"]
+            .iter()
+            .find_map(|zeroes| text.strip_suffix(zeroes))
+            .unwrap_or(text);
+        let number = whole.parse().ok().filter(|&number| number <= max);
+        number.with_context(|| format!("{column} is {text:?}, but must be a whole number from 0 to {max}, with no separators"))
+    }
+}
+
+/// Spreadsheets save "Unicode text" as UTF-16.
+pub fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
+}
+
+/// The header is the first line that has the columns, under whichever separator.
+fn rows<T>(
+    text: &str,
+    columns: &[&str],
+    mut read: impl FnMut(&Row<'_>) -> Result<T>,
+) -> Result<Vec<T>> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let reader = |separator| {
+        ReaderBuilder::new()
+            .has_headers(false)
+            .flexible(true)
+            .trim(Trim::All)
+            .delimiter(separator)
+            .from_reader(text.as_bytes())
+    };
+    let names = |record: &StringRecord| {
+        Vec::from_iter(
+            record.iter().map(|name| name.trim().to_lowercase().replace([' ', '-'], "_")),
+        )
+    };
+    for separator in *b",;\t|" {
+        let mut records = reader(separator).into_records();
+        let has_columns = |header: &Vec<String>| {
+            columns.iter().all(|column| header.iter().any(|name| name == column))
+        };
+        let Some(header) =
+            records.by_ref().take(20).flatten().map(|record| names(&record)).find(has_columns)
+        else {
+            continue;
+        };
+        let mut all = Vec::new();
+        for record in records {
+            let record = record?;
+            if record.iter().any(|field| !field.is_empty()) && names(&record) != header {
+                let line = record.position().map_or(0, csv::Position::line);
+                ensure!(
+                    record.iter().skip(header.len()).all(str::is_empty),
+                    "line {line} has more fields than the header"
+                );
+                all.push(
+                    read(&Row { header: &header, record: &record })
+                        .with_context(|| format!("line {line}"))?,
+                );
+            }
+        }
+        return Ok(all);
+    }
+    bail!("it has no header with the columns {}", columns.join(", "))
+}
+
+/// Bracketed, since a selector matches any part of a name, and the trace means the whole.
+fn model(name: &str) -> String {
+    format!("<{}>", name.trim().to_lowercase())
+}
+
+pub fn nodes(text: &str) -> Result<Vec<Node>> {
+    rows(text, &["sn", "cpu_milli", "memory_mib", "gpu"], |row| {
+        let card = |index: u64| Card::new(&index.to_string(), &model(row.text("model")), 1000);
+        let cards = (0..row.number("gpu", MAX_CARDS)?).map(card).collect();
+        let room = FreeCapacity {
+            cards,
+            owed: 0,
+            cpu_milli: row.number("cpu_milli", 1 << 40)?,
+            ram_mib: row.number("memory_mib", 1 << 40)?,
+        };
+        Ok(Node { name: row.text("sn").into(), room })
+    })
+}
+
+pub fn pods(text: &str) -> Result<Vec<Pod>> {
+    rows(text, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], |row| {
+        let cards = row.number("num_gpu", MAX_CARDS)? as u32;
+        let milli = if cards == 0 { 0 } else { row.number("gpu_milli", 1000)? };
+        ensure!(
+            cards == 0 || milli > 0,
+            "num_gpu is {cards}, but gpu_milli is 0; write 1000 for whole cards"
+        );
+        let part = Part {
+            share: ShareRequest { cards, memory: Memory::Milli(milli), compute: 0 },
+            steps: Steps { first: 0, last: 0 },
+        };
+        let models = row
+            .text("gpu_spec")
+            .split('|')
+            .filter(|name| !name.trim().is_empty() && !name.eq_ignore_ascii_case("nan"));
+        let demand = Request {
+            cpu_milli: row.number("cpu_milli", 1 << 40)?,
+            ram_mib: row.number("memory_mib", 1 << 40)?,
+            whole: if milli == 1000 { cards } else { 0 },
+            parts: Vec::from_iter((1..1000).contains(&milli).then_some(part)),
+            selector: Selector { models: models.map(model).collect(), ..Selector::default() },
+        };
+        Ok(Pod { name: row.text("name").into(), demand, gpu_milli: milli * u64::from(cards) })
+    })
+}
+
+/// The FGD paper's method: shuffles, then draws more pods, or drops some, until they ask for `target_milli`.
+pub fn inflate(mut pods: Vec<Pod>, target_milli: u64, seed: u64) -> Result<Vec<Pod>> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    random.shuffle(&mut pods);
+    let (originals, mut asked) = (pods.len(), pods.iter().map(|pod| pod.gpu_milli).sum::<u64>());
+    ensure!(asked > 0, "no pod asks for a GPU, so there is nothing to inflate");
+    if asked > target_milli {
+        while let Some(dropped) = pods.pop_if(|_| asked > target_milli) {
+            asked -= dropped.gpu_milli;
+        }
+        return Ok(pods);
+    }
+    loop {
+        let drawn = &pods[random.usize(..originals)];
+        asked += drawn.gpu_milli;
+        if asked > target_milli {
+            return Ok(pods);
+        }
+        ensure!(pods.len() < MAX_PODS, "that would take more than {MAX_PODS} pods; inflate less");
+        pods.push(Pod { name: format!("{}-copy-{}", drawn.name, pods.len()), ..drawn.clone() });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fixtures::seeded;
+
+    const PODS: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\na,1000,64,1,460,T4|P100\nb,1,1,2,1000,\nc,1,1,0,0,\n";
+
+    fn demands(text: &str) -> Vec<Request> {
+        pods(text).unwrap().into_iter().map(|pod| pod.demand).collect()
+    }
+
+    #[test]
+    fn reads_a_list_however_it_was_saved() {
+        let clean = demands(PODS);
+        assert_eq!(
+            (clean[0].parts[0].share.memory, clean[0].selector.models.len(), clean[1].whole),
+            (Memory::Milli(460), 2, 2)
+        );
+        let saved = format!("\u{feff}Our pods\n\n{PODS};;;\n")
+            .replace(',', "; ")
+            .replace('\n', "\r\n")
+            .replace("gpu_milli", "GPU Milli")
+            .replace("460", "460.0");
+        assert_eq!(demands(&saved), clean);
+    }
+
+    #[test]
+    fn an_ambiguous_number_is_refused_with_its_line() {
+        let error = pods(&PODS.replace("a,1000", "a,1.000")).unwrap_err();
+        assert!(format!("{error:#}").starts_with("line 2: cpu_milli is \"1.000\""), "{error:#}");
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn inflation_ends_just_short_of_its_target(target in 0..50_000_u64, seed: u64) {
+            let asked: u64 = inflate(pods(PODS).unwrap(), target, seed).unwrap().iter().map(|pod| pod.gpu_milli).sum();
+            prop_assert!(asked <= target && target - asked < 2000);
+        }
+
+        #[test]
+        fn a_damaged_list_never_gains_pods(at in 0..PODS.len(), byte in 0..128_u8) {
+            let mut bytes = PODS.as_bytes().to_vec();
+            bytes[at] = byte;
+            prop_assert!(pods(str::from_utf8(&bytes).unwrap()).map_or(true, |pods| pods.len() <= 3));
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Holds running shares to their part of a card.
+
+pub mod pace;
+pub mod usage;
