@@ -241,6 +241,10 @@ spec:
                 items:
                   description: A cause that was seen on a machine.
                   properties:
+                    card:
+                      description: The UUID of the card, where only that one is concerned.
+                      nullable: true
+                      type: string
                     cause:
                       description: The cause's id.
                       type: string

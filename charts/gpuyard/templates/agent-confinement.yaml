@@ -9,7 +9,7 @@ metadata:
 spec:
   matchConstraints:
     resourceRules:
-      - apiGroups: ["", gpuyard.io]
+      - apiGroups: ["", events.k8s.io, gpuyard.io]
         apiVersions: ["*"]
         resources: [nodes, nodes/status, events, gpunodes, gpunodes/status]
         operations: [CREATE, UPDATE]
@@ -23,8 +23,9 @@ spec:
       expression: "[object, oldObject].map(o, o.metadata.?labels.orValue({}))"
   validations:
     - expression: >-
-        variables.node != '' &&
-        (request.resource.resource == 'events' ? object.?source.?host.orValue('') : object.metadata.name) == variables.node
+        variables.node != '' && variables.node == (
+          request.resource.resource != 'events' ? object.metadata.name :
+          request.resource.group == '' ? object.?source.?host.orValue('') : object.?reportingInstance.orValue(''))
       message: a gpuyard agent may speak only for its own node
     - expression: >-
         request.resource.resource != 'nodes' || (

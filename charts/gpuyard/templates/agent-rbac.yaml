@@ -21,7 +21,8 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  - apiGroups: [""]
+  # The core group is for agents of 0.2.0, which run on during an upgrade.
+  - apiGroups: [events.k8s.io, ""]
     resources: [events]
     verbs: [create]
   - apiGroups: [gpuyard.io]

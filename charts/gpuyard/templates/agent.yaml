@@ -57,6 +57,14 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.uid
+          # The probe fails only if the process has stopped answering for five minutes.
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 10
           resources: {{ toJson .Values.agent.resources }}
           securityContext:
             privileged: true

@@ -94,9 +94,19 @@ spec:
             - name: webhook
               containerPort: 8443
           readinessProbe:
-            tcpSocket:
-              port: {{ if $shares }}webhook{{ else }}metrics{{ end }}
+            httpGet:
+              path: /readyz
+              port: metrics
             periodSeconds: 2
+            timeoutSeconds: 10
+          # The probe fails only if the process has stopped answering for five minutes.
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 10
           resources: {{ toJson .Values.controller.resources }}
           securityContext: {{- include "gpuyard.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError

@@ -15,6 +15,7 @@ use gpuyard_core::{
         cause::{self, Finding},
         gpu::Inventory,
     },
+    node::state::NodeState,
 };
 use gpuyard_host::{
     cdi, device_nodes, engine, installer, kernel,
@@ -23,10 +24,7 @@ use gpuyard_host::{
 };
 use tokio::{sync::watch, time::timeout};
 
-use crate::{
-    Config, Node,
-    state::{Shared, State},
-};
+use crate::{Config, Node, state::Shared};
 
 /// Files are polled, since inotify sees nothing of `/proc` and its limits are often used up.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -70,8 +68,8 @@ pub(crate) async fn watchdog(shared: &Shared, mut rounds: watch::Receiver<()>) {
             Ok(Err(_)) => return,
             Err(_) => shared.update(|state| {
                 let evidence = format!("a look at the driver has not returned in {patience:?}");
-                state.supply = Some(Err(cause::DRIVER_HUNG.found(evidence)));
-                state.ledger.proven_in_boot = None;
+                state.observed.driver = Some(Err(cause::DRIVER_HUNG.found(evidence)));
+                state.checkpoint.proven_in_boot = None;
             }),
         }
     }
@@ -87,7 +85,7 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
             stamps.is_some() && stamps == *before && at.elapsed() < SCAN_EVERY
         });
         if let Ok(mut answer) = node.hold.0.try_lock()
-            && !node.shared.read(|state| state.is_leaving)
+            && !node.shared.read(|state| state.desired.is_leaving)
             && !(is_still
                 && answer
                     .as_mut()
@@ -95,8 +93,13 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
                     .is_some_and(Worker::is_alive))
         {
             last = Some((Instant::now(), stamps));
-            let view =
-                |state: &State| (state.supply.clone(), state.cards.clone(), state.gpus().to_vec());
+            let view = |state: &NodeState| {
+                (
+                    state.observed.driver.clone(),
+                    state.observed.machine.cards.clone(),
+                    state.gpus().to_vec(),
+                )
+            };
             let before = (answer.is_some(), node.shared.read(view));
             look(node, boot_id.as_ref(), &mut answer);
             if before != (answer.is_some(), node.shared.read(view)) {
@@ -106,9 +109,9 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
         rounds.send_replace(());
         let start = Instant::now();
         // A node that serves is worth no more than a look now and then.
-        let is_serving = node
-            .shared
-            .read(|state| matches!(state.supply, Some(Ok(_))) && !state.is_changing_driver());
+        let is_serving = node.shared.read(|state| {
+            matches!(state.observed.driver, Some(Ok(_))) && !state.is_changing_driver()
+        });
         while start.elapsed() < LOOK_EVERY && (is_serving || signs == self::signs(node)) {
             thread::sleep(if is_serving { LOOK_EVERY } else { GLANCE_EVERY });
         }
@@ -117,18 +120,19 @@ pub(crate) fn supervise(node: &Node, examiner: &Thread, rounds: &watch::Sender<(
 
 /// What calls for a look at once.
 fn signs(Node { config, shared, .. }: &Node) -> impl PartialEq + use<> {
-    let wishes = shared.read(|state| (state.ledger.driver_order.clone(), state.is_vacant()));
+    let wishes = shared.read(|state| (state.checkpoint.driver_order.clone(), state.is_vacant()));
     (wishes, kernel::loaded_version(&config.root), installer::running(&config.root))
 }
 
 /// What changes when a working driver stops working, or its surroundings change. Nothing for a broken one.
 fn stamps(Node { config, shared, .. }: &Node) -> Option<impl PartialEq + use<>> {
     let (mut paths, policy) = shared.read(|state| {
-        let driver = &state.supply.as_ref()?.as_ref().ok()?.driver;
-        (!state.is_changing_driver() && !state.survey.is_abandoned).then_some(())?;
+        let driver = &state.observed.driver.as_ref()?.as_ref().ok()?.driver;
+        (!state.is_changing_driver() && !state.observed.machine.survey.is_abandoned)
+            .then_some(())?;
         let folders =
             [NVML, CUDA].map(|name| Some(driver.library(name)?.path.parent()?.to_owned()));
-        Some((Vec::from_iter(folders.into_iter().flatten()), state.ledger.policy.clone()))
+        Some((Vec::from_iter(folders.into_iter().flatten()), state.checkpoint.policy.clone()))
     })?;
     paths.extend(["/dev", "/etc/containerd/config.toml", "/etc/cdi", "/run/cdi"].map(Into::into));
     paths.push(config.state_dir.join("driver").join(STAGED_LIBRARIES));
@@ -157,15 +161,15 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     }
     let prepared = awaited.map_or(observed, Err).and_then(|supply| prepare(config, shared, supply));
     shared.update(|state| {
-        (state.cards, state.survey) = (cards, survey);
+        (state.observed.machine.cards, state.observed.machine.survey) = (cards, survey);
         // After a mere restart of the agent, NVML will say what it said before: do not wait for it.
-        let known = state.ledger.inventory.as_ref().map(|inventory| &inventory.driver_version);
-        if let (None, Ok(supply)) = (&state.supply, &prepared)
+        let known = state.checkpoint.inventory.as_ref().map(|inventory| &inventory.driver_version);
+        if let (None, Ok(supply)) = (&state.observed.driver, &prepared)
             && boot_id.is_some()
-            && state.ledger.proven_in_boot.as_ref() == boot_id
+            && state.checkpoint.proven_in_boot.as_ref() == boot_id
             && known == Some(&supply.driver.version)
         {
-            state.supply = Some(Ok(supply.clone()));
+            state.observed.driver = Some(Ok(supply.clone()));
         }
     });
 
@@ -182,23 +186,26 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
         shared.report(&cause::CDI_SPEC_STALE, refreshed.err().map(|error| format!("{error:#}")));
     }
     shared.update(|state| {
-        state.ledger.proven_in_boot = boot_id.filter(|_| proven.is_ok()).cloned();
+        state.checkpoint.proven_in_boot = boot_id.filter(|_| proven.is_ok()).cloned();
         if lets_go || proven.is_ok() {
-            state.ledger.served_in_boot.clone_from(&state.ledger.proven_in_boot);
+            state.checkpoint.served_in_boot.clone_from(&state.checkpoint.proven_in_boot);
         }
         match &proven {
-            Ok((_, inventory)) => state.ledger.record_inventory(inventory.clone(), &state.cards),
+            Ok((_, inventory)) => {
+                state.checkpoint.record_inventory(inventory.clone(), &state.observed.machine.cards)
+            }
             Err(finding)
-                if finding.cause == cause::NO_GPU.id && state.ledger.health.faults.is_empty() =>
+                if finding.cause == cause::NO_GPU.id
+                    && state.checkpoint.health.faults.is_empty() =>
             {
-                state.ledger.inventory = None
+                state.checkpoint.inventory = None
             }
             Err(_) => {}
         }
-        state.supply = Some(proven.map(|(supply, _)| supply));
+        state.observed.driver = Some(proven.map(|(supply, _)| supply));
     });
     let unloaded =
-        shared.read(State::is_blocked_by_nouveau).then(|| kernel::unload_nouveau(&config.root));
+        shared.read(NodeState::is_blocked_by_nouveau).then(|| kernel::unload_nouveau(&config.root));
     let refusal = unloaded
         .and_then(Result::err)
         .map(|error| format!("nouveau cannot be unloaded: {error:#}"));
@@ -216,7 +223,7 @@ fn prepare(
     shared: &Shared,
     mut supply: DriverResources,
 ) -> Result<DriverResources, Finding> {
-    let extras = shared.read(|state| state.ledger.policy.extra_devices.clone());
+    let extras = shared.read(|state| state.checkpoint.policy.extra_devices.clone());
     supply.nodes = device_nodes::ensure(&config.root, &supply.driver.root, &extras)?;
     resources::check_cuda(&supply)?;
     supply.open_nodes = device_nodes::open_copies(&config.root, &supply.nodes);
@@ -227,8 +234,9 @@ fn prepare(
 
 /// One card's hang must not take the others out, so it is asked again without those that are found hung.
 fn inventory(node: &Node) -> Result<Inventory, Finding> {
-    let hung = |state: &State| {
-        let hung = state.gpus().iter().filter(|gpu| state.ledger.health.hung.contains(&gpu.uuid));
+    let hung = |state: &NodeState| {
+        let hung =
+            state.gpus().iter().filter(|gpu| state.checkpoint.health.hung.contains(&gpu.uuid));
         Vec::from_iter(hung.map(|gpu| gpu.index))
     };
     let (mut line, start) = (node.switchboard.line(LOOK_EVERY), Instant::now());
@@ -291,9 +299,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_stuck_look_is_a_hung_driver() {
-        let (shared, (_sender, rounds)) =
-            (Shared::new(Default::default(), None), watch::channel(()));
+        let (shared, (_sender, rounds)) = (Shared::new(Default::default()), watch::channel(()));
         timeout(Duration::from_secs(61), watchdog(&shared, rounds)).await.unwrap_err();
-        assert_eq!(shared.read(|state| state.findings())[0].cause, "driver-hung");
+        assert_eq!(shared.read(|state| state.plan.status.findings[0].cause.clone()), "driver-hung");
     }
 }

@@ -7,12 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gpuyard_api::notice::{Notice, PodName};
+use gpuyard_api::notice::Notice;
 use gpuyard_core::{
     model::{
-        allocation::Grant,
+        allocation::Allocation,
         cause::{self, Finding},
+        id::{PodName, Uuid},
+        units::Mib,
     },
+    node::state::ProcessOwner,
     sharing::{pace::Pacer, usage::is_overrun},
 };
 use gpuyard_host::{
@@ -21,11 +24,7 @@ use gpuyard_host::{
     worker::WorkerConnection,
 };
 
-use crate::{
-    Node,
-    owners::{Owner, Owners},
-    shares,
-};
+use crate::{Node, owners::Owners, shares};
 
 const TICKS_A_CHECK: u64 = 25;
 /// Within the limiter's patience, so that a card that hangs does not let the others' shares go.
@@ -40,8 +39,8 @@ const REPORT_EVERY: u32 = 180;
 
 /// One container on one card.
 struct Enforced {
-    owner: Owner,
-    granted_mib: u64,
+    owner: ProcessOwner,
+    memory: Mib,
     percent: u32,
     /// Absent until the container has been made.
     limits: Option<Limits>,
@@ -64,8 +63,8 @@ struct Enforcer<'a> {
     node: &'a Node,
     line: WorkerConnection,
     owners: Owners,
-    grants: Option<Vec<Grant>>,
-    cards: BTreeMap<String, Card>,
+    grants: Option<Vec<Allocation>>,
+    cards: BTreeMap<Uuid, Card>,
 }
 
 pub(crate) fn run(node: &Node) -> ! {
@@ -91,8 +90,8 @@ impl Enforcer<'_> {
     fn follow_grants(&mut self) {
         let root = &self.node.config.root;
         let changed = self.node.shared.read(|state| {
-            (self.grants.as_ref() != Some(&state.ledger.grants))
-                .then(|| state.ledger.grants.clone())
+            (self.grants.as_ref() != Some(&state.checkpoint.allocations))
+                .then(|| state.checkpoint.allocations.clone())
         });
         if let Some(grants) = changed {
             let mut before = std::mem::take(&mut self.cards);
@@ -117,7 +116,7 @@ impl Enforcer<'_> {
         }
         for (uuid, card) in &mut self.cards {
             for share in card.shares.iter_mut().filter(|share| share.limits.is_none()) {
-                let Owner { pod, container } = &share.owner;
+                let ProcessOwner { pod, container } = &share.owner;
                 share.limits = Limits::open(
                     root,
                     &shares::folder(&pod.uid, container.as_deref().unwrap_or_default()),
@@ -142,12 +141,14 @@ impl Enforcer<'_> {
         let listed = root.list(shares::FOLDER);
         let living = self.node.shared.read(|state| {
             state
-                .residents
+                .observed
+                .pods
                 .as_ref()
-                .map(|_| BTreeSet::from_iter(state.tenants().map(|tenant| tenant.uid.clone())))
+                .map(|_| BTreeSet::from_iter(state.pods().map(|tenant| tenant.uid.clone())))
         });
-        for uid in
-            listed.iter().filter(|&uid| living.as_ref().is_some_and(|living| !living.contains(uid)))
+        for uid in listed
+            .iter()
+            .filter(|&uid| living.as_ref().is_some_and(|living| !living.contains(uid.as_str())))
         {
             _ = fs::remove_dir_all(root.local(shares::FOLDER).join(uid));
         }
@@ -185,7 +186,7 @@ impl Enforcer<'_> {
             };
             node.meters
                 .change(uuid, |meter| meter.shares = shares.iter().filter_map(counters).collect());
-            let mut held = BTreeMap::<Owner, (u64, Option<String>)>::new();
+            let mut held = BTreeMap::<ProcessOwner, (u64, Option<String>)>::new();
             for process in processes {
                 let membership = owners.membership(&node.config.root, process.pid);
                 if let Some(owner) = node.shared.read(|state| state.owner(membership)) {
@@ -200,7 +201,7 @@ impl Enforcer<'_> {
                     let capped = line.cap_cgroup(
                         uuid,
                         &format!("/sys/fs/cgroup{path}"),
-                        share.granted_mib << 20,
+                        share.memory.bytes(),
                     );
                     _ = capped.inspect_err(|error| {
                         tracing::info!("the driver does not cap {path}: {}", error.evidence)
@@ -212,15 +213,13 @@ impl Enforcer<'_> {
             }
         }
         // The controller evicts them, since no rule could keep an agent to its own node's pods.
-        let evicts = node.shared.read(|state| state.ledger.policy.sharing.evict_overruns);
+        let evicts = node.shared.read(|state| state.checkpoint.policy.sharing.evict_overruns);
         let over = cards
             .values()
             .flat_map(|card| &card.shares)
             .filter(|share| evicts && share.checks_over >= OVERRUN_AFTER);
         let over = BTreeSet::from_iter(over.map(|share| share.owner.pod.uid.clone()));
-        if node.shared.read(|state| state.overruns != over) {
-            node.shared.update(|state| state.overruns = over);
-        }
+        node.shared.set(|state| &mut state.observed.overruns, over);
     }
 
     /// Launches go unhindered where they cannot be paced, which the pod and the node must hear of.
@@ -247,20 +246,20 @@ impl Enforcer<'_> {
 
 /// Waiting on a hung card would stall the others' budgets.
 fn answers(node: &Node, card: &str) -> bool {
-    node.shared.read(|state| !state.ledger.health.hung.contains(card))
+    node.shared.read(|state| !state.checkpoint.health.hung.contains(card))
 }
 
 impl Enforced {
-    fn new(grant: &Grant) -> Option<Self> {
-        let slice = grant.share.as_ref()?;
+    fn new(grant: &Allocation) -> Option<Self> {
+        let slice = grant.share()?;
         let pod = PodName {
-            namespace: grant.namespace.clone(),
-            name: grant.pod.clone(),
-            uid: slice.pod_uid.clone(),
+            namespace: grant.owner.namespace.clone(),
+            name: grant.owner.pod.clone(),
+            uid: grant.pod_uid()?.clone(),
         };
         Some(Self {
-            owner: Owner { pod, container: Some(grant.container.clone()) },
-            granted_mib: slice.memory_mib,
+            owner: ProcessOwner { pod, container: Some(grant.owner.container.clone()) },
+            memory: slice.memory,
             percent: slice.compute,
             limits: None,
             pacer: Pacer::new(slice.compute, 0),
@@ -284,7 +283,7 @@ impl Enforced {
             }
             None => return self.unheld = None,
         };
-        let Owner { pod, container } = &self.owner;
+        let ProcessOwner { pod, container } = &self.owner;
         let (container, percent) = (container.as_deref().unwrap_or_default(), self.percent);
         let evidence =
             format!("container {container} is not held to {percent}% of its card, since {why}");
@@ -297,13 +296,12 @@ impl Enforced {
     }
 
     fn judge(&mut self, node: &Node, card: &str, bytes: u64) {
-        self.checks_over =
-            if is_overrun(bytes, self.granted_mib) { self.checks_over + 1 } else { 0 };
+        self.checks_over = if is_overrun(bytes, self.memory) { self.checks_over + 1 } else { 0 };
         let Some(checks) = self.checks_over.checked_sub(OVERRUN_AFTER) else { return };
-        let Owner { pod, container } = &self.owner;
+        let ProcessOwner { pod, container } = &self.owner;
         if checks % REPORT_EVERY == 0 {
             let (container, used, granted) =
-                (container.as_deref().unwrap_or_default(), bytes >> 20, self.granted_mib);
+                (container.as_deref().unwrap_or_default(), bytes >> 20, self.memory);
             let finding = cause::SHARE_OVERRUN.found(format!(
                 "container {container} holds {used} MiB of {card}, and its share is {granted} MiB"
             ));

@@ -1,15 +1,15 @@
 //! Finds faulty cards, says so, and carries out their cures. `core::health` makes the judgements.
 
 mod announce;
-mod cure;
 mod examine;
 mod foreign;
 mod prove;
+mod repair;
 mod reports;
 
 use std::{thread::Thread, time::SystemTime};
 
-pub(crate) use self::{announce::announce, cure::cure, prove::prove};
+pub(crate) use self::{announce::announce, prove::prove, repair::repair};
 use crate::Node;
 
 /// Returns the thread that polls, which looks again at once when it is unparked.

@@ -19,14 +19,15 @@ pub(crate) async fn leave(node: &Node) {
     let trouble =
         outcome.unwrap_or_else(|error| Err(error.into())).err().map(|error| format!("{error:#}"));
     tracing::info!("left this node: {}", trouble.as_deref().unwrap_or("all is undone"));
-    node.shared.update(|state| state.farewell = Some(trouble.unwrap_or_default()));
-    state::until(&mut node.shared.subscribe(), |state| state.is_recalled).await;
+    node.shared.update(|state| state.observed.uninstall_report = Some(trouble.unwrap_or_default()));
+    state::until(&mut node.shared.subscribe(), |state| state.desired.is_recalled).await;
 }
 
 fn undo(Node { config, shared, .. }: &Node) -> Result<()> {
     let root = &config.root;
-    let (has_edited, has_pods) =
-        shared.read(|state| (state.ledger.has_edited_runtime, !state.ledger.grants.is_empty()));
+    let (has_edited, has_pods) = shared.read(|state| {
+        (state.checkpoint.has_edited_runtime, !state.checkpoint.allocations.is_empty())
+    });
     plugin::remove_all_sockets(config);
     cdi::withdraw(root);
     let state_file = |name| root.local(&config.state_dir).join(name);

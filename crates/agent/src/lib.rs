@@ -1,11 +1,10 @@
 //! What runs on each node.
 //!
 //! Each task owns one conversation (with the driver, the kubelet or the API server), retries it for
-//! ever, and meets the others only in the shared [`State`]. So a part that is down stops nothing else.
+//! ever, and meets the others only in the shared [`NodeState`]. So a part that is down stops nothing else.
 
 mod driver;
 mod enforce;
-mod grants;
 mod grpc;
 mod health;
 mod leave;
@@ -14,6 +13,7 @@ mod notices;
 mod nri;
 mod owners;
 mod plugin;
+mod pod_resources;
 mod pods;
 mod publish;
 mod runtime;
@@ -30,7 +30,14 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::{driver::files::STAGED_LIBRARIES, model::cause, node::checkpoint::Checkpoint};
+use gpuyard_core::{
+    driver::files::STAGED_LIBRARIES,
+    model::cause,
+    node::{
+        checkpoint::Checkpoint,
+        state::{NodeState, Saved},
+    },
+};
 use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::WorkerPool};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -124,17 +131,17 @@ async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let loaded = file.load();
-    let shared = Shared::new(
-        loaded.as_ref().cloned().unwrap_or_default(),
-        kernel::product_name(&config.root),
-    );
+    let mut state = NodeState::new(loaded.as_ref().cloned().unwrap_or_default());
+    state.observed.agent = config.pod_uid.as_str().into();
+    state.observed.machine.model = kernel::product_name(&config.root);
+    let shared = Shared::new(state);
     let keep_ledger = async {
         let error = match loaded {
             Ok(saved) => return save_ledger(&file, saved, &shared).await,
             Err(error) => error,
         };
         shared.report(&cause::LEDGER_NOT_SAVED, Some(format!("{error:#}")));
-        state::until(&mut shared.subscribe(), |state| state.is_leaving).await;
+        state::until(&mut shared.subscribe(), |state| state.desired.is_leaving).await;
     };
 
     // Driver calls block, for as long as the worker's deadline.
@@ -149,8 +156,8 @@ async fn serve(
         outbox,
     };
     shared.update(|state| {
-        state.ledger.health.start(kernel::boot_id(&config.root));
-        state.ledger.recover_shares(shares::served(&config.root));
+        state.checkpoint.health.start(kernel::boot_id(&config.root));
+        state.checkpoint.recover_shares(shares::served(&config.root));
     });
     let announcements = health::announce(&node);
     let examiner = health::start(&node);
@@ -167,15 +174,15 @@ async fn serve(
         () = async { keep_ledger.await; leave::leave(&node).await } => Ok(()),
         never = health::prove(&node) => match never {},
         never = announcements => match never {},
-        never = health::cure(&node) => match never {},
+        never = health::repair(&node) => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
-        never = grants::follow(&config, &shared, &allocated) => match never {},
+        never = pod_resources::follow(&config, &shared, &allocated) => match never {},
         never = talk_to_the_api_server(&config, &shared, inbox) => match never {},
     }
 }
 
 async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) -> Infallible {
-    state::until(&mut shared.subscribe(), |state| state.supply.is_some()).await;
+    state::until(&mut shared.subscribe(), |state| state.observed.driver.is_some()).await;
     let client = loop {
         match gpuyard_api::connect().await {
             Ok(client) => break client,
@@ -209,13 +216,14 @@ async fn wait_for_a_gpu(root: &Root, ledger: &LedgerFile) {
 async fn save_ledger(file: &LedgerFile, mut saved: Checkpoint, shared: &Shared) {
     let mut changes = shared.subscribe();
     loop {
-        let ledger =
-            match state::until(&mut changes, |state| state.ledger != saved || state.is_leaving)
-                .await
-            {
-                state if state.is_leaving => return,
-                state => state.ledger.clone(),
-            };
+        let ledger = match state::until(&mut changes, |state| {
+            state.checkpoint != saved || state.desired.is_leaving
+        })
+        .await
+        {
+            state if state.desired.is_leaving => return,
+            state => state.checkpoint.clone(),
+        };
         let file = file.clone();
         let written = spawn_blocking(move || file.save(&ledger).map(|()| ledger)).await;
         let written = written.unwrap_or_else(|error| Err(error.into()));
@@ -225,10 +233,7 @@ async fn save_ledger(file: &LedgerFile, mut saved: Checkpoint, shared: &Shared) 
         );
         match written {
             Ok(ledger) => {
-                shared.update(|state| {
-                    state.saved_grants.clone_from(&ledger.grants);
-                    state.saved_faults.clone_from(&ledger.health.faults);
-                });
+                shared.update(|state| state.observed.saved = Saved::of(&ledger));
                 saved = ledger;
             }
             Err(_) => sleep(RESCAN).await,

@@ -11,17 +11,23 @@ use std::{
     time::SystemTime,
 };
 
-use gpuyard_api::{METRICS_PORT, USAGE_PATH};
-use gpuyard_core::metrics::{Readings, text};
+use gpuyard_api::{HEALTH_PATH, METRICS_PORT, READY_PATH, USAGE_PATH};
+use gpuyard_core::{
+    metrics::{Readings, text},
+    model::id::Uuid,
+    node::state::{NodeState, ProcessOwner},
+};
 use gpuyard_host::limits::Counters;
-use gpuyard_http::{self as http, Reply, Request};
+use gpuyard_http as http;
+use gpuyard_http::{Reply, Request};
+
+use crate::Node;
 
 pub(crate) use self::sample::sample;
-use crate::{Node, owners::Owner};
 
 /// By card. They lie outside the state, whose every change wakes every task.
 #[derive(Clone, Default)]
-pub(crate) struct Meters(Arc<Mutex<BTreeMap<String, Meter>>>);
+pub(crate) struct Meters(Arc<Mutex<BTreeMap<Uuid, Meter>>>);
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -35,24 +41,24 @@ pub(crate) struct Meter {
     history: VecDeque<[u8; 2]>,
     xids: BTreeMap<u32, u64>,
     last_xid: Option<(u32, SystemTime)>,
-    pub(crate) shares: BTreeMap<Owner, Counters>,
+    pub(crate) shares: BTreeMap<ProcessOwner, Counters>,
 }
 
 struct Process {
     pid: u32,
-    owner: Option<Owner>,
+    owner: Option<ProcessOwner>,
     bytes: u64,
     /// As a sample's.
     percents: [f64; 4],
 }
 
 impl Meters {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Meter>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<Uuid, Meter>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn change<T>(&self, card: &str, change: impl FnOnce(&mut Meter) -> T) -> T {
-        change(self.lock().entry(card.into()).or_default())
+    pub(crate) fn change<T>(&self, card: &Uuid, change: impl FnOnce(&mut Meter) -> T) -> T {
+        change(self.lock().entry(card.clone()).or_default())
     }
 }
 
@@ -82,6 +88,10 @@ pub(crate) async fn serve(node: Arc<OnceLock<Node>>) -> Infallible {
 
 fn answer(node: Option<&Node>, path: &str) -> Reply {
     match (node, path) {
+        (Some(node), READY_PATH) => http::probe(
+            (!node.shared.read(NodeState::is_examined)).then_some("the driver to be examined"),
+        ),
+        (_, HEALTH_PATH | READY_PATH) => http::probe(None),
         (None, "/metrics") => http::page(text::CONTENT_TYPE, ""),
         (Some(node), "/metrics") => http::page(
             text::CONTENT_TYPE,

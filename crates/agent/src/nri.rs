@@ -112,17 +112,18 @@ pub(crate) async fn session(
 
 /// Nothing for a container that waits for no share, so that ordinary pods never wait for us.
 fn question(pod: Option<&wire::Pod>, container: &wire::Container) -> Option<Question> {
-    (adjustment::variable(container, MARKER)? == REQUESTED)
-        .then_some(Question { pod_uid: pod?.uid.clone(), container: container.name.clone() })
+    (adjustment::variable(container, MARKER)? == REQUESTED).then_some(Question {
+        pod_uid: pod?.uid.as_str().into(),
+        container: container.name.clone(),
+    })
 }
 
-async fn create(
-    desk: &Handler,
-    wire::Event { pod, container }: wire::Event,
-) -> Result<Vec<u8>, String> {
+async fn create(desk: &Handler, wire::Event { pod, container }: wire::Event) -> Result<Vec<u8>> {
     let container = container.unwrap_or_default();
     let edits = match question(pod.as_ref(), &container) {
-        Some(question) => desk.answer(&question, ANSWER_WITHIN).await?,
+        Some(question) => {
+            desk.answer(&question, ANSWER_WITHIN).await.map_err(anyhow::Error::msg)?
+        }
         None => None,
     };
     // A container with whole cards has its mounts from the device plugin.

@@ -22,7 +22,7 @@ use gpuyard_api::{
     GPU_RESOURCE,
     kubelet::{Empty, device_plugin as wire},
 };
-use gpuyard_core::{driver::installer::Phase, model::cause};
+use gpuyard_core::{driver::installer::Phase, model::cause, node::state::NodeState};
 use gpuyard_host::shim;
 use tokio::{
     net::UnixListener,
@@ -34,7 +34,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use self::service::Service;
 use crate::{
     Config, grpc,
-    state::{self, Shared, State},
+    state::{self, Shared},
 };
 
 const KUBELET_SOCKET: &str = "kubelet.sock";
@@ -64,7 +64,7 @@ async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) ->
         state.is_examined() && !state.gpus().is_empty() && !state.stands_back()
     })
     .await;
-    let is_proven = |state: &State| state.installation().phase != Phase::Validating;
+    let is_proven = |state: &NodeState| state.phase() != Phase::Validating;
     _ = timeout(PROOF_PATIENCE, state::until(&mut changes, is_proven)).await;
     if let Err(error) = shim::mark_served(&config.root) {
         tracing::warn!("the shim will go on obeying pods' variables: {error:#}");
@@ -73,7 +73,7 @@ async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) ->
     let (mut served, mut servers) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         let listed = shared.read(|state| {
-            BTreeSet::from_iter(state.listings().map(|(listing, ..)| listing.resource.clone()))
+            BTreeSet::from_iter(state.plan.advertised.iter().map(|it| it.device.resource.clone()))
         });
         for resource in listed.into_iter().chain([GPU_RESOURCE.into()]) {
             if served.insert(resource.clone()) {
@@ -107,7 +107,7 @@ async fn serve(
             hung_up: Arc::default(),
         };
         let outcome = session(&folder(config), &format!("{SOCKET_PREFIX}{number}-"), service).await;
-        shared.update(|state| _ = state.registered.remove(&resource));
+        shared.update(|state| _ = state.observed.kubelet.registered.remove(&resource));
         match outcome {
             Ok(()) => {
                 tracing::info!("the kubelet hung up; registering again");

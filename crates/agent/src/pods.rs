@@ -7,15 +7,13 @@ use gpuyard_api::{
     DRIVER_LABEL,
     pod::{LIVE, Pod},
 };
+use gpuyard_core::{diagnosis::module, node::state::RunningPod};
 use kube::{
     Api, Client, ResourceExt,
     runtime::{WatchStreamExt, reflector, watcher},
 };
 
-use crate::{
-    Config,
-    state::{RunningPod, Shared},
-};
+use crate::{Config, state::Shared};
 
 pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> Infallible {
     let namespace = client.default_namespace().to_owned();
@@ -34,18 +32,21 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                     (pod.metadata.creation_timestamp.clone(), pod.metadata.uid.clone())
                 });
                 let residents = pods.iter().map(|pod| RunningPod {
-                    tenant: pod.tenant(),
+                    request: pod.request(),
                     is_pending: pod.status.phase == "Pending",
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
                 });
                 let living = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
-                let failure =
-                    living.filter(|pod| pod.namespace().as_deref() == Some(&namespace)).find_map(
-                        |pod| Some((pod.labels().get(DRIVER_LABEL)?.clone(), pod.failure()?)),
-                    );
-                shared.update(|state| {
-                    (state.residents, state.driver_failure) = (Some(residents.collect()), failure)
-                });
+                let failure = living
+                    .filter(|pod| pod.namespace().as_deref() == Some(&namespace))
+                    .find_map(|pod| {
+                        Some((
+                            pod.labels().get(DRIVER_LABEL)?.clone(),
+                            module::container_failure(&pod.failure()?),
+                        ))
+                    });
+                shared.set(|state| &mut state.observed.driver_failure, failure);
+                shared.set(|state| &mut state.observed.pods, Some(residents.collect()));
             }
             Some(Err(error)) => tracing::warn!("cannot watch this node's pods: {error}"),
             None => return std::future::pending().await,

@@ -8,8 +8,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
-use gpuyard_api::gpu_node::Via;
+use anyhow::{Result, anyhow};
+use gpuyard_core::{
+    model::cause,
+    node::{state::NodeState, status::Via},
+};
 use gpuyard_host::{
     Root, agent_socket,
     engine::{self, Engine, Goal},
@@ -25,7 +28,7 @@ use tokio::{
 use crate::{
     nri,
     shares::Handler,
-    state::{self, State},
+    state::{self, Shared},
 };
 
 /// Short, since until NRI is back, containers slip through.
@@ -48,13 +51,11 @@ async fn keep_a_way_in(desk: &Handler) -> Infallible {
         if let Ok(socket) = UnixStream::connect(config.root.local(nri::SOCKET)).await {
             (may_configure, redials) = (false, 300);
             let Err(error) = nri::session(socket, desk, || {
-                shared.update(|state| state.via = Some(Ok(Via::Nri)))
+                shared.update(|state| state.observed.runtime = Some(Ok(Via::Nri)))
             })
             .await;
             tracing::info!("NRI hung up: {error:#}");
-            shared.update(|state| {
-                state.via = Some(Err(format!("the container runtime's NRI is away: {error:#}")))
-            });
+            set_runtime(shared, Err(anyhow!("the container runtime's NRI is away: {error:#}")));
         }
         // A runtime that had NRI is most likely restarting.
         if let Some(left) = redials.checked_sub(1) {
@@ -63,13 +64,14 @@ async fn keep_a_way_in(desk: &Handler) -> Infallible {
             continue;
         }
 
-        let is_wanted = |state: &State| state.is_selected == Some(true) && !state.stands_back();
+        let is_wanted =
+            |state: &NodeState| state.is_selected() == Some(true) && !state.stands_back();
         if may_configure && shared.read(is_wanted) {
             // Once: a runtime must not be restarted over and over.
             may_configure = false;
             let root = config.root.clone();
             if !engine::default_is_shim(&root) {
-                shared.update(|state| state.ledger.has_edited_runtime = true);
+                shared.update(|state| state.checkpoint.has_edited_runtime = true);
             }
             trouble = spawn_blocking(move || set_up_the_shim(&root))
                 .await
@@ -78,13 +80,22 @@ async fn keep_a_way_in(desk: &Handler) -> Infallible {
         }
         let via = match &trouble {
             _ if engine::default_is_shim(&config.root) => Ok(Via::Shim),
-            Some(error) => Err(format!("the shim could not be set up, so this node offers whole GPUs only: {error:#}")),
-            None => Err("the container runtime has neither NRI nor the shim as its default, so this node offers whole GPUs only".into()),
+            Some(error) => Err(anyhow!(
+                "the shim could not be set up, so this node offers whole GPUs only: {error:#}"
+            )),
+            None => Err(anyhow!(
+                "the container runtime has neither NRI nor the shim as its default, so this node offers whole GPUs only"
+            )),
         };
-        shared.update(|state| state.via = Some(via));
-        let is_due = |state: &State| may_configure && is_wanted(state);
+        set_runtime(shared, via);
+        let is_due = |state: &NodeState| may_configure && is_wanted(state);
         _ = timeout(LOOK_EVERY, state::until(&mut shared.subscribe(), is_due)).await;
     }
+}
+
+fn set_runtime(shared: &Shared, via: Result<Via>) {
+    let via = via.map_err(|error| cause::SHARING_UNAVAILABLE.found(error));
+    shared.set(|state| &mut state.observed.runtime, Some(via));
 }
 
 pub(crate) fn engine(root: &Root) -> Engine {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use gpuyard_core::model::id::PodUid;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::pod::Pod;
@@ -42,7 +43,7 @@ pub struct Binding {
     pub pod_name: String,
     pub pod_namespace: String,
     #[serde(rename = "PodUID")]
-    pub pod_uid: String,
+    pub pod_uid: PodUid,
     pub node: String,
 }
 
@@ -72,5 +73,5 @@ pub struct Victims {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Victim {
     #[serde(rename = "UID")]
-    pub uid: String,
+    pub uid: PodUid,
 }

@@ -1,10 +1,9 @@
 //! `GpuPolicy`: what the admin wants.
 
-use gpuyard_core::{
-    maintenance::repair::MaintenanceSlot,
-    model::policy::{
-        DriverPolicy, ExtraDevice, HealthRules, NodePolicy, Offering, Pool, Scheduling, Sharing,
-    },
+use gpuyard_core::model::policy::{NodePolicy, Policy};
+use gpuyard_formats::{
+    Convert,
+    v1alpha1::{DriverPolicy, ExtraDevice, HealthRules, Offering, Pool, Scheduling, Sharing, Turn},
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
@@ -63,7 +62,7 @@ pub struct GpuPolicySpec {
 #[serde(default)]
 pub struct GpuPolicyStatus {
     /// The nodes that are being disturbed, within maxUnavailable.
-    pub turns: Vec<MaintenanceSlot>,
+    pub turns: Vec<Turn>,
     /// The GPU nodes that are ready, of all: 2/3.
     pub nodes: String,
     /// NodesReady and DriversCurrent.
@@ -81,12 +80,25 @@ pub struct Condition {
     pub last_transition_time: String,
 }
 
-impl GpuPolicySpec {
-    pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {
-        let Self { extra_devices, sharing, health, driver, offering, pools, .. } = self.clone();
-        let pool = pools.into_iter().find(|pool| Some(&*pool.name) == name);
-        NodePolicy { extra_devices, sharing, health, offering, driver }
-            .with(pool.unwrap_or_default())
+impl Convert<Policy> for GpuPolicySpec {
+    fn convert(self) -> Policy {
+        let nodes = NodePolicy {
+            extra_devices: self.extra_devices.convert(),
+            sharing: self.sharing.convert(),
+            health: self.health.convert(),
+            offering: self.offering.convert(),
+            driver: self.driver.convert(),
+        };
+        let max_unavailable = self.max_unavailable.map(|limit| match limit {
+            IntOrString::Int(count) => count.to_string(),
+            IntOrString::String(percent) => percent,
+        });
+        Policy {
+            nodes,
+            pools: self.pools.convert(),
+            scheduling: self.scheduling.convert(),
+            max_unavailable,
+        }
     }
 }
 

@@ -18,6 +18,9 @@ pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 
 /// The agent's and the controller's.
 pub const METRICS_PORT: u16 = 9400;
+/// On that port, the first answers while the process does, and the second once it can do its work.
+pub const HEALTH_PATH: &str = "/healthz";
+pub const READY_PATH: &str = "/readyz";
 /// Where an agent gives each card's [`Glance`](gpuyard_core::metrics::Glance), by its UUID.
 pub const USAGE_PATH: &str = "/usage";
 
@@ -28,8 +31,7 @@ pub const HEALTH_CONDITION: &str = "GpusHealthy";
 /// The key of the taint on a node that is being drained for a reboot.
 pub const REPAIR_TAINT: &str = "gpuyard.io/repair";
 
-/// The label that puts a recipe's driver pod on a node. The pods and their DaemonSet have it too.
-pub const DRIVER_LABEL: &str = "gpuyard.io/driver";
+pub const DRIVER_LABEL: &str = gpuyard_core::driver::installer::LABEL;
 
 /// Owns the labels and conditions that the agent puts on its Node.
 pub const AGENT_MANAGER: &str = "gpuyard-agent";

@@ -1,21 +1,16 @@
 //! What is posted once: events and evictions.
 
-use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference, Pod},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
-    jiff::Timestamp,
+use gpuyard_core::model::id::PodName;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::{
+    Api, Client,
+    api::PostParams,
+    runtime::events::{Event, EventType, Recorder, Reporter},
 };
-use kube::{Api, Client, api::PostParams};
 use serde_json::{Value, json};
 
-const MAX_MESSAGE_CHARS: usize = 1000;
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PodName {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-}
+/// The API server refuses more.
+const MAX_NOTE_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub enum Notice {
@@ -37,31 +32,19 @@ impl Notice {
     pub async fn post(&self, client: &Client, component: &str, node: &str) -> kube::Result<()> {
         match self {
             Self::Event { pod, is_warning, reason, message } => {
-                let (involved_object, now) =
-                    (subject(pod.as_ref(), node), Some(Time(Timestamp::now())));
-                let events = Api::namespaced(
-                    client.clone(),
-                    involved_object.namespace.as_deref().unwrap_or("default"),
-                );
                 let event = Event {
-                    metadata: ObjectMeta {
-                        generate_name: Some("gpuyard-".into()),
-                        ..ObjectMeta::default()
-                    },
-                    involved_object,
-                    type_: Some(if *is_warning { "Warning" } else { "Normal" }.into()),
-                    reason: Some((*reason).into()),
-                    message: Some(message.chars().take(MAX_MESSAGE_CHARS).collect()),
-                    source: Some(EventSource {
-                        component: Some(component.into()),
-                        host: Some(node.into()),
-                    }),
-                    first_timestamp: now.clone(),
-                    last_timestamp: now,
-                    count: Some(1),
-                    ..Event::default()
+                    type_: if *is_warning { EventType::Warning } else { EventType::Normal },
+                    reason: (*reason).into(),
+                    note: Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into()),
+                    action: "Report".into(),
+                    secondary: None,
                 };
-                events.create(&PostParams::default(), &event).await.map(drop)
+                let reporter =
+                    Reporter { controller: component.into(), instance: Some(node.into()) };
+                // A lasting recorder would fold two cards' events into one, and keep only the first note.
+                Recorder::new(client.clone(), reporter)
+                    .publish(&event, &subject(pod.as_ref(), node))
+                    .await
             }
             Self::Evict(PodName { namespace, name, uid }) => {
                 let eviction = json!({

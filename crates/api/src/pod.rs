@@ -96,19 +96,19 @@ fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
 }
 
 impl Pod {
-    pub fn tenant(&self) -> PodRequest {
-        let (demand, containers) = self.spec.demand(self.annotations());
+    pub fn request(&self) -> PodRequest {
+        let (resources, containers) = self.spec.request(self.annotations());
         let plan = self
             .annotations()
             .get(PLAN_ANNOTATION)
             .and_then(|text| serde_json::from_str::<BindingPlan>(text).ok());
         let (uid, namespace) =
-            (self.uid().unwrap_or_default(), self.namespace().unwrap_or_default());
+            (self.uid().unwrap_or_default().into(), self.namespace().unwrap_or_default());
         PodRequest {
             uid,
             namespace,
             name: self.name_any(),
-            demand,
+            resources,
             containers,
             plan: plan.unwrap_or_default().into_iter().collect(),
         }

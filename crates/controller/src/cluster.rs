@@ -2,50 +2,55 @@
 
 use std::{
     convert::Infallible,
-    sync::{Mutex, MutexGuard},
+    sync::{Mutex, MutexGuard, atomic::AtomicBool},
 };
 
 use gpuyard_api::{
-    gpu_node::{Card, GpuNode},
-    gpu_policy::{self, GpuPolicy, GpuPolicySpec},
+    DRIVER_LABEL, REPAIR_TAINT,
+    gpu_node::GpuNode,
+    gpu_policy::{self, GpuPolicy},
     pod::{LIVE, Pod},
 };
 use gpuyard_core::{
+    maintenance::plan::{ClusterState, NodeSummary},
     metrics::placement::Placements,
+    model::policy::Policy,
+    node::status::NodeStatus,
     request::{admission::SCHEDULER, quantity},
     scheduling::scheduler::{self, Gpus, Scheduler},
 };
+use gpuyard_formats::Convert;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{Notify, watch};
 
-use crate::{
-    operator::Ward,
-    watch::{Change, follow},
-};
+use crate::watch::{Change, follow};
 
 pub(crate) struct Cluster {
     pub(crate) client: Client,
     pub(crate) serves_gpushare: bool,
-    /// Absent until it has been looked for.
-    pub(crate) policy: watch::Sender<Option<GpuPolicySpec>>,
+    /// The pod is not ready before the webhook can answer.
+    pub(crate) awaits_webhook: AtomicBool,
+    /// Absent until it has been looked for, and then empty where there is none.
+    pub(crate) policy: watch::Sender<Option<Option<GpuPolicy>>>,
     scheduler: Mutex<Scheduler>,
-    ward: Mutex<Ward>,
-    pub(crate) ward_changed: Notify,
+    nodes: Mutex<ClusterState>,
+    pub(crate) changed: Notify,
     placements: Mutex<Placements>,
     /// Nodes, GpuNodes and pods.
     listed: watch::Sender<[bool; 3]>,
 }
 
 impl Cluster {
-    pub(crate) fn new(client: Client, serves_gpushare: bool) -> Self {
+    pub(crate) fn new(client: Client, serves_gpushare: bool, serves_shares: bool) -> Self {
         Self {
             client,
             serves_gpushare,
+            awaits_webhook: serves_shares.into(),
             policy: watch::Sender::new(None),
             scheduler: Mutex::default(),
-            ward: Mutex::default(),
-            ward_changed: Notify::new(),
+            nodes: Mutex::default(),
+            changed: Notify::new(),
             placements: Mutex::default(),
             listed: watch::Sender::default(),
         }
@@ -59,29 +64,41 @@ impl Cluster {
         self.placements.lock().expect("a panic ends the process")
     }
 
+    /// The policy's, or the defaults.
+    pub(crate) fn settings(&self) -> Policy {
+        let known = self.policy.borrow();
+        known
+            .iter()
+            .flatten()
+            .next()
+            .map(|policy| policy.spec.clone().convert())
+            .unwrap_or_default()
+    }
+
     pub(crate) fn is_complete(&self) -> bool {
         *self.listed.borrow() == [true; 3]
     }
 
-    pub(crate) fn ward(&self) -> MutexGuard<'_, Ward> {
-        self.ward.lock().expect("a panic ends the process")
+    pub(crate) fn nodes(&self) -> MutexGuard<'_, ClusterState> {
+        self.nodes.lock().expect("a panic ends the process")
     }
 
     fn set_node(&self, name: &str, node: Option<&Node>) {
-        self.scheduler().set_capacity(name, node.map(capacity));
+        self.scheduler().set_allocatable(name, node.map(capacity));
         let mut taints =
             node.and_then(|node| node.spec.as_ref()?.taints.as_ref()).into_iter().flatten();
         self.scheduler().set_shunned(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
-        if self.ward().set_node(name, node) {
-            self.ward_changed.notify_one();
+        if self.nodes().set_node(name, node.map(node_summary)) {
+            self.changed.notify_one();
         }
     }
 
     fn set_gpu_node(&self, name: &str, node: Option<GpuNode>) {
-        if self.ward().set_gpu_node(name, node.as_ref()) {
-            self.ward_changed.notify_one();
+        let (is_news, status) = record_gpu_node(&mut self.nodes(), name, node);
+        if is_news {
+            self.changed.notify_one();
         }
-        self.scheduler().set_gpus(name, node.map(gpus));
+        self.scheduler().set_gpus(name, status.map(Gpus::from));
     }
 
     /// An answer from half a picture would sell a card twice.
@@ -111,22 +128,19 @@ impl Cluster {
                 Change::Set(pod) => {
                     self.scheduler().set_pod(summary(&pod), pod.spec.node_name.as_deref())
                 }
-                Change::Gone(uid) => self.scheduler().remove_pod(&uid),
+                Change::Gone(uid) => self.scheduler().remove_pod(&uid.into()),
                 Change::Listed => listed(2),
             },
         );
         let named = format!("metadata.name={}", gpu_policy::NAME);
         let policy = follow(Api::all(self.client.clone()), &named, GpuPolicy::name_any, |change| {
-            match change {
-                Change::Set(policy) => self.ward().policy = Some(policy),
-                Change::Gone(_) => self.ward().policy = None,
-                Change::Listed => {}
-            }
-            self.ward_changed.notify_one();
-            let spec =
-                self.ward().policy.as_ref().map(|policy| policy.spec.clone()).unwrap_or_default();
-            self.scheduler().set_strategy(spec.scheduling.strategy);
-            self.policy.send_replace(Some(spec));
+            self.policy.send_modify(|known| match change {
+                Change::Set(policy) => *known = Some(Some(policy)),
+                Change::Gone(_) => *known = Some(None),
+                Change::Listed => _ = known.get_or_insert_default(),
+            });
+            self.changed.notify_one();
+            self.scheduler().set_strategy(self.settings().scheduling.strategy);
         });
         tokio::join!(nodes, gpu_nodes, pods, policy).0
     }
@@ -134,7 +148,7 @@ impl Cluster {
 
 pub(crate) fn summary(pod: &Pod) -> scheduler::Pod {
     scheduler::Pod {
-        tenant: pod.tenant(),
+        request: pod.request(),
         priority: pod.spec.priority,
         is_bound: false,
         is_up: pod.condition("Ready") == Some(true) && pod.metadata.deletion_timestamp.is_none(),
@@ -148,11 +162,25 @@ fn capacity(node: &Node) -> (u64, u64) {
     (milli("cpu").unwrap_or(0), (milli("memory").unwrap_or(0) / 1000) >> 20)
 }
 
-fn gpus(node: GpuNode) -> Gpus {
-    let status = node.status.unwrap_or_default();
-    Gpus {
-        cards: status.cards.iter().flat_map(Card::rooms).collect(),
-        grants: status.grants,
-        agent: status.sharing.map(|sharing| sharing.agent),
+pub(crate) fn node_summary(node: &Node) -> NodeSummary {
+    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    NodeSummary {
+        is_tainted: taints.any(|taint| taint.key == REPAIR_TAINT),
+        is_up: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        assigned: node.labels().get(DRIVER_LABEL).cloned(),
     }
+}
+
+/// Tells whether that was news, and gives the node's status.
+pub(crate) fn record_gpu_node(
+    nodes: &mut ClusterState,
+    name: &str,
+    node: Option<GpuNode>,
+) -> (bool, Option<NodeStatus>) {
+    let Some(GpuNode { metadata, spec, status: Some(status) }) = node else {
+        return (nodes.set_gpu_node(name, None), None);
+    };
+    let (spec, status) = (spec.convert(), status.convert());
+    (nodes.set_gpu_node(name, Some((&spec, &status, metadata.resource_version))), Some(status))
 }

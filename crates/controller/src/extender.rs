@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use gpuyard_api::{GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, pod::Pod};
 use gpuyard_core::{
@@ -115,15 +115,14 @@ fn preempt(cluster: &Cluster, mut preemption: wire::Preemption) -> wire::Preempt
 }
 
 /// One write names both the node and the cards, so no lock is needed.
+#[tracing::instrument(skip_all, fields(pod = %format_args!("{pod_namespace}/{pod_name}"), %node))]
 async fn bind(
     cluster: &Cluster,
     wire::Binding { pod_name, pod_namespace, pod_uid, node }: &wire::Binding,
 ) -> Result<()> {
     let claim = || {
         let claimed = cluster.scheduler().claim(pod_uid, node, Instant::now());
-        claimed
-            .inspect_err(|_| cluster.placements().refused(Refusal::RoomGone))
-            .map_err(|reason| anyhow!(reason))
+        claimed.inspect_err(|_| cluster.placements().refused(Refusal::RoomGone))
     };
     let mut claimed = claim()?;
     if let Some(left) = claimed.whole_cards_left {
@@ -144,6 +143,7 @@ async fn bind(
     let pods = Api::<Pod>::namespaced(cluster.client.clone(), pod_namespace);
     let _: Value =
         pods.create_subresource("binding", pod_name, &PostParams::default(), &binding).await?;
+    tracing::debug!(plan = ?claimed.plan, "bound");
     Ok(())
 }
 

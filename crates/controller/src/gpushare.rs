@@ -3,15 +3,12 @@
 use std::{convert::Infallible, sync::Arc};
 
 use anyhow::Result;
-use gpuyard_http::{self as http, Reply, Request};
+use gpuyard_client::overview::{self, Overview};
+use gpuyard_http as http;
+use gpuyard_http::{Reply, Request};
 use serde_json::{Value, json};
 
-use crate::{
-    GPUSHARE_PORT,
-    cluster::Cluster,
-    extender,
-    overview::{self, Overview},
-};
+use crate::{GPUSHARE_PORT, cluster::Cluster, extender};
 
 pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
     let route = move |Request { path, body, .. }| {

@@ -3,11 +3,7 @@
 //! Each replica has a kube-scheduler beside it, and those elect the leader. So every replica keeps
 //! the whole picture, and one that never gets a call has nothing to hand over.
 
-pub mod card;
-pub mod live;
-pub mod overview;
 pub mod release;
-pub mod why;
 
 mod certificate;
 mod cluster;
@@ -20,8 +16,8 @@ mod webhook;
 
 use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::{Context, Result};
-use kube::Client;
+use anyhow::Result;
+use gpuyard_client::{block_on, connect};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cluster::Cluster;
@@ -46,7 +42,8 @@ pub struct Config {
 pub fn run(config: &Config) -> Result<()> {
     block_on(async {
         let client = connect().await?;
-        let cluster = Arc::new(Cluster::new(client.clone(), config.serves_gpushare));
+        let cluster =
+            Arc::new(Cluster::new(client.clone(), config.serves_gpushare, config.serves_shares));
         let mut terminate = signal(SignalKind::terminate())?;
         let (identity, served) = tokio::sync::watch::channel(None);
         tokio::select! {
@@ -61,14 +58,4 @@ pub fn run(config: &Config) -> Result<()> {
             failed = gpushare::serve(cluster.clone()), if config.serves_gpushare => failed.map(|never| match never {}),
         }
     })
-}
-
-pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}
-
-async fn connect() -> Result<Client> {
-    gpuyard_api::connect()
-        .await
-        .context("cannot find a cluster; set KUBECONFIG, or check `kubectl cluster-info`")
 }

@@ -1,11 +1,16 @@
-//! Serves the controller's metrics.
+//! Serves the controller's metrics, and the kubelet's probes.
 
-use std::{convert::Infallible, future, sync::Arc};
+use std::{
+    convert::Infallible,
+    future,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use anyhow::Result;
-use gpuyard_api::METRICS_PORT;
+use gpuyard_api::{HEALTH_PATH, METRICS_PORT, READY_PATH};
 use gpuyard_core::metrics::text;
-use gpuyard_http::{self as http, Request};
+use gpuyard_http as http;
+use gpuyard_http::Request;
 
 use crate::cluster::Cluster;
 
@@ -16,6 +21,13 @@ pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
                 let stranded = cluster.is_complete().then(|| cluster.scheduler().stranded());
                 http::page(text::CONTENT_TYPE, cluster.placements().render(stranded))
             }
+            HEALTH_PATH => http::probe(None),
+            READY_PATH => http::probe(
+                cluster
+                    .awaits_webhook
+                    .load(Relaxed)
+                    .then_some("the webhook's certificate and the policy"),
+            ),
             _ => Ok(None),
         })
     };

@@ -34,8 +34,8 @@ use crate::operator::Target;
 const AGENT_PATIENCE: Duration = Duration::from_secs(90);
 
 pub fn upgrade_crds() -> Result<()> {
-    crate::block_on(async {
-        let crds = Api::<CustomResourceDefinition>::all(crate::connect().await?);
+    gpuyard_client::block_on(async {
+        let crds = Api::<CustomResourceDefinition>::all(gpuyard_client::connect().await?);
         for crd in [GpuNode::crd(), GpuPolicy::crd()] {
             let (name, params) = (crd.name_any(), PatchParams::apply("gpuyard").force());
             crds.patch(&name, &params, &Patch::Apply(crd))
@@ -48,8 +48,8 @@ pub fn upgrade_crds() -> Result<()> {
 
 /// `namespace` is gpuyard's. Returns what is left to do by hand. It can be run again.
 pub fn leave(namespace: &str) -> Result<Vec<String>> {
-    crate::block_on(async {
-        let client = crate::connect().await?;
+    gpuyard_client::block_on(async {
+        let client = gpuyard_client::connect().await?;
         let gpu_nodes = Api::<GpuNode>::all(client.clone());
         let mark = json!({
             "apiVersion": "gpuyard.io/v1alpha1", "kind": "GpuPolicy", "spec": {},
@@ -144,7 +144,7 @@ async fn tidy(client: &Client, gpu_node: &GpuNode, keeps_driver: bool) -> kube::
         .flat_map(|status| status.capacity.iter().flatten())
         .map(|(name, _)| name);
     let ours = listed.filter(|name| {
-        shares.contains(&name.as_str()) || (resource::is_resource(name) && !is_served_by_another)
+        shares.contains(&name.as_str()) || (resource::is_advertised(name) && !is_served_by_another)
     });
     let gone = Map::from_iter(ours.map(|name| (name.clone(), Value::Null)));
     nodes

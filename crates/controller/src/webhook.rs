@@ -1,19 +1,25 @@
 //! The mutating admission webhook.
 
-use std::{convert::Infallible, future, io, sync::Arc};
+use std::{
+    convert::Infallible,
+    future, io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use anyhow::{Context, Result};
 use gpuyard_core::request::admission::{Rules, admit};
 use gpuyard_http as http;
 use gpuyard_http::{Reply, Request};
-use k8s_openapi::ByteString;
-use serde_json::{Value, json};
+use kube::core::{
+    DynamicObject,
+    admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+};
+use serde_json::json;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use crate::{WEBHOOK_PORT, cluster::Cluster};
 
-/// The port opens only once it can answer, which is what makes the pod ready.
 pub(crate) async fn serve(
     cluster: Arc<Cluster>,
     mut identity: watch::Receiver<Option<TlsAcceptor>>,
@@ -24,36 +30,33 @@ pub(crate) async fn serve(
         let acceptor = identity.borrow().clone();
         async { acceptor.ok_or(io::ErrorKind::NotConnected)?.accept(socket).await }
     };
+    let listener = http::listen_everywhere(WEBHOOK_PORT).await?;
+    cluster.awaits_webhook.store(false, Relaxed);
     let answer = move |Request { body, .. }| future::ready(review(&cluster, &body));
     tracing::info!("serving the webhook");
-    Ok(http::serve(http::listen_everywhere(WEBHOOK_PORT).await?, http::CALLS, open, answer).await)
+    Ok(http::serve(listener, http::CALLS, open, answer).await)
 }
 
 fn review(cluster: &Cluster, body: &[u8]) -> Reply {
-    let review: Value = serde_json::from_slice(body)?;
-    let (request, policy) =
-        (&review["request"], cluster.policy.borrow().clone().unwrap_or_default());
+    let review: AdmissionReview<DynamicObject> =
+        serde_json::from_slice(body).context("this is no AdmissionReview")?;
+    let request: AdmissionRequest<_> = review.try_into()?;
+    let policy = cluster.settings();
     let rules = Rules {
-        unit: policy.sharing.gpushare_unit,
+        unit: policy.nodes.sharing.gpushare_unit,
         scheduling: &policy.scheduling,
         serves_gpushare: cluster.serves_gpushare,
     };
 
-    let mut object = request["object"].clone();
-    let mut response = match admit(
-        request["kind"]["kind"].as_str().context("this is no AdmissionReview")?,
-        &mut object,
-        rules,
-    ) {
-        Ok(()) => {
-            let patch =
-                ByteString(serde_json::to_vec(&json_patch::diff(&request["object"], &object))?);
-            json!({ "allowed": true, "patchType": "JSONPatch", "patch": patch })
+    let (before, mut response) = (json!(request.object), AdmissionResponse::from(&request));
+    let mut after = before.clone();
+    let response = match admit(&request.kind.kind, &mut after, rules) {
+        Ok(()) => response.with_patch(json_patch::diff(&before, &after))?,
+        Err(reason) => {
+            tracing::debug!(kind = request.kind.kind, name = request.name, %reason, "refused");
+            response.result.code = 400;
+            response.deny(reason)
         }
-        Err(reason) => json!({ "allowed": false, "status": { "code": 400, "message": reason } }),
     };
-    response["uid"] = request["uid"].clone();
-    http::json(
-        &json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response }),
-    )
+    http::json(&response.into_review())
 }

@@ -4,18 +4,24 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::{
     driver::{
-        device_nodes::DeviceNumber,
+        device_nodes::{DeviceNumber, card_node},
         files::{CUDA, Driver, DriverFile, NVML, Role},
         resources::DriverResources,
     },
     model::{
         allocation::Steps,
+        device::Device,
         gpu::{Gpu, Inventory, MigInstance, MigShape},
         pci::PciCard,
+        units::Mib,
         version::Version,
     },
+    node::{
+        state::{NodeState, Settings},
+        status::Via,
+    },
     request::{Memory, Part, PodRequest, Request, ShareRequest, dialect::Quantities},
-    scheduling::capacity::{Card, FreeCapacity},
+    scheduling::capacity::FreeCapacity,
 };
 
 pub(crate) fn seeded() -> Config {
@@ -31,11 +37,11 @@ pub(crate) fn seeded() -> Config {
 pub(crate) fn inventory(count: u32) -> Inventory {
     let gpu = |index| Gpu {
         index,
-        uuid: format!("GPU-{index}"),
+        uuid: format!("GPU-{index}").into(),
         name: "NVIDIA H100 80GB HBM3".into(),
         minor: count - 1 - index,
-        memory_mib: Some(81559),
-        reserved_mib: Some(480),
+        memory: Some(Mib(81559)),
+        reserved: Some(Mib(480)),
         pci: format!("0000:0{index}:00.0"),
         compute_capability: Some(Version::new(9, 0)),
         mig_enabled: Some(false),
@@ -56,11 +62,11 @@ pub(crate) fn inventory(count: u32) -> Inventory {
 pub(crate) fn partition(gpu: &mut Gpu, profiles: &[&str]) {
     let instance = |(index, profile): (u32, &&str)| MigInstance {
         index,
-        uuid: format!("MIG-{}-{index}", gpu.index),
+        uuid: format!("MIG-{}-{index}", gpu.index).into(),
         gpu_instance: index + 1,
         compute_instance: 0,
         profile: (*profile).into(),
-        shape: MigShape { memory_mib: 9984, gpu_slices: 1, ..MigShape::default() },
+        shape: MigShape { memory: Mib(9984), gpu_slices: 1, ..MigShape::default() },
     };
     (gpu.mig_enabled, gpu.mig_instances) =
         (Some(true), (0..).zip(profiles).map(instance).collect());
@@ -119,13 +125,17 @@ pub(crate) fn quantities(text: &str) -> Quantities {
         .collect()
 }
 
+pub(crate) fn t4s(sizes: &[u64]) -> Vec<Device> {
+    let card = |(index, &size)| Device::card(format!("GPU-{index}").into(), "Tesla T4", Mib(size));
+    (0..).zip(sizes).map(card).collect()
+}
+
 /// T4s, each with its size and what is free of it.
 pub(crate) fn room(cards: &[(u64, u64)]) -> FreeCapacity {
-    let card = |(index, &(size, free))| Card {
-        free,
-        ..Card::new(&format!("GPU-{index}"), "Tesla T4", size)
-    };
-    FreeCapacity { cards: (0..).zip(cards).map(card).collect(), ..FreeCapacity::default() }
+    let devices = t4s(&Vec::from_iter(cards.iter().map(|card| card.0))).into_iter().zip(cards);
+    let devices =
+        devices.map(|(device, (size, free))| Device { foreign: Mib(size - free), ..device });
+    FreeCapacity::new(&Vec::from_iter(devices), &[])
 }
 
 /// Containers that run together, each with that many MiB.
@@ -143,8 +153,26 @@ pub(crate) fn tenant(name: &str, demand: Request) -> PodRequest {
         uid: name.into(),
         namespace: "default".into(),
         name: name.into(),
-        demand,
+        resources: demand,
         containers,
         plan: Default::default(),
     }
+}
+
+/// An agent that has started on `inventory(count)`, and offers all of it.
+pub(crate) fn ready_node(count: u32) -> NodeState {
+    let (inventory, mut node) = (inventory(count), NodeState::default());
+    let mut resources = supply("550.163.01");
+    let number = DeviceNumber { major: 195, minor: 0 };
+    resources.nodes.extend((0..count).map(|minor| (card_node(minor), number)));
+    resources.cards.clear();
+    for gpu in &inventory.gpus {
+        node.checkpoint.health.record_proof(&gpu.uuid, "550.163.01", None, 0);
+    }
+    (node.checkpoint.inventory, node.checkpoint.health.is_examined) = (Some(inventory), true);
+    (node.observed.driver, node.observed.runtime) = (Some(Ok(resources)), Some(Ok(Via::Nri)));
+    (node.observed.pods, node.observed.kubelet.has_listed) = (Some(Vec::new()), true);
+    node.desired.settings = Some(Settings::default());
+    node.replan();
+    node
 }

@@ -11,23 +11,20 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use self::proof::Proof;
 use crate::model::{
     cause::{self, Finding},
+    id::Uuid,
     policy::Remediation,
 };
+
+pub use self::proof::Proof;
 
 pub(crate) const MAX_TRIES: u32 = 2;
 /// A cure that lasts less than this has failed.
 const RELAPSE_MILLIS: u64 = 3_600_000;
 
 /// From mild to grave.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RepairAction {
     // The fault goes when its sign does.
     Wait,
@@ -36,7 +33,7 @@ pub enum RepairAction {
     Replace,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Isolated,
     Resetting,
@@ -47,14 +44,13 @@ pub enum Stage {
 }
 
 /// Why one card is not offered.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Fault {
     /// When it was found, in milliseconds since 1970.
     pub id: u64,
     pub cause: String,
     pub evidence: String,
-    pub cure: RepairAction,
+    pub repair: RepairAction,
     /// Whether the driver itself has named the cure.
     pub by_driver: bool,
     pub stage: Stage,
@@ -68,14 +64,13 @@ pub struct Fault {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Symptom {
     pub finding: Finding,
-    pub cure: RepairAction,
+    pub repair: RepairAction,
     pub by_driver: bool,
 }
 
 /// What the controller or an admin wants done about one fault. It counts for one try, so it can be
 /// read any number of times.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Order {
     pub action: Action,
     /// The fault's id.
@@ -84,7 +79,7 @@ pub struct Order {
     pub tries: u32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Action {
     Release,
     Reset,
@@ -92,33 +87,31 @@ pub enum Action {
 }
 
 /// What a node remembers of its cards' health. Cards are named by UUID, and times are as a fault's id.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Health {
-    boot: Option<String>,
+    pub boot: Option<String>,
     /// Whether the cards have been read in this boot.
     pub is_examined: bool,
     /// The number of the first kernel log line that has not been judged. Absent on a node new to us.
     pub next_line: Option<u64>,
-    pub faults: BTreeMap<String, Fault>,
+    pub faults: BTreeMap<Uuid, Fault>,
     /// The cards on which a call hangs, whatever their fault is blamed on.
-    pub hung: BTreeSet<String>,
+    pub hung: BTreeSet<Uuid>,
     /// Each card's count of uncorrectable errors, where it has contained the latest. The log may forget that.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub contained: BTreeMap<String, u64>,
+    pub contained: BTreeMap<Uuid, u64>,
     /// By an admin, with the reason.
-    pub isolated: BTreeMap<String, String>,
+    pub isolated: BTreeMap<Uuid, String>,
     /// When each card last came back, and the failed tries before that.
-    cured: BTreeMap<String, (u64, u32)>,
+    pub cured: BTreeMap<Uuid, (u64, u32)>,
     /// The evidence that an admin has released a card in spite of. Absent until its next reading.
-    excused: BTreeMap<String, Option<BTreeSet<String>>>,
+    pub excused: BTreeMap<Uuid, Option<BTreeSet<String>>>,
     /// How each card did in the self-test, with the last driver that it was tried with.
-    proofs: BTreeMap<String, Proof>,
+    pub proofs: BTreeMap<Uuid, Proof>,
 }
 
 impl Symptom {
-    pub fn new(finding: Finding, cure: RepairAction) -> Self {
-        Self { finding, cure, by_driver: false }
+    pub fn new(finding: Finding, repair: RepairAction) -> Self {
+        Self { finding, repair, by_driver: false }
     }
 }
 
@@ -130,8 +123,8 @@ impl Fault {
     /// What is done about it next, where the policy allows that much.
     pub fn action(&self, allowed: Remediation) -> Option<Action> {
         let may_reboot = allowed == Remediation::Reboot;
-        let Fault { cure, failed_tries, hindered_tries, .. } = *self;
-        match cure {
+        let Fault { repair, failed_tries, hindered_tries, .. } = *self;
+        match repair {
             _ if hindered_tries >= MAX_TRIES => None,
             // A reset that has failed once will hardly do better.
             RepairAction::Reset if may_reboot && failed_tries + hindered_tries > 0 => {
@@ -152,7 +145,7 @@ impl Fault {
     /// With the next step for its remedy. `card` is how to call the card.
     pub fn finding(&self, card: &str) -> Finding {
         let cause = cause::by_id(&self.cause).unwrap_or(&cause::GPU_FAULT);
-        let fix = match (self.stage, self.cure) {
+        let fix = match (self.stage, self.repair) {
             (Stage::Resetting, _) => "it is being reset",
             (Stage::Rebooting, _) => "the node is being rebooted",
             (Stage::Treated | Stage::Testing, _) => "it returns once it has passed a self-test",
@@ -175,7 +168,7 @@ impl Fault {
             self.evidence += &format!("; try {} failed: {why}", self.failed_tries);
         }
         if self.failed_tries >= MAX_TRIES {
-            self.cure = RepairAction::Replace;
+            self.repair = RepairAction::Replace;
         }
     }
 
@@ -187,22 +180,22 @@ impl Fault {
     }
 
     /// The blame stays on the first sign.
-    fn worsen(&mut self, Symptom { finding, cure, by_driver }: Symptom) {
+    fn worsen(&mut self, Symptom { finding, repair, by_driver }: Symptom) {
         if matches!(self.stage, Stage::Treated | Stage::Testing) {
-            (self.cure, self.by_driver) = (cure, by_driver);
+            (self.repair, self.by_driver) = (repair, by_driver);
             return self.fail(&finding.evidence);
         }
-        let wins = match (self.cure, cure) {
+        let wins = match (self.repair, repair) {
             (RepairAction::Replace, _) => false,
             (_, RepairAction::Replace) => true,
-            _ => by_driver || (cure > self.cure && !self.by_driver),
+            _ => by_driver || (repair > self.repair && !self.by_driver),
         };
         // The driver may change its mind for ever.
-        if wins && cure != self.cure && !(by_driver && self.by_driver) {
+        if wins && repair != self.repair && !(by_driver && self.by_driver) {
             self.evidence += &format!("; then {}", finding.evidence);
         }
         if wins {
-            (self.cure, self.by_driver) = (cure, by_driver);
+            (self.repair, self.by_driver) = (repair, by_driver);
         }
     }
 }
@@ -217,7 +210,7 @@ impl Health {
             self.contained.clear();
         }
         for fault in self.faults.values_mut() {
-            if is_new && matches!(fault.cure, RepairAction::Reset | RepairAction::Reboot) {
+            if is_new && matches!(fault.repair, RepairAction::Reset | RepairAction::Reboot) {
                 fault.stage = Stage::Treated;
             } else if is_new && fault.stage == Stage::Rebooting {
                 // It was found beyond cure on the way down. The same order must not count again.
@@ -229,50 +222,50 @@ impl Health {
     }
 
     /// Why the card must not be given to a pod. `name` is how to call it.
-    pub fn objection(&self, card: &str, name: &str) -> Option<Finding> {
+    pub fn objection(&self, card: &Uuid, name: &str) -> Option<Finding> {
         let by_admin =
             |reason| cause::GPU_ISOLATED_BY_ADMIN.found(format!("{name} is isolated: {reason}"));
         let fault = self.faults.get(card).map(|fault| fault.finding(name));
-        fault.or_else(|| self.isolated.get(card).map(by_admin))
+        fault.or_else(|| self.isolated.get(card).map(by_admin)).map(|it| it.about(card))
     }
 
     /// Whether a clean reading would change nothing.
-    pub fn is_clear(&self, card: &str) -> bool {
+    pub fn is_clear(&self, card: &Uuid) -> bool {
         !(self.faults.contains_key(card)
             || self.hung.contains(card)
             || self.excused.contains_key(card))
     }
 
-    pub fn suffer(&mut self, card: &str, symptom: Symptom, now: u64) {
+    pub fn suffer(&mut self, card: &Uuid, symptom: Symptom, now: u64) {
         match self.faults.get_mut(card) {
-            Some(_) if symptom.cure == RepairAction::Wait => return,
-            Some(fault) if fault.cure != RepairAction::Wait => return fault.worsen(symptom),
+            Some(_) if symptom.repair == RepairAction::Wait => return,
+            Some(fault) if fault.repair != RepairAction::Wait => return fault.worsen(symptom),
             _ => {}
         }
-        let Symptom { finding: Finding { cause, evidence, .. }, cure, by_driver } = symptom;
+        let Symptom { finding: Finding { cause, evidence, .. }, repair, by_driver } = symptom;
         let stage = Stage::Isolated;
         let mut fault = Fault {
             id: now,
             cause,
             evidence,
-            cure,
+            repair,
             by_driver,
             stage,
             failed_tries: 0,
             hindered_tries: 0,
         };
         if let Some(&(at, tries)) = self.cured.get(card)
-            && cure != RepairAction::Wait
+            && repair != RepairAction::Wait
             && now.saturating_sub(at) < RELAPSE_MILLIS
         {
             fault.failed_tries = tries;
             fault.fail("the card was faulty again within an hour");
         }
-        self.faults.insert(card.into(), fault);
+        self.faults.insert(card.clone(), fault);
     }
 
     /// Takes all the symptoms of one reading.
-    pub fn observe(&mut self, card: &str, mut symptoms: Vec<Symptom>, now: u64) {
+    pub fn observe(&mut self, card: &Uuid, mut symptoms: Vec<Symptom>, now: u64) {
         symptoms.extend(self.proofs.get(card).and_then(Proof::symptom));
         if let Some(excused) = self.excused.get_mut(card) {
             let seen = symptoms.iter().map(|symptom| symptom.finding.evidence.clone());
@@ -288,7 +281,7 @@ impl Health {
             if fault.stage == Stage::Treated && symptoms.is_empty() {
                 fault.stage = Stage::Testing;
             }
-            if fault.cure == RepairAction::Wait
+            if fault.repair == RepairAction::Wait
                 && symptoms.iter().all(|sign| sign.finding.cause != fault.cause)
             {
                 self.faults.remove(card);
@@ -298,10 +291,10 @@ impl Health {
     }
 
     /// The driver has taken back its call for a cure.
-    pub fn relieve(&mut self, card: &str) {
+    pub fn relieve(&mut self, card: &Uuid) {
         if let Some(fault) = self.faults.get_mut(card)
             && fault.by_driver
-            && fault.cure != RepairAction::Replace
+            && fault.repair != RepairAction::Replace
             && fault.stage == Stage::Isolated
         {
             fault.stage = Stage::Treated;
@@ -309,20 +302,20 @@ impl Health {
     }
 
     /// Counts only for a fault that has shown no sign while the self-test ran.
-    pub fn tested(&mut self, card: &str, outcome: Result<(), String>, now: u64) {
+    pub fn tested(&mut self, card: &Uuid, failure: Option<String>, now: u64) {
         let testing = self.faults.get_mut(card).filter(|fault| fault.stage == Stage::Testing);
-        match (testing, outcome) {
-            (Some(fault), Ok(())) => {
-                self.cured.insert(card.into(), (now, fault.failed_tries));
+        match (testing, failure) {
+            (Some(fault), None) => {
+                self.cured.insert(card.clone(), (now, fault.failed_tries));
                 self.faults.remove(card);
             }
-            (Some(fault), Err(why)) => fault.fail(&why),
+            (Some(fault), Some(why)) => fault.fail(&why),
             (None, _) => {}
         }
     }
 
     /// Until after the next reading.
-    pub fn postpone_test(&mut self, card: &str) {
+    pub fn postpone_test(&mut self, card: &Uuid) {
         if let Some(fault) = self.faults.get_mut(card).filter(|fault| fault.stage == Stage::Testing)
         {
             fault.stage = Stage::Treated;
@@ -330,15 +323,15 @@ impl Health {
     }
 
     /// On an admin's word, until the card shows something new.
-    pub fn release(&mut self, card: &str, fault: u64) {
+    pub fn release(&mut self, card: &Uuid, fault: u64) {
         if self.faults.get(card).is_some_and(|known| known.id == fault) {
             self.faults.remove(card);
             self.cured.remove(card);
-            self.excused.insert(card.into(), None);
+            self.excused.insert(card.clone(), None);
         }
     }
 
-    pub fn forget_all_but(&mut self, is_present: impl Fn(&str) -> bool) {
+    pub fn forget_all_but(&mut self, is_present: impl Fn(&Uuid) -> bool) {
         self.faults.retain(|card, _| is_present(card));
         self.cured.retain(|card, _| is_present(card));
         self.hung.retain(|card| is_present(card));

@@ -1,4 +1,5 @@
 //! Repairs and driver rollouts, which disturb nodes under one budget.
 
+pub mod plan;
 pub mod repair;
 pub mod rollout;

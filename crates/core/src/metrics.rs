@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::text::{Kind, Text};
-use crate::model::{allocation::Grant, gpu::Gpu};
+use crate::model::{allocation::Allocation, gpu::Gpu, units::Mib};
 
 pub const MIB: f64 = 1_048_576.0;
 
@@ -92,8 +92,8 @@ pub struct CardUse<'a> {
 }
 
 pub struct ContainerUse<'a> {
-    pub grant: &'a Grant,
-    pub granted_mib: u64,
+    pub grant: &'a Allocation,
+    pub granted: Mib,
     /// Absent for a share that reserves none.
     pub granted_percent: Option<u32>,
     pub used_bytes: Option<f64>,
@@ -105,7 +105,7 @@ pub struct ContainerUse<'a> {
 
 pub struct ProcessUse<'a> {
     pub pid: u32,
-    pub grant: Option<&'a Grant>,
+    pub grant: Option<&'a Allocation>,
     /// Of the time, for kernels, the encoder and the decoder; and of the card's memory.
     pub percents: [Option<f64>; 4],
 }
@@ -138,7 +138,8 @@ impl CardUse<'_> {
         for ContainerUse { grant, used_bytes, used_percent, .. } in
             self.containers.iter().filter(|_| !self.is_stale)
         {
-            let sums = pods.entry(format!("{}/{}", grant.namespace, grant.pod)).or_default();
+            let sums =
+                pods.entry(format!("{}/{}", grant.owner.namespace, grant.owner.pod)).or_default();
             for (sum, part) in
                 sums.iter_mut().zip([used_bytes.map(|bytes| bytes / MIB), *used_percent])
             {
@@ -165,9 +166,9 @@ impl Snapshot<'_> {
 }
 
 /// Empty for none: a missing label would be filled in with the agent's own pod.
-fn pod_labels(grant: Option<&Grant>) -> [(&'static str, &str); 3] {
+fn pod_labels(grant: Option<&Allocation>) -> [(&'static str, &str); 3] {
     let [namespace, pod, container] = grant.map_or([""; 3], |grant| {
-        [&grant.namespace, &grant.pod, &grant.container].map(String::as_str)
+        [&grant.owner.namespace, &grant.owner.pod, &grant.owner.container].map(String::as_str)
     });
     [("namespace", namespace), ("pod", pod), ("container", container)]
 }

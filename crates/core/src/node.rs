@@ -1,7 +1,11 @@
 //! What one node offers, and what its agent does next.
+//!
+//! The agent's tasks write what they see into [`state::NodeState`], and act on its [`plan::Plan`].
 
 pub mod advertise;
 pub mod checkpoint;
 pub mod checks;
 pub mod labels;
 pub mod resources;
+pub mod state;
+pub mod status;

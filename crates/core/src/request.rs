@@ -1,4 +1,4 @@
-//! Asking for part of a card: the dialects, the one form that they become, and its admission.
+//! What a pod asks for: the dialects, the one form that they become, and its admission.
 
 pub mod admission;
 pub mod dialect;
@@ -8,8 +8,10 @@ pub mod quantity;
 use std::collections::BTreeMap;
 
 use crate::model::{
-    allocation::{Grant, Steps},
+    allocation::{Allocation, Source, Steps},
+    id::{PodName, PodUid, Uuid},
     resource::WHOLE,
+    units::Mib,
 };
 
 /// A variable that tells the node which containers to ask about. It grants nothing: limits do.
@@ -35,10 +37,10 @@ pub enum Memory {
 }
 
 impl Memory {
-    pub fn on_card_of(self, sellable_mib: u64) -> u64 {
+    pub fn on_card_of(self, sellable: Mib) -> Mib {
         match self {
-            Self::Milli(milli) => (sellable_mib * milli / 1000).max(1),
-            Self::Mib(mib) => mib,
+            Self::Milli(milli) => Mib((sellable.0 * milli / 1000).max(1)),
+            Self::Mib(mib) => Mib(mib),
         }
     }
 }
@@ -70,7 +72,7 @@ pub struct Selector {
 }
 
 /// The UUIDs of each container's cards, as a Binding carries them.
-pub type BindingPlan = BTreeMap<String, Vec<String>>;
+pub type BindingPlan = BTreeMap<String, Vec<Uuid>>;
 
 impl Request {
     pub fn wants_gpus(&self) -> bool {
@@ -90,34 +92,40 @@ impl Selector {
     }
 }
 
-/// A [`BindingPlan`]'s entries. Its map would take more memory than the rest of a tenant.
-pub type Planned = Box<[(String, Vec<String>)]>;
+/// A [`BindingPlan`]'s entries. Its map would take more memory than the rest of a pod.
+pub type Planned = Box<[(String, Vec<Uuid>)]>;
 
 /// A pod that is on a node, or on its way there, and has not ended.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PodRequest {
-    pub uid: String,
+    pub uid: PodUid,
     pub namespace: String,
     pub name: String,
-    pub demand: Request,
-    /// The container of each of the demand's parts.
+    pub resources: Request,
+    /// The container of each of the request's parts.
     pub containers: Vec<String>,
     /// Anyone who may edit the pod can write this, so it only chooses among cards that have room.
     pub plan: Planned,
 }
 
 impl PodRequest {
-    pub fn holds(&self, grant: &Grant) -> bool {
-        match &grant.share {
-            Some(slice) => slice.pod_uid == self.uid,
-            // The kubelet does not tell the UID.
-            None => {
-                let is_other_resource =
-                    grant.device.as_ref().is_some_and(|device| device.resource != WHOLE);
-                (self.demand.whole > 0 || is_other_resource)
-                    && grant.pod == self.name
-                    && grant.namespace == self.namespace
+    pub fn holds(&self, Allocation { owner, source, .. }: &Allocation) -> bool {
+        match source {
+            Source::Scheduler(uid) => *uid == self.uid,
+            // A later pod of the same name holds nothing unless it asks for such a device.
+            Source::Kubelet(device) => {
+                (self.resources.whole > 0 || device.resource != WHOLE)
+                    && owner.pod == self.name
+                    && owner.namespace == self.namespace
             }
+        }
+    }
+
+    pub fn pod_name(&self) -> PodName {
+        PodName {
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            uid: self.uid.clone(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod allocate;
 pub mod capacity;
+pub mod fit;
 pub mod mix;
 pub mod packer;
 pub mod replay;

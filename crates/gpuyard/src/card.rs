@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use gpuyard_controller::card::{self, Change};
+use gpuyard_client::card::{self, Change};
 
 const MAX_REASON_CHARS: usize = 200;
 

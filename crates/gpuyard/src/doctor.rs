@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_controller::overview;
+use gpuyard_client::overview;
 use gpuyard_core::{
     diagnosis::doctor::{AS_ROOT, Diagnosis},
     model::cause::{Finding, Severity},
@@ -89,7 +89,7 @@ pub(crate) fn run(
     Ok(if diagnosis.has_problem() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn describe(place: &str, Finding { cause, severity, evidence, fix }: &Finding) -> String {
+fn describe(place: &str, Finding { cause, severity, evidence, fix, .. }: &Finding) -> String {
     let (evidence, fix) =
         (table::plain(evidence), table::plain(fix).replace(AS_ROOT, "\n  Run:  "));
     format!("\n{severity:?}: {place}{evidence} [{cause}]\n  Fix:  {fix}\n")

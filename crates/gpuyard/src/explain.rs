@@ -58,7 +58,7 @@ pub(crate) fn run(Args { file, output }: Args) -> Result<ExitCode> {
 }
 
 pub(crate) fn why(Why { pod, namespace, output }: Why) -> Result<ExitCode> {
-    let (standing, explanation) = gpuyard_controller::why::ask(namespace.as_deref(), &pod)?;
+    let (standing, explanation) = gpuyard_client::why::ask(namespace.as_deref(), &pod)?;
     if let Output::Table = output {
         writeln!(io::stdout(), "{}\n", table::plain(&standing))?;
     }

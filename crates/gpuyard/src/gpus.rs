@@ -10,12 +10,14 @@ use anyhow::{Result, ensure};
 use gpuyard_core::{
     model::{
         cause::{self, Finding},
-        device::Offer,
+        device::Device,
         gpu::Gpu,
+        units::Mib,
     },
     node::checkpoint::Checkpoint,
-    scheduling::capacity::granted_mib,
+    scheduling::capacity::FreeCapacity,
 };
+use gpuyard_formats::{Convert, ledger};
 use gpuyard_host::ledger::LedgerFile;
 use serde_json::json;
 
@@ -60,7 +62,8 @@ pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode>
     let ledger = LedgerFile::new(&machine.root, &state_dir).peek().unwrap_or_default();
     let described = |gpu: &Gpu| {
         let (granted, free) = use_of(gpu, &ledger);
-        let mut fields = json!(gpu);
+        let released: ledger::Gpu = gpu.clone().convert();
+        let mut fields = json!(released);
         (fields["grantedMiB"], fields["freeMiB"]) = (json!(granted), json!(free));
         fields
     };
@@ -85,17 +88,15 @@ pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode>
 }
 
 /// The MiB that are granted, and those that are left.
-fn use_of(gpu: &Gpu, ledger: &Checkpoint) -> (u64, Option<u64>) {
-    let is_whole =
-        ledger.grants.iter().any(|grant| grant.kind != Offer::Shared && grant.card == gpu.uuid);
-    let granted =
-        if is_whole { gpu.sellable_mib() } else { granted_mib(&ledger.grants, &gpu.uuid) };
-    (granted, gpu.memory_mib.map(|_| gpu.sellable_mib().saturating_sub(granted)))
+fn use_of(gpu: &Gpu, ledger: &Checkpoint) -> (Mib, Option<Mib>) {
+    let devices = Vec::from_iter(gpu.devices().map(Device::from));
+    let granted = FreeCapacity::new(&devices, &ledger.allocations).allocated();
+    (granted, gpu.memory.map(|_| gpu.sellable().saturating_sub(granted)))
 }
 
 fn row(gpu: &Gpu, ledger: &Checkpoint) -> [String; 9] {
     let (granted, free) = use_of(gpu, ledger);
-    let [memory, reserved, granted, free] = [gpu.memory_mib, gpu.reserved_mib, Some(granted), free]
+    let [memory, reserved, granted, free] = [gpu.memory, gpu.reserved, Some(granted), free]
         .map(|mib| mib.map_or("unknown".into(), |mib| format!("{mib} MiB")));
     [
         gpu.index.to_string(),
@@ -106,6 +107,6 @@ fn row(gpu: &Gpu, ledger: &Checkpoint) -> [String; 9] {
         free,
         gpu.minor.to_string(),
         gpu.pci.clone(),
-        gpu.uuid.clone(),
+        gpu.uuid.to_string(),
     ]
 }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use gpuyard_controller::overview::{self, Card, Node, Overview};
+use gpuyard_client::overview::{self, Card, Node, Overview};
+use gpuyard_core::model::units::Mib;
 
 use crate::table;
 
@@ -87,7 +88,7 @@ fn pods(overview: &Overview, node: &Node) -> String {
             card.pods
                 .iter()
                 .find(|pod| pod.namespace == *namespace && pod.name == *name)
-                .map_or(0, |pod| pod.memory_mib)
+                .map_or(Mib::ZERO, |pod| pod.memory_mib)
         };
         [name.clone(), namespace.clone()]
             .into_iter()

@@ -11,6 +11,7 @@ use gpuyard_core::{
     model::policy::Strategy,
     scheduling::{replay, trace},
 };
+use gpuyard_formats::{Convert, v1alpha1};
 use gpuyard_host::Root;
 use serde_json::json;
 
@@ -47,7 +48,7 @@ pub(crate) struct Args {
 }
 
 fn strategy(name: &str) -> serde_json::Result<Strategy> {
-    serde_json::from_value(name.to_lowercase().into())
+    serde_json::from_value::<v1alpha1::Strategy>(name.to_lowercase().into()).map(Convert::convert)
 }
 
 fn ratio(text: &str) -> Result<f64, &'static str> {
@@ -69,7 +70,7 @@ fn read<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let (nodes, mut pods) = (read(&args.nodes, trace::nodes)?, read(&args.pods, trace::pods)?);
-    let gpus: usize = nodes.iter().map(|node| node.room.cards.len()).sum();
+    let gpus: usize = nodes.iter().map(|node| node.room.devices.len()).sum();
     ensure!(gpus > 0, "{} lists no GPU", args.nodes.display());
     if let Some(ratio) = args.inflate {
         pods =

@@ -1,11 +1,13 @@
 //! What the chart runs: `gpuyard agent`, `controller` and `leave`
 
 use std::{
+    env,
     io::{self, Write},
     path::PathBuf,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::options::{Machine, STATE_DIR, absolute};
 
@@ -67,9 +69,16 @@ pub(crate) fn leave(Leave { namespace }: Leave) -> Result<()> {
     Ok(writeln!(io::stdout(), "gpuyard has left the nodes; its objects can now be deleted")?)
 }
 
-fn start_logging() {
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
+fn start_logging() -> Result<()> {
+    let levels: Targets = env::var("RUST_LOG")
+        .as_deref()
+        .unwrap_or("info")
+        .parse()
+        .context("RUST_LOG is no list of levels, such as info,gpuyard=debug")?;
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    tracing_subscriber::registry().with(lines).with(levels).init();
     tracing::info!("gpuyard {}", env!("CARGO_PKG_VERSION"));
+    Ok(())
 }
 
 pub(crate) fn agent(args: Agent) -> Result<()> {
@@ -82,7 +91,7 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
         configure_runtime,
         cce_metrics,
     } = args;
-    start_logging();
+    start_logging()?;
     gpuyard_agent::run(gpuyard_agent::Config {
         node_name,
         root,
@@ -98,7 +107,7 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
 pub(crate) fn controller(
     Controller { name, gpushare_routes, no_shares }: Controller,
 ) -> Result<()> {
-    start_logging();
+    start_logging()?;
     gpuyard_controller::run(&gpuyard_controller::Config {
         name,
         serves_gpushare: gpushare_routes,

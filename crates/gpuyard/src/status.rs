@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use gpuyard_controller::overview::{self, Card, Node};
+use gpuyard_client::overview::{self, Card, Node};
 use serde_json::json;
 
 use crate::{options::Output, table};

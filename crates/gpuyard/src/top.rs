@@ -6,7 +6,7 @@ mod tables;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use gpuyard_controller::live;
+use gpuyard_client::live;
 use serde_json::json;
 
 use self::tables::Sort;

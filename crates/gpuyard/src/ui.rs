@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_controller::live;
+use gpuyard_client::live;
 use gpuyard_http::{self as http, Reply, Request};
 use serde_json::json;
 
@@ -31,7 +31,7 @@ pub(crate) fn run(Args { port }: Args) -> Result<()> {
     let latest =
         tokio::sync::watch::Sender::new(Arc::<[u8]>::from(serde_json::to_vec(&live::load()?)?));
     println!("Open http://{} in a browser. Ctrl-C ends it.", listener.local_addr()?);
-    gpuyard_controller::block_on(async {
+    gpuyard_client::block_on(async {
         let served = latest.subscribe();
         let route = move |request| std::future::ready(answer(&request, &served.borrow()));
         tokio::spawn(http::serve(listener.try_into()?, http::PAGES, http::plain, route));

@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::{container::edits::Edits, model::cause};
+use gpuyard_core::{
+    container::edits::Edits,
+    model::{cause, id::PodUid},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::Root;
@@ -22,11 +25,12 @@ const PATIENCE: Duration = Duration::from_secs(100);
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Question {
-    pub pod_uid: String,
+    pub pod_uid: PodUid,
     pub container: String,
 }
 
-/// No edits for a container that has no share. An error says why it cannot have its share yet.
+/// No edits for a container that has no share. An error says why it cannot have its share yet, as text,
+/// which the shims of all releases read.
 pub type Answer = Result<Option<Edits>, String>;
 
 pub(crate) fn ask(root: &Root, question: &Question) -> Result<Option<Edits>> {

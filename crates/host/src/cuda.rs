@@ -12,6 +12,8 @@ use libloading::{Library, Symbol};
 
 const PTX: &str = include_str!("kernel.ptx");
 pub const OUT_OF_MEMORY: u32 = 2;
+pub const BUSY: u32 = 46;
+pub const FABRIC_NOT_READY: u32 = 802;
 /// Between half a millisecond and two, on the cards that there are.
 pub const BUSY_ROUNDS: u32 = 100_000;
 
@@ -44,11 +46,11 @@ impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let meaning = match self.1 {
             OUT_OF_MEMORY => " (out of memory)",
-            46 => " (the card is busy or unavailable)",
+            BUSY => " (the card is busy or unavailable)",
             100 => " (no device)",
             214 => " (uncorrectable ECC error)",
             221 => " (libnvidia-ptxjitcompiler is missing)",
-            802 => " (the fabric is not ready)",
+            FABRIC_NOT_READY => " (the fabric is not ready)",
             803 => " (libcuda is not the kernel module's version)",
             _ => "",
         };

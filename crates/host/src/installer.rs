@@ -2,27 +2,12 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
-use gpuyard_core::driver::installer::{Platform, ROOT, VARIABLE};
+use gpuyard_core::driver::installer::{Platform, ROOT, Survey, VARIABLE};
 
 use crate::{Root, driver_files::Search, kernel};
 
 /// By the images' contract, it holds the host PID of the container's first process.
 const PID_FILE: &str = "/run/nvidia/nvidia-driver.pid";
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Survey {
-    pub platform: Platform,
-    /// Sound or not.
-    pub has_own: bool,
-    /// Another operator's container runs, or a module is loaded that may be the machine's own.
-    pub is_taken: bool,
-    /// On disk, for the running kernel.
-    pub has_module: bool,
-    /// A driver container has ended, and could not unload its modules.
-    pub is_abandoned: bool,
-    /// The recipe of our container, once it is up.
-    pub running: Option<String>,
-}
 
 pub fn survey(root: &Root, chosen_root: Option<&Path>) -> Survey {
     let os_release = root.read("/etc/os-release").or_else(|_| root.read("/usr/lib/os-release"));
@@ -83,6 +68,8 @@ pub fn container(root: &Root) -> Option<Container> {
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
+
+    use gpuyard_core::driver::installer::Survey;
 
     use super::*;
     use crate::root::tests::machine;

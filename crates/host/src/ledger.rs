@@ -7,16 +7,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::node::checkpoint::{Checkpoint, FORMAT};
-use serde::{Deserialize, Serialize};
+use gpuyard_core::node::checkpoint::Checkpoint;
+use gpuyard_formats::{
+    Convert,
+    ledger::{FORMAT, Stored},
+};
+use serde::Deserialize;
 
 use crate::Root;
 
-#[derive(Serialize, Deserialize)]
-struct Stored<T> {
+#[derive(Deserialize)]
+struct Header {
     version: u32,
-    #[serde(flatten)]
-    ledger: T,
 }
 
 #[derive(Debug, Clone)]
@@ -36,10 +38,10 @@ impl LedgerFile {
 
     /// For those who only look.
     pub fn peek(&self) -> Option<Checkpoint> {
-        let stored: Stored<Checkpoint> =
+        let stored: Stored =
             serde_json::from_str(self.root.read(&self.path).ok()?.trim_start_matches('\u{feff}'))
                 .ok()?;
-        Some(stored.ledger)
+        Some(stored.convert())
     }
 
     /// A damaged file is set aside and reads as empty. After an error, the file must not be replaced.
@@ -56,13 +58,13 @@ impl LedgerFile {
             Err(error) => return Err(error).context(format!("cannot read {path}")),
         };
         let text = text.trim_start_matches('\u{feff}');
-        if let Ok(Stored { version, ledger: () }) = serde_json::from_str(text) {
+        if let Ok(Header { version }) = serde_json::from_str(text) {
             ensure!(
                 version <= FORMAT,
                 "{path} has format {version}, and this release reads up to {FORMAT}"
             );
         }
-        serde_json::from_str(text).map(|Stored { ledger, .. }| ledger).or_else(|error| {
+        serde_json::from_str(text).map(Stored::convert).or_else(|error| {
             let local = self.root.local(&self.path);
             fs::rename(&local, local.with_extension("json.damaged"))
                 .context(format!("cannot set {path} aside"))?;
@@ -74,8 +76,8 @@ impl LedgerFile {
     }
 
     pub fn save(&self, ledger: &Checkpoint) -> Result<()> {
-        self.root
-            .write(&self.path, &serde_json::to_string_pretty(&Stored { version: FORMAT, ledger })?)
+        let stored: Stored = ledger.clone().convert();
+        self.root.write(&self.path, &serde_json::to_string_pretty(&stored)?)
     }
 }
 
@@ -93,7 +95,10 @@ mod tests {
             let file = LedgerFile::new(&root, "/state".as_ref());
             let ledger = file.load().unwrap();
             assert_eq!(
-                (&*ledger.grants[0].pod, ledger.inventory.as_ref().unwrap().gpus[0].minor),
+                (
+                    &*ledger.allocations[0].owner.pod,
+                    ledger.inventory.as_ref().unwrap().gpus[0].minor
+                ),
                 ("train", 1)
             );
             file.save(&ledger).unwrap();
@@ -103,15 +108,15 @@ mod tests {
 
     #[test]
     fn cards_that_served_before_there_were_proofs_count_as_proven() {
-        let (_dir, root) = machine(&[("/ledger.json", FORMAT_1)]);
-        let old = LedgerFile::new(&root, "/".as_ref()).load().unwrap();
-        let inventory = old.inventory.clone().unwrap();
-        let is_proven = |mut ledger: Checkpoint| {
-            ledger.migrate();
-            ledger.health.is_tried(&inventory.gpus[0].uuid, &inventory.driver_version.to_string())
+        let is_proven = |text: &str| {
+            let (_dir, root) = machine(&[("/ledger.json", text)]);
+            let Checkpoint { inventory, health, .. } =
+                LedgerFile::new(&root, "/".as_ref()).load().unwrap();
+            let inventory = inventory.unwrap();
+            health.is_tried(&inventory.gpus[0].uuid, &inventory.driver_version.to_string())
         };
-        assert!(!is_proven(Checkpoint { has_proofs: true, ..old.clone() }));
-        assert!(is_proven(old));
+        assert!(is_proven(FORMAT_1));
+        assert!(!is_proven(&FORMAT_1.replacen('{', r#"{"hasProofs": true,"#, 1)));
     }
 
     #[test]

@@ -9,7 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::container::edits::Mount;
+use gpuyard_core::{
+    container::edits::Mount,
+    model::{id::Uuid, units::Mib},
+};
 use gpuyard_limiter::layout::{self, Allowance, BUDGET, Budget, FORMAT, MAX_CARDS, USAGE, Usage};
 
 use crate::Root;
@@ -61,19 +64,19 @@ pub fn preload_path(folder: &Path) -> PathBuf {
 
 /// Fills `folder` for cards with those UUIDs and MiB, and returns what the container must mount.
 /// A container that restarts finds the folder as it left it.
-pub fn prepare(root: &Root, folder: &Path, cards: &[(&str, u64)]) -> Result<Vec<Mount>> {
+pub fn prepare(root: &Root, folder: &Path, cards: &[(Uuid, Mib)]) -> Result<Vec<Mount>> {
     ensure!(cards.len() <= MAX_CARDS, "a container can share at most {MAX_CARDS} cards");
     if Limits::open(root, folder).is_err() {
         let mut budget = [0; size_of::<Budget>()];
         let mut put = |at: usize, bytes: &[u8]| budget[at..][..bytes.len()].copy_from_slice(bytes);
         put(offset_of!(Budget, format), &FORMAT.to_ne_bytes());
         put(offset_of!(Budget, count), &cards.len().to_ne_bytes());
-        for (at, &(uuid, mib)) in (0..).map(allowance_at).zip(cards) {
+        for (at, (uuid, mib)) in (0..).map(allowance_at).zip(cards) {
             put(
                 at + offset_of!(Allowance, uuid),
                 &uuid_bytes(uuid).with_context(|| format!("{uuid} is no card's UUID"))?,
             );
-            put(at + offset_of!(Allowance, bytes), &mib.saturating_mul(1 << 20).to_ne_bytes());
+            put(at + offset_of!(Allowance, bytes), &mib.bytes().to_ne_bytes());
             put(at + offset_of!(Allowance, launches), &u64::MAX.to_ne_bytes());
         }
         root.write_with_mode(folder.join(LIBRARY), gpuyard_limiter::LIBRARY, 0o755)?;

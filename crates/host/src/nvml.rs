@@ -5,6 +5,7 @@ use std::{path::Path, sync::Arc};
 use gpuyard_core::model::{
     cause::{self, Finding},
     gpu::{ComputeMode, Gpu, Inventory, Link, MigInstance, MigShape, PciePath},
+    units::Mib,
     version::Version,
 };
 use nvml_wrapper::{
@@ -88,11 +89,11 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
     let mig_enabled = device.mig_mode().ok().map(|mode| mode.current == 1);
     Ok(Gpu {
         index,
-        uuid: device.uuid()?,
+        uuid: device.uuid()?.into(),
         name: device.name()?,
         minor: device.minor_number()?,
-        memory_mib: total.map(|bytes| bytes >> 20),
-        reserved_mib: reserved.map(|bytes| bytes.div_ceil(1 << 20)),
+        memory: total.map(|bytes| Mib(bytes >> 20)),
+        reserved: reserved.map(|bytes| Mib(bytes.div_ceil(1 << 20))),
         pci: address(&device.pci_info()?),
         compute_capability: capability
             .map(|cc| Version::new(cc.major.unsigned_abs(), cc.minor.unsigned_abs())),
@@ -100,7 +101,7 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
         clique: raw::clique(device),
         brand: device.brand().ok().map(|brand| format!("{brand:?}").to_lowercase()),
         mig_instances: if mig_enabled == Some(true) {
-            mig_instances(device, total.unwrap_or(0) >> 20)
+            mig_instances(device, Mib(total.unwrap_or(0) >> 20))
         } else {
             Vec::new()
         },
@@ -113,12 +114,12 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
 }
 
 /// The indexes have gaps where instances were destroyed.
-fn mig_instances(card: &Device, card_mib: u64) -> Vec<MigInstance> {
+fn mig_instances(card: &Device, card_mib: Mib) -> Vec<MigInstance> {
     let instance = |index| {
         let device = card.mig_device_by_index(index).ok()?;
         let (gpu_instance, compute_instance) = raw::instance_ids(&device)?;
         let shape = device.attributes().ok().map(|attributes| MigShape {
-            memory_mib: attributes.memory_size_mb,
+            memory: Mib(attributes.memory_size_mb),
             multiprocessors: attributes.multiprocessor_count,
             gpu_slices: attributes.gpu_instance_slice_count,
             compute_slices: attributes.compute_instance_slice_count,
@@ -133,7 +134,7 @@ fn mig_instances(card: &Device, card_mib: u64) -> Vec<MigInstance> {
         let (profile, shape) = profile.zip(shape).unwrap_or_default();
         Some(MigInstance {
             index,
-            uuid: device.uuid().ok()?,
+            uuid: device.uuid().ok()?.into(),
             gpu_instance,
             compute_instance,
             profile,

@@ -10,21 +10,21 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuyard_core::{
-    model::{cause::Finding, gpu::Gpu},
+    model::{cause::Finding, gpu::Gpu, units::Mib},
     sharing::pace::Pacer,
 };
 use tempfile::TempDir;
 
 use self::probe::STEP_MIB;
 use crate::{
-    Root,
+    Root, cuda,
     governor::{Governed, Governor, TICK},
     limits::{self, Limits},
     programs,
     worker::{self, WorkerConnection},
 };
 
-pub use self::probe::{Probe, serve};
+pub use self::probe::{Probe, ProbeFailure, serve};
 
 /// The hidden subcommand that must lead to [`serve`].
 pub const SUBCOMMAND: &str = "cuda-probe";
@@ -36,8 +36,9 @@ const SHARE_PERCENT: u32 = 30;
 const TOLERANCE_POINTS: f64 = 7.0;
 
 /// Whether a failure only means that the card is busy, or its fabric is still coming up.
-pub fn may_pass_later(failure: &str) -> bool {
-    [2, 46, 802].iter().any(|code| failure.contains(&format!("CUDA error {code} (")))
+pub fn may_pass_later(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref::<ProbeFailure>().and_then(|failure| failure.cuda_error);
+    matches!(code, Some(cuda::OUT_OF_MEMORY | cuda::BUSY | cuda::FABRIC_NOT_READY))
 }
 
 /// Each check says what it saw, or what was wrong.
@@ -59,7 +60,7 @@ impl Bench<'_> {
     }
 
     pub fn memory_cap(&self) -> Result<String> {
-        let share = SHARE_MIB.min(self.gpu.sellable_mib() * 3 / 4);
+        let share = SHARE_MIB.min(self.gpu.sellable().0 * 3 / 4);
         let (_folder, command) = self.limited(Probe::Fill { most_mib: share }, share)?;
         let [total, free, got] = run(command, || {})?.map(|mib| mib as u64);
         ensure!(total == share, "a share of {share} MiB looked like {total} MiB");
@@ -81,7 +82,7 @@ impl Bench<'_> {
         Governor::check(line, &self.gpu.uuid).map_err(blind)?;
         let [free] = run(self.command(Probe::Load { millis: 1000 })?, || {})?;
         let (folder, command) =
-            self.limited(Probe::Load { millis: 5000 }, self.gpu.sellable_mib())?;
+            self.limited(Probe::Load { millis: 5000 }, self.gpu.sellable().0)?;
         let limits = Limits::open(&Root::this_machine(), folder.path())?;
         let (mut governor, mut pacer) =
             (Governor::new(&self.gpu.uuid), Pacer::new(SHARE_PERCENT, 0));
@@ -107,7 +108,7 @@ impl Bench<'_> {
         let mut command = worker::own_program(SUBCOMMAND, self.libraries);
         command
             .arg(serde_json::to_string(&probe)?)
-            .env("CUDA_VISIBLE_DEVICES", device)
+            .env("CUDA_VISIBLE_DEVICES", &**device)
             .env("CUDA_CACHE_DISABLE", "1");
         Ok(command)
     }
@@ -120,7 +121,11 @@ impl Bench<'_> {
             !flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC),
             "the temporary folder is mounted noexec; set TMPDIR to another"
         );
-        limits::prepare(&Root::this_machine(), folder.path(), &[(&self.gpu.uuid, mib)])?;
+        limits::prepare(
+            &Root::this_machine(),
+            folder.path(),
+            &[(self.gpu.uuid.clone(), Mib(mib))],
+        )?;
         let mut command = self.command(probe)?;
         command.env("LD_PRELOAD", limits::preload_path(folder.path()));
         Ok((folder, command))
@@ -130,10 +135,7 @@ impl Bench<'_> {
 fn run<const N: usize>(command: Command, meanwhile: impl FnMut()) -> Result<[f64; N]> {
     let (status, output) =
         programs::run_within(command, DEADLINE, meanwhile).context("the CUDA program")?;
-    let answer: Result<Vec<f64>, String> = serde_json::from_str(&output)
+    let answer: Result<Vec<f64>, ProbeFailure> = serde_json::from_str(&output)
         .map_err(|_| anyhow!("the CUDA program ended with {status}"))?;
-    answer
-        .map_err(|error| anyhow!(error))?
-        .try_into()
-        .map_err(|_| anyhow!("the CUDA program answered {output}"))
+    answer?.try_into().map_err(|_| anyhow!("the CUDA program answered {output}"))
 }

@@ -67,6 +67,7 @@ pub struct Request {
 }
 
 pub struct Page {
+    status: StatusCode,
     content_type: &'static str,
     body: Bytes,
 }
@@ -75,11 +76,23 @@ pub struct Page {
 pub type Reply = Result<Option<Page>>;
 
 pub fn page(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
-    Ok(Some(Page { content_type, body: body.into() }))
+    Ok(Some(Page { status: StatusCode::OK, content_type, body: body.into() }))
 }
 
 pub fn json(value: &impl serde::Serialize) -> Reply {
     page("application/json", serde_json::to_vec(value)?)
+}
+
+/// For the kubelet's probes. `awaited` is what the service still waits for.
+pub fn probe(awaited: Option<&str>) -> Reply {
+    Ok(Some(match awaited {
+        Some(what) => text(StatusCode::SERVICE_UNAVAILABLE, &format!("waiting for {what}")),
+        None => text(StatusCode::OK, "ok"),
+    }))
+}
+
+fn text(status: StatusCode, line: &str) -> Page {
+    Page { status, content_type: "text/plain", body: format!("{line}\n").into() }
 }
 
 /// On both address families, where the node has both.
@@ -153,12 +166,11 @@ async fn respond<Answering: Future<Output = Reply>>(
             Limited::new(body, limits.body).collect().await.map_err(|error| anyhow!(error))?;
         answer(Request { path: head.uri.path().into(), host, body: body.to_bytes() }).await
     };
-    let text = |text: String| Page { content_type: "text/plain", body: (text + "\n").into() };
-    let (status, Page { content_type, body }) = match timeout(TIME_LIMIT, work).await {
-        Ok(Ok(Some(page))) => (StatusCode::OK, page),
-        Ok(Ok(None)) => (StatusCode::NOT_FOUND, text("no such path".into())),
-        Ok(Err(error)) => (StatusCode::BAD_REQUEST, text(format!("{error:#}"))),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, text("timed out".into())),
+    let Page { status, content_type, body } = match timeout(TIME_LIMIT, work).await {
+        Ok(Ok(Some(page))) => page,
+        Ok(Ok(None)) => text(StatusCode::NOT_FOUND, "no such path"),
+        Ok(Err(error)) => text(StatusCode::BAD_REQUEST, &format!("{error:#}")),
+        Err(_) => text(StatusCode::SERVICE_UNAVAILABLE, "timed out"),
     };
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = status;

@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use gpuyard_core::{
     container::{
         capability::Capabilities,
@@ -19,7 +19,12 @@ use gpuyard_core::{
     driver::device_nodes,
     model::gpu::{DeviceRef, Gpu},
 };
-use gpuyard_host::{Root, device_nodes::present, selftest, stage};
+use gpuyard_host::{
+    Root,
+    device_nodes::present,
+    selftest::{self, ProbeFailure},
+    stage,
+};
 use rustix::{
     mount::{MountPropagationFlags, mount_bind_recursive, mount_change},
     process::{chroot, getegid, geteuid},
@@ -46,7 +51,6 @@ const GLIBC: [&str; 7] = [
     "librt.so.1",
     "libutil.so.1",
 ];
-const NOT_PERMITTED: &str = "this user may not mount, also not in a user namespace";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
@@ -76,7 +80,7 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
         check(edits)
     };
     let works = |edits, has_hook| {
-        let threads = run_kernel(machine, gpu, edits, has_hook)?.map_err(|error| anyhow!(error))?;
+        let threads = run_kernel(machine, gpu, edits, has_hook)??;
         Ok(format!("{} threads gave the right results", threads.first().unwrap_or(&0.0)))
     };
     recorder.record(
@@ -88,9 +92,9 @@ pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
         .record("the shim's edits, with the hook", with_edits(false, &|edits| works(edits, true)));
 
     // `explain` knows these faults by their codes, and they show that the root has nothing else to draw on.
-    let fails_with = |code: u32, edits| {
-        let seen = run_kernel(machine, gpu, edits, false)?.err().unwrap_or("it worked".into());
-        judge(seen.contains(&format!("CUDA error {code}")), seen)
+    let fails_with = |code: u32, edits| match run_kernel(machine, gpu, edits, false)? {
+        Err(failure) => judge(failure.cuda_error == Some(code), failure.message),
+        Ok(_) => judge(false, "it worked".into()),
     };
     let without_uvm = |mut edits: Edits| {
         edits.devices.retain(|node, _| !node.starts_with(device_nodes::UVM));
@@ -110,7 +114,7 @@ fn run_kernel(
     gpu: &Gpu,
     edits: Edits,
     has_hook: bool,
-) -> Result<Result<Vec<f64>, String>> {
+) -> Result<Result<Vec<f64>, ProbeFailure>> {
     let own = ["/proc", "/sys", "/dev/null", LOADER].map(PathBuf::from).into_iter();
     let same_path = own.chain(glibc()?).chain(edits.devices.keys().map(Into::into));
     let mut mounts = BTreeMap::from_iter(same_path.map(|path| (path.clone(), path)));
@@ -129,14 +133,14 @@ fn run_kernel(
         }
     }
     // No cgroup hides the other cards here, and CUDA fails on a card whose node is missing.
-    env.insert("CUDA_VISIBLE_DEVICES".into(), gpu.uuid.clone());
+    env.insert("CUDA_VISIBLE_DEVICES".into(), gpu.uuid.to_string());
     if has_hook {
         env.extend(loader::search_paths(|_| None));
     }
     let plan = Child::BareRoot(Plan { root: root.path().into(), mounts, env, has_hook });
-    match program::run(&mut plan.command()?) {
-        Err(error) if error.to_string().starts_with(NOT_PERMITTED) => skip(error),
-        answer => Ok(serde_json::from_str(&answer?)?),
+    match serde_json::from_str(&program::run(&mut plan.command()?)?)? {
+        Some(answer) => Ok(answer),
+        None => skip("this user may not mount, also not in a user namespace"),
     }
 }
 
@@ -153,9 +157,12 @@ fn glibc() -> Result<BTreeSet<PathBuf>> {
 }
 
 impl Plan {
-    /// The mounts end with this process.
+    /// Prints the probe's answer, or `null` where it may not mount. The mounts end with this process.
     pub(crate) fn enter(self) -> Result<()> {
-        own_mounts().context(NOT_PERMITTED)?;
+        if own_mounts().is_err() {
+            println!("null");
+            return Ok(());
+        }
         for (target, source) in &self.mounts {
             mount_bind_recursive(source, inside(&self.root, target))
                 .with_context(|| format!("cannot mount {}", source.display()))?;

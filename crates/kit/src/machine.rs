@@ -67,7 +67,7 @@ impl Machine {
         command
             .env_clear()
             .env("LD_LIBRARY_PATH", self.libraries())
-            .env("CUDA_VISIBLE_DEVICES", &gpu.uuid)
+            .env("CUDA_VISIBLE_DEVICES", &*gpu.uuid)
             .env("CUDA_CACHE_DISABLE", "1");
         Ok(command)
     }

@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::{model::gpu::Gpu, sharing::pace::Pacer};
+use gpuyard_core::{
+    model::{gpu::Gpu, units::Mib},
+    sharing::pace::Pacer,
+};
 use gpuyard_host::{
     Root,
     governor::{Governed, Governor, TICK},
@@ -60,7 +63,7 @@ pub(crate) fn check_pytorch(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
     // It keeps the user's variables, which may be what finds PyTorch.
     let python = |script: &str| {
         let mut python = Command::new("python3");
-        python.args(["-c", script]).env("CUDA_VISIBLE_DEVICES", &gpu.uuid);
+        python.args(["-c", script]).env("CUDA_VISIBLE_DEVICES", &*gpu.uuid);
         python
     };
     let version =
@@ -102,7 +105,7 @@ impl Bench<'_> {
 
     fn share(&self, mib: u64) -> Result<Share> {
         let (root, folder) = (&Root::this_machine(), tempfile::tempdir()?);
-        limits::prepare(root, folder.path(), &[(&self.gpu.uuid, mib)])?;
+        limits::prepare(root, folder.path(), &[(self.gpu.uuid.clone(), Mib(mib))])?;
         Ok(Share { limits: Limits::open(root, folder.path())?, folder })
     }
 
@@ -118,7 +121,7 @@ impl Bench<'_> {
     }
 
     fn memory_cap(&self, allocator: Allocator) -> Result<String> {
-        let mib = SHARE_MIB.min(self.gpu.sellable_mib() * 3 / 4);
+        let mib = SHARE_MIB.min(self.gpu.sellable().0 * 3 / 4);
         let (share, task) = (self.share(mib)?, Task::Fill { allocator, most_mib: mib + STEP_MIB });
         let [total, got] = figures(&mut self.start(task, Some(&share))?)?.map(|mib| mib as u64);
         judge(
@@ -128,7 +131,7 @@ impl Bench<'_> {
     }
 
     fn launch_cost(&self) -> Result<String> {
-        let share = self.share(self.gpu.sellable_mib())?;
+        let share = self.share(self.gpu.sellable().0)?;
         let [bare] = figures(&mut self.start(Task::Launch, None)?)?;
         let [limited] = figures(&mut self.start(Task::Launch, Some(&share))?)?;
         let launches = share.limits.counters(&self.gpu.uuid).unwrap_or_default().launches;
@@ -143,7 +146,7 @@ impl Bench<'_> {
     fn compute(&self, percents: &[Option<u32>], full_speed: f64) -> Result<String> {
         let (mut programs, mut shares, mut owners) = (Vec::new(), Vec::new(), BTreeMap::new());
         for percent in percents {
-            let share = percent.map(|_| self.share(self.gpu.sellable_mib())).transpose()?;
+            let share = percent.map(|_| self.share(self.gpu.sellable().0)).transpose()?;
             // In a container the driver may list the host's PIDs, so a program is known by what it adds.
             let before = self.listed_pids()?;
             programs.push(self.start(Task::Load { seconds: SECONDS }, share.as_ref())?);

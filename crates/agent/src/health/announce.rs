@@ -6,32 +6,32 @@ use std::{
 };
 
 use gpuyard_api::notice::Notice;
-use gpuyard_core::health::RepairAction;
+use gpuyard_core::{health::RepairAction, model::id::Uuid, node::state::NodeState};
 
-use crate::{
-    Node,
-    state::{self, State},
-};
+use crate::{Node, state};
 
 #[derive(PartialEq)]
 struct Told {
     /// By card: the cause, and for a fault, its cure and its failed tries.
-    isolated: BTreeMap<String, (String, Option<(RepairAction, u32)>)>,
+    isolated: BTreeMap<Uuid, (String, Option<(RepairAction, u32)>)>,
     /// Cards and causes.
-    warned: BTreeSet<(String, String)>,
+    warned: BTreeSet<(Uuid, String)>,
 }
 
 impl Told {
-    fn of(state: &State) -> Self {
+    fn of(state: &NodeState) -> Self {
         let isolated = state.gpus().iter().filter_map(|gpu| {
-            let fault = state.ledger.health.faults.get(&gpu.uuid);
+            let fault = state.checkpoint.health.faults.get(&gpu.uuid);
             Some((
                 gpu.uuid.clone(),
-                (state.objection(gpu)?.cause, fault.map(|fault| (fault.cure, fault.failed_tries))),
+                (
+                    state.objection(gpu)?.cause,
+                    fault.map(|fault| (fault.repair, fault.failed_tries)),
+                ),
             ))
         });
-        let warned = (state.warnings.iter()).flat_map(|(card, warnings)| {
-            warnings.iter().map(|warning| (card.clone(), warning.cause.clone()))
+        let warned = (state.observed.warnings.iter()).flat_map(|(card, warnings)| {
+            warnings.findings.iter().map(|warning| (card.clone(), warning.cause.clone()))
         });
         Self { isolated: isolated.collect(), warned: warned.collect() }
     }
@@ -44,12 +44,13 @@ pub(crate) fn announce(node: &Node) -> impl Future<Output = Infallible> {
         loop {
             // The pods to tell are not known before that.
             let state = state::until(&mut changes, |state| {
-                state.residents.is_some() && Told::of(state) != told
+                state.observed.pods.is_some() && Told::of(state) != told
             })
             .await;
             let before = std::mem::replace(&mut told, Told::of(&state));
             for gpu in state.gpus() {
-                let warnings = state.warnings.get(&gpu.uuid).into_iter().flatten();
+                let warnings =
+                    state.observed.warnings.get(&gpu.uuid).into_iter().flat_map(|it| &it.findings);
                 for warning in warnings
                     .filter(|new| !before.warned.contains(&(gpu.uuid.clone(), new.cause.clone())))
                 {

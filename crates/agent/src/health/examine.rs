@@ -15,11 +15,12 @@ use gpuyard_core::{
         cause::{self, Finding},
         gpu::Gpu,
     },
+    node::state::{CardWarnings, NodeState},
 };
 use gpuyard_host::{kernel_log, process, worker::WorkerConnection};
 
 use super::{foreign::ForeignProcesses, now};
-use crate::{Node, state::State};
+use crate::Node;
 
 const EVERY: Duration = Duration::from_secs(5);
 /// A slower answer is collected in a later round.
@@ -68,8 +69,8 @@ pub(super) fn run(node: &Node) -> ! {
             }
             card.record(node, gpu, &reading);
         }
-        if is_complete && !node.shared.read(|state| state.ledger.health.is_examined) {
-            node.shared.update(|state| state.ledger.health.is_examined = true);
+        if is_complete {
+            node.shared.set(|state| &mut state.checkpoint.health.is_examined, true);
         }
     }
 }
@@ -91,10 +92,15 @@ impl Watched {
     fn read(&mut self, node: &Node, gpu: &Gpu) -> Option<Reading> {
         let start = Instant::now();
         let (has_gone, broken) = node.shared.read(|state| {
-            let has_gone = state.cards.iter().any(|card| card.address == gpu.pci && card.is_silent);
+            let has_gone = state
+                .observed
+                .machine
+                .cards
+                .iter()
+                .any(|card| card.address == gpu.pci && card.is_silent);
             Some((
                 has_gone,
-                state.supply.as_ref()?.as_ref().err().map(|finding| finding.cause.clone()),
+                state.observed.driver.as_ref()?.as_ref().err().map(|finding| finding.cause.clone()),
             ))
         })?;
         let reading = match broken.as_deref() {
@@ -124,7 +130,8 @@ impl Watched {
     fn is_contained(&mut self, node: &Node, gpu: &Gpu, reading: &Reading) -> bool {
         let Reading::Vitals(vitals) = reading else { return false };
         let count = vitals.recent.uncorrectable;
-        let known = node.shared.read(|state| state.ledger.health.contained.get(&gpu.uuid).copied());
+        let known =
+            node.shared.read(|state| state.checkpoint.health.contained.get(&gpu.uuid).copied());
         if self.memory_errors.replace(count) == Some(count) || known == Some(count) {
             return known == Some(count);
         }
@@ -132,7 +139,7 @@ impl Watched {
         let log = || kernel_log::on_nvidia(&node.config.root).unwrap_or_default();
         let is_contained = count > 0 && log::ends_contained(&log(), &gpu.pci);
         node.shared.update(|state| {
-            let contained = &mut state.ledger.health.contained;
+            let contained = &mut state.checkpoint.health.contained;
             contained.remove(&gpu.uuid);
             contained.extend(is_contained.then(|| (gpu.uuid.clone(), count)));
         });
@@ -148,7 +155,7 @@ impl Watched {
             is_contained: self.is_contained(node, gpu, reading),
         };
         let Examination { symptoms, mut warnings } =
-            node.shared.read(|state| examine(reading, history, &state.ledger.policy.health));
+            node.shared.read(|state| examine(reading, history, &state.checkpoint.policy.health));
         if let Some(slowed) = warnings.pop_if(|warning| warning.cause == cause::GPU_SLOWED_DOWN.id)
         {
             self.slowed = Some((slowed, Instant::now()));
@@ -164,29 +171,30 @@ impl Watched {
         warnings.extend(foreign.iter().map(|(_, finding)| finding.clone()));
         for warning in &mut warnings {
             warning.evidence = format!("{}: {}", gpu.label(), warning.evidence);
+            warning.card = Some(gpu.uuid.clone());
         }
-        // The usual case, which is not worth a copy of the state.
-        let is_clear = |state: &State| {
-            state.ledger.health.is_clear(&gpu.uuid) && !state.warnings.contains_key(&gpu.uuid)
+        // The usual case, which is not worth a new plan.
+        let is_clear = |state: &NodeState| {
+            state.checkpoint.health.is_clear(&gpu.uuid)
+                && !state.observed.warnings.contains_key(&gpu.uuid)
         };
         if symptoms.is_empty() && warnings.is_empty() && node.shared.read(is_clear) {
             return;
         }
         node.shared.update(|state| {
             match reading {
-                Reading::Silent => state.ledger.health.hung.insert(gpu.uuid.clone()),
-                _ => state.ledger.health.hung.remove(&gpu.uuid),
+                Reading::Silent => state.checkpoint.health.hung.insert(gpu.uuid.clone()),
+                _ => state.checkpoint.health.hung.remove(&gpu.uuid),
             };
-            state.ledger.health.observe(&gpu.uuid, symptoms, now());
-            set(&mut state.foreign, gpu, foreign.map(|(mib, _)| mib));
-            set(&mut state.warnings, gpu, Some(warnings).filter(|warnings| !warnings.is_empty()));
+            state.checkpoint.health.observe(&gpu.uuid, symptoms, now());
+            let foreign = foreign.map(|(mib, _)| mib);
+            match warnings.is_empty() {
+                true => state.observed.warnings.remove(&gpu.uuid),
+                false => state
+                    .observed
+                    .warnings
+                    .insert(gpu.uuid.clone(), CardWarnings { findings: warnings, foreign }),
+            };
         });
     }
-}
-
-fn set<T>(by_card: &mut BTreeMap<String, T>, gpu: &Gpu, value: Option<T>) {
-    match value {
-        Some(value) => by_card.insert(gpu.uuid.clone(), value),
-        None => by_card.remove(&gpu.uuid),
-    };
 }

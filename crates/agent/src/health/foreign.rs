@@ -7,12 +7,13 @@ use gpuyard_core::{
     model::{
         cause::{self, Finding},
         gpu::Gpu,
+        units::Mib,
     },
     sharing::usage::Process,
 };
 use gpuyard_host::{process, worker::WorkerConnection};
 
-use crate::{Node, owners::Owners, state::State};
+use crate::{Node, owners::Owners};
 
 const MAX_NAMED: usize = 3;
 
@@ -31,9 +32,9 @@ impl ForeignProcesses {
         node: &Node,
         line: &mut WorkerConnection,
         gpu: &Gpu,
-    ) -> Option<(u64, Finding)> {
+    ) -> Option<(Mib, Finding)> {
         let root = &node.config.root;
-        let entitled = node.shared.read(|state| entitled(state, gpu))?;
+        let entitled = node.shared.read(|state| state.entitled(gpu))?;
         let mut strangers = Vec::new();
         for process in line.processes(&gpu.uuid).unwrap_or_default() {
             let membership = self.owners.membership(root, process.pid);
@@ -62,22 +63,11 @@ impl ForeignProcesses {
             }));
         names.extend((strangers.len() > MAX_NAMED).then(|| "others".into()));
         Some((
-            mib,
+            Mib(mib),
             cause::GPU_MEMORY_HELD_OUTSIDE_GRANTS.found(format!(
                 "about {mib} MiB are held without a grant, by {}",
                 names.join(", ")
             )),
         ))
     }
-}
-
-/// The UIDs of the pods that may use the card, once that is known.
-fn entitled(state: &State, gpu: &Gpu) -> Option<Vec<String>> {
-    let residents =
-        state.residents.as_ref().filter(|_| state.knows_whole_grants && !state.is_excluded(gpu))?;
-    // The kubelet never lists an init container's cards.
-    let unlisted =
-        residents.iter().filter(|resident| resident.is_pending && resident.tenant.demand.whole > 0);
-    let holders = state.holders(&gpu.uuid).into_iter().map(|pod| pod.uid);
-    Some(holders.chain(unlisted.map(|resident| resident.tenant.uid.clone())).collect())
 }

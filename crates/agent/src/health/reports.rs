@@ -16,11 +16,12 @@ use gpuyard_core::{
         cause::{self, Finding},
         gpu::Gpu,
     },
+    node::state::NodeState,
 };
 use gpuyard_host::{kernel_log, worker};
 
 use super::now;
-use crate::{Node, owners::Owners, state::State};
+use crate::{Node, owners::Owners};
 
 /// A storm waits in the kernel's buffer, and costs one change of the state for each batch.
 const BATCH: usize = 256;
@@ -48,7 +49,7 @@ pub(super) fn start(node: &Node) {
 }
 
 fn read_log(node: &Node, sender: &SyncSender<Heard>) {
-    let next_line = node.shared.read(|state| state.ledger.health.next_line);
+    let next_line = node.shared.read(|state| state.checkpoint.health.next_line);
     let oldest = kernel_log::now_micros().saturating_sub(RECENT_MICROS);
     let is_new =
         |record: &Record| next_line.map_or(record.micros >= oldest, |next| record.number >= next);
@@ -84,7 +85,7 @@ fn hear_nvml(node: &Node, sender: &SyncSender<Heard>) -> ! {
 
 fn judge(node: &Node, heard: &Receiver<Heard>) {
     // Until then, an address may stand for another card than the ledger's.
-    while node.shared.read(|state| state.supply.is_none() || state.gpus().is_empty()) {
+    while node.shared.read(|state| state.observed.driver.is_none() || state.gpus().is_empty()) {
         sleep(LET_THE_LOG_GO_FIRST);
     }
     let (mut bursts, mut has_log) = (Bursts::default(), false);
@@ -96,8 +97,9 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
             first => first.ok(),
         };
         let batch = Vec::from_iter(first.into_iter().chain(heard.try_iter().take(BATCH)));
-        let (rules, gpus) =
-            node.shared.read(|state| (state.ledger.policy.health.clone(), state.gpus().to_vec()));
+        let (rules, gpus) = node
+            .shared
+            .read(|state| (state.checkpoint.policy.health.clone(), state.gpus().to_vec()));
         let devices = Vec::from_iter(gpus.iter().map(|gpu| log::device(&gpu.pci)));
         let cards = |key: &str| {
             let is_meant =
@@ -134,7 +136,7 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
 
         let mut news = Vec::new();
         node.shared.update(|state| {
-            let health = &mut state.ledger.health;
+            let health = &mut state.checkpoint.health;
             health.next_line =
                 batch.iter().rev().find_map(|heard| Some(heard.line? + 1)).or(health.next_line);
             for (key, verdict) in verdicts {
@@ -162,7 +164,7 @@ fn tell(node: &Node, gpu: Option<&Gpu>, mut finding: Finding, pid: Option<u32>) 
     let membership = pid
         .filter(is_alive)
         .map(|pid| Owners::default().membership(&node.config.root, pid).clone());
-    let culprit = |state: &State| match &membership {
+    let culprit = |state: &NodeState| match &membership {
         Some(membership) => state.owner(membership).map(|owner| owner.pod),
         // It has died of it, or was never named. A card that one pod has to itself leaves no doubt.
         None => <[_; 1]>::try_from(state.holders(&gpu?.uuid)).ok().map(|[pod]| pod),

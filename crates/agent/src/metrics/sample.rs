@@ -6,7 +6,11 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use gpuyard_core::{metrics::Readings, model::gpu::Gpu, sharing::usage};
+use gpuyard_core::{
+    metrics::Readings,
+    model::{gpu::Gpu, id::Uuid},
+    sharing::usage,
+};
 use gpuyard_host::worker::WorkerConnection;
 
 use super::{Meter, Process};
@@ -25,7 +29,7 @@ pub(crate) fn sample(node: &Node) -> ! {
     let (mut lines, mut owners, mut is_kept) = (BTreeMap::new(), Owners::default(), false);
     loop {
         let (start, gpus) = (Instant::now(), node.shared.read(|state| state.gpus().to_vec()));
-        let is_known = |uuid: &String| gpus.iter().any(|gpu| gpu.uuid == *uuid);
+        let is_known = |uuid: &Uuid| gpus.iter().any(|gpu| gpu.uuid == *uuid);
         lines.retain(|uuid, _| is_known(uuid));
         node.meters.lock().retain(|uuid, _| is_known(uuid));
         for gpu in &gpus {
@@ -70,7 +74,7 @@ fn read(node: &Node, line: &mut WorkerConnection, owners: &mut Owners, gpu: &Gpu
     });
     node.meters.change(&gpu.uuid, |meter: &mut Meter| {
         let Readings { busy_percent, used_bytes, .. } = readings;
-        let full = used_bytes.map(|bytes| 100.0 * bytes / (gpu.sellable_mib() << 20) as f64);
+        let full = used_bytes.map(|bytes| 100.0 * bytes / gpu.sellable().bytes() as f64);
         if is_kept || meter.history.is_empty() {
             meter.history.drain(..meter.history.len().saturating_sub(HISTORY - 1));
             meter.history.push_back(

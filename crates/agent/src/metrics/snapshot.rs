@@ -7,29 +7,30 @@ use std::{
 
 use gpuyard_core::{
     metrics::{CardUse, ContainerUse, ProcessUse, Snapshot},
-    model::{allocation::Grant, device::Offer, gpu::Gpu, policy::MigStrategy},
+    model::{allocation::Allocation, device::Offer, gpu::Gpu, id::Uuid, policy::MigStrategy},
+    node::state::{NodeState, ProcessOwner},
 };
 
 use super::{Meter, Process};
-use crate::{Node, owners::Owner, state::State};
+use crate::Node;
 
 const STALE_AFTER: Duration = Duration::from_secs(20);
 /// A dashboard that knows nothing of the mark must not show old figures for ever.
 const DROPPED_AFTER: Duration = Duration::from_secs(120);
 const XID_PASSES_AFTER: Duration = Duration::from_secs(600);
 
-pub(super) fn with<T>(
-    node: &Node,
-    work: impl FnOnce(&Snapshot, &BTreeMap<String, Meter>) -> T,
-) -> T {
+pub(super) fn with<T>(node: &Node, work: impl FnOnce(&Snapshot, &BTreeMap<Uuid, Meter>) -> T) -> T {
     let (meters, unread) = (node.meters.lock(), Meter::default());
     node.shared.read(|state| {
         let cards = state
             .gpus()
             .iter()
             .map(|gpu| card(state, gpu, meters.get(&gpu.uuid).unwrap_or(&unread), &unread));
-        let driver_version =
-            state.ledger.inventory.as_ref().map(|inventory| inventory.driver_version.to_string());
+        let driver_version = state
+            .checkpoint
+            .inventory
+            .as_ref()
+            .map(|inventory| inventory.driver_version.to_string());
         let snapshot = Snapshot {
             node: &node.config.node_name,
             driver_version: driver_version.unwrap_or_default(),
@@ -43,21 +44,27 @@ fn is_within(time: Option<SystemTime>, span: Duration) -> bool {
     time.is_some_and(|time| time.elapsed().unwrap_or_default() < span)
 }
 
-fn is_of(owner: &Owner, grant: &Grant) -> bool {
-    owner.pod.name == grant.pod
-        && owner.pod.namespace == grant.namespace
-        && owner.container.as_ref() == Some(&grant.container)
+fn is_of(owner: &ProcessOwner, grant: &Allocation) -> bool {
+    owner.pod.name == grant.owner.pod
+        && owner.pod.namespace == grant.owner.namespace
+        && owner.container.as_ref() == Some(&grant.owner.container)
 }
 
-fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter) -> CardUse<'a> {
+fn card<'a>(
+    state: &'a NodeState,
+    gpu: &'a Gpu,
+    meter: &'a Meter,
+    unread: &'a Meter,
+) -> CardUse<'a> {
     let recent = if is_within(meter.read_at, DROPPED_AFTER) { meter } else { unread };
-    let is_faulty = state.ledger.health.faults.contains_key(&gpu.uuid);
-    let grants = state.ledger.grants.iter().filter(|grant| grant.card == gpu.uuid);
+    let is_faulty = state.checkpoint.health.faults.contains_key(&gpu.uuid);
+    let grants = state.checkpoint.allocations.iter().filter(|grant| grant.card == gpu.uuid);
     // A container may hold several pieces of one card, and has one series for it.
-    let by_container = BTreeMap::from_iter(
-        grants.clone().map(|grant| ((&grant.namespace, &grant.pod, &grant.container), grant)),
-    );
-    let container = |grant: &'a Grant| {
+    let by_container =
+        BTreeMap::from_iter(grants.clone().map(|grant| {
+            ((&grant.owner.namespace, &grant.owner.pod, &grant.owner.container), grant)
+        }));
+    let container = |grant: &'a Allocation| {
         let sum = |amount: fn(&Process) -> f64| {
             let own =
                 recent.processes.as_ref()?.iter().filter(|process| {
@@ -72,23 +79,15 @@ fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter)
             .map(|(_, counters)| counters);
         ContainerUse {
             grant,
-            granted_mib: match (
-                &grant.share,
-                grant.device.as_ref().and_then(|device| gpu.instance(device.target())),
-            ) {
-                (Some(share), _) => share.memory_mib,
-                (_, Some(mig)) => mig.shape.memory_mib,
-                _ => gpu.sellable_mib(),
+            granted: match (grant.share(), gpu.instance(&grant.device)) {
+                (Some(share), _) => share.memory,
+                (_, Some(mig)) => mig.shape.memory,
+                _ => gpu.sellable(),
             },
-            granted_percent: Some(
-                grant
-                    .share
-                    .as_ref()
-                    .map_or(if grant.kind == Offer::Whole { 100 } else { 0 }, |share| {
-                        share.compute
-                    }),
-            )
-            .filter(|&percent| percent > 0),
+            granted_percent: match grant.share() {
+                Some(share) => Some(share.compute).filter(|&percent| percent > 0),
+                None => (grant.kind() == Offer::Whole).then_some(100),
+            },
             used_bytes: sum(|process| process.bytes as f64),
             used_percent: sum(|process| process.percents[0]).filter(|_| recent.has_samples),
             throttled_seconds: counters.map(|counters| counters.waited_nanos as f64 / 1e9),
@@ -108,9 +107,14 @@ fn card<'a>(state: &'a State, gpu: &'a Gpu, meter: &'a Meter, unread: &'a Meter)
     CardUse {
         gpu,
         is_faulty,
-        is_offered: state.offer(gpu).is_some(),
+        is_offered: state
+            .plan
+            .status
+            .cards
+            .iter()
+            .any(|card| card.uuid == gpu.uuid && card.offer.is_some()),
         is_partitioned: !gpu.mig_instances.is_empty()
-            && state.ledger.policy.offering.mig_strategy != MigStrategy::None,
+            && state.checkpoint.policy.offering.mig_strategy != MigStrategy::None,
         readings: &recent.readings,
         read_at: meter
             .read_at

@@ -34,8 +34,8 @@ fn find(config: &Config) -> Option<String> {
 /// Tells whether there is one.
 pub(super) fn look(config: &Config, shared: &Shared) -> bool {
     let found = find(config);
-    if found.is_some() && shared.read(|state| state.ledger.rival.is_none()) {
-        shared.update(|state| state.ledger.rival.clone_from(&found));
+    if found.is_some() && shared.read(|state| state.checkpoint.other_plugin.is_none()) {
+        shared.update(|state| state.checkpoint.other_plugin.clone_from(&found));
     }
     found.is_some()
 }
@@ -47,15 +47,15 @@ pub(super) async fn watch(config: &Config, shared: &Shared) -> Infallible {
         if look(config, shared) {
             last_seen = Instant::now();
         } else if last_seen.elapsed() > GONE_AFTER
-            && shared.read(|state| state.ledger.rival.is_some())
+            && shared.read(|state| state.checkpoint.other_plugin.is_some())
         {
-            shared.update(|state| state.ledger.rival = None);
+            shared.update(|state| state.checkpoint.other_plugin = None);
         }
     }
 }
 
 pub(super) async fn come_and_go(shared: &Shared) {
     let mut changes = shared.subscribe();
-    state::until(&mut changes, |state| state.ledger.rival.is_some()).await;
-    state::until(&mut changes, |state| state.ledger.rival.is_none()).await;
+    state::until(&mut changes, |state| state.checkpoint.other_plugin.is_some()).await;
+    state::until(&mut changes, |state| state.checkpoint.other_plugin.is_none()).await;
 }

@@ -3,8 +3,7 @@
 use std::{convert::Infallible, future, path::Path, sync::Arc, time::Instant};
 
 use gpuyard_api::kubelet::{Empty, device_plugin as wire};
-use gpuyard_core::model::device::AdvertisedDevice;
-use gpuyard_host::Root;
+use gpuyard_host::{Root, stage};
 use tokio::sync::Notify;
 use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
 use tonic::{Request, Response, Status, body::Body, codegen::http, server::Grpc};
@@ -57,36 +56,36 @@ impl Service {
     }
 
     fn allocate(&self, selections: &wire::Selections) -> Result<wire::Allocations, Status> {
-        let reply = self.shared.read(|state| {
-            replies::allocate(state, &self.resource, &self.root, &self.staged, selections)
-        });
-        let reply = reply.map_err(Status::failed_precondition)?;
-        // Before the reply, so that no share takes these cards.
-        let ids = selections.containers.iter().flat_map(|selection| &selection.ids);
-        self.shared.update(|state| {
-            for id in ids {
-                let device =
-                    state.ledger.inventory.as_ref().and_then(|inventory| inventory.device(id));
-                let listing =
-                    AdvertisedDevice { resource: self.resource.to_string(), id: id.clone() };
-                state.just_allocated.extend(
-                    device.map(|device| (listing, (device.gpu.uuid.clone(), Instant::now()))),
-                );
-            }
-        });
+        let ids = Vec::from_iter(selections.containers.iter().map(|selection| &*selection.ids));
+        let edits = self
+            .shared
+            .update(|state| state.hand_out(&self.resource, &ids, &self.staged, Instant::now()));
+        let edits = edits.map_err(|error| Status::failed_precondition(error.to_string()))?;
+        tracing::debug!(resource = &*self.resource, ?ids, "handed out");
         self.allocated.notify_one();
-        Ok(reply)
+        let reply = |edits| {
+            // A full disk is no reason to fail the pod, which may never draw.
+            if let Err(error) = stage::complete(&self.root, &edits) {
+                tracing::warn!("EGL will list cards that a pod cannot open: {error:#}");
+            }
+            self.shared.read(|state| replies::allocation(edits, state))
+        };
+        Ok(wire::Allocations { containers: edits.into_iter().map(reply).collect() })
     }
 
     /// Only changes, since each list makes the kubelet rewrite its checkpoint.
     fn lists(&self) -> impl Stream<Item = Result<wire::DeviceList, Status>> + use<> {
         let resource = self.resource.clone();
-        self.shared.update(|state| _ = state.registered.insert(resource.to_string()));
+        self.shared
+            .update(|state| _ = state.observed.kubelet.registered.insert(resource.to_string()));
         let (mut last, guard) = (None, NotifyOnDrop(self.hung_up.clone()));
         WatchStream::new(self.shared.subscribe()).filter_map(move |state| {
             let _owned_by_the_stream = &guard;
-            let list =
-                state.ledger.rival.is_none().then(|| replies::device_list(&state, &resource))?;
+            let list = state
+                .checkpoint
+                .other_plugin
+                .is_none()
+                .then(|| replies::device_list(&state, &resource))?;
             (last.replace(list.clone()).as_ref() != Some(&list)).then_some(Ok(list))
         })
     }

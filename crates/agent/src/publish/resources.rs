@@ -2,31 +2,37 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_core::{model::device::Offer, node::resources, request::quantity};
+use gpuyard_core::{
+    node::{resources, state::NodeState},
+    request::quantity,
+};
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
-
-use crate::state::State;
 
 /// By resource, the devices that are listed, and those of them that are healthy.
 pub(super) type Counts = BTreeMap<String, (u64, u64)>;
 
 /// Nothing of what the kubelet does not hear from us, since it would fail the pods that came.
-pub(super) fn counts(state: &State) -> Counts {
+pub(super) fn counts(state: &NodeState) -> Counts {
     let count = |resource: &String| {
-        let own = state.listings().filter(|(listing, ..)| listing.resource == *resource);
+        let own = state.plan.advertised.iter().filter(|it| it.device.resource == *resource);
         (
             resource.clone(),
-            own.fold((0, 0), |(listed, healthy), (.., is_healthy)| {
-                (listed + 1, healthy + u64::from(is_healthy && !state.is_stopping))
+            own.fold((0, 0), |(listed, healthy), it| {
+                (listed + 1, healthy + u64::from(it.is_healthy && !state.desired.is_stopping))
             }),
         )
     };
-    state.registered.iter().filter(|_| !state.stands_back()).map(count).collect()
+    state.observed.kubelet.registered.iter().filter(|_| !state.stands_back()).map(count).collect()
 }
 
 /// A merge patch of the Node's status, if one is due.
-pub(super) fn patch(state: &State, node: &Node, counts: &Counts, before: &Counts) -> Option<Value> {
+pub(super) fn patch(
+    state: &NodeState,
+    node: &Node,
+    counts: &Counts,
+    before: &Counts,
+) -> Option<Value> {
     let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
     let current = |name: &str| Some(quantity::milli(&allocatable?.get(name)?.0)? / 1000);
     let mut patch = Value::Null;
@@ -54,11 +60,11 @@ pub(super) fn patch(state: &State, node: &Node, counts: &Counts, before: &Counts
     }
 
     // A kubelet that restarts fails running pods if a total is 0 or has shrunk, but not if it is absent.
-    let has_shares = state.ledger.grants.iter().any(|grant| grant.kind == Offer::Shared);
+    let has_shares = state.checkpoint.shares().next().is_some();
     let takes_shares =
-        |gpu: &&_| !state.stands_back() && state.ledger.policy.offering.takes_shares(gpu);
+        |gpu: &&_| !state.stands_back() && state.checkpoint.policy.offering.takes_shares(gpu);
     let gpus = Vec::from_iter(state.gpus().iter().filter(takes_shares));
-    for (name, total) in resources::totals(&gpus, state.ledger.policy.sharing.gpushare_unit) {
+    for (name, total) in resources::totals(&gpus, state.checkpoint.policy.sharing.gpushare_unit) {
         let wanted = match state.sharing() {
             Some(Ok(_)) if has_shares => Some(total.max(current(name).unwrap_or(0))),
             Some(Ok(_)) => Some(total),
@@ -75,8 +81,15 @@ pub(super) fn patch(state: &State, node: &Node, counts: &Counts, before: &Counts
 
 #[cfg(test)]
 mod tests {
-    use gpuyard_api::{GPU_RESOURCE, gpu_node::Via};
-    use gpuyard_core::model::resource;
+    use gpuyard_api::GPU_RESOURCE;
+    use gpuyard_core::{
+        model::{
+            allocation::{Allocation, Owner, Share, Steps},
+            resource,
+            units::Mib,
+        },
+        node::{state::Settings, status::Via},
+    };
 
     use super::*;
 
@@ -86,16 +99,18 @@ mod tests {
 
     #[test]
     fn a_total_never_shrinks_under_running_shares() {
-        let mut state = State::default();
-        (state.is_selected, state.via) = (Some(true), Some(Ok(Via::Nri)));
+        let mut state = NodeState::default();
+        (state.desired.settings, state.observed.runtime) =
+            (Some(Settings::default()), Some(Ok(Via::Nri)));
         let node = node(json!({ resource::MILLI: "2k" }));
         assert_eq!(
             patch(&state, &node, &Counts::new(), &Counts::new()).unwrap()["allocatable"],
             json!({ resource::MILLI: null })
         );
 
-        let grant = json!({ "card": "lost", "kind": "Shared", "namespace": "", "pod": "", "container": "" });
-        state.ledger.grants = vec![serde_json::from_value(grant).unwrap()];
+        let share = Share { memory: Mib(1), compute: 0, steps: Steps { first: 0, last: 0 } };
+        state.checkpoint.allocations =
+            vec![Allocation::by_scheduler(Owner::default(), "lost".into(), "pod".into(), share)];
         assert_eq!(patch(&state, &node, &Counts::new(), &Counts::new()), None);
     }
 
@@ -104,7 +119,7 @@ mod tests {
         let cards = |count| Counts::from([(GPU_RESOURCE.into(), (count, count))]);
         let written = |now, before| {
             patch(
-                &State::default(),
+                &NodeState::default(),
                 &node(json!({ GPU_RESOURCE: "1" })),
                 &cards(now),
                 &cards(before),

@@ -5,6 +5,7 @@ use gpuyard_core::{
     maintenance::rollout::{DriverState, Step},
     model::resource,
 };
+use gpuyard_formats::Convert;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, ResourceExt,
@@ -26,8 +27,10 @@ impl Target<'_> {
         let (gpu_nodes, params) =
             (Api::<GpuNode>::all(self.client.clone()), PatchParams::default());
         let fresh = gpu_nodes.get(self.name).await?;
-        let installation = fresh.status.as_ref().and_then(|status| status.installation.as_ref());
-        if fresh.spec.driver != member.ordered || installation != Some(&member.installation) {
+        let installation =
+            fresh.status.as_ref().and_then(|status| status.installation.clone().convert());
+        if fresh.spec.driver != member.ordered || installation != Some(member.installation.clone())
+        {
             return Ok(());
         }
         tracing::info!("the driver of {}: {step:?}", self.name);
@@ -51,6 +54,6 @@ fn has_gpus(pod: &Pod) -> bool {
     let mut limits =
         containers.filter_map(|container| container.resources.as_ref()?.limits.as_ref()).flatten();
     limits.any(|(name, amount)| {
-        amount.0 != "0" && (resource::is_resource(name) || name.starts_with("gpuyard.io/gpu-"))
+        amount.0 != "0" && (resource::is_advertised(name) || name.starts_with("gpuyard.io/gpu-"))
     })
 }

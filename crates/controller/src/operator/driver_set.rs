@@ -5,15 +5,16 @@
 use std::collections::BTreeSet;
 
 use gpuyard_api::DRIVER_LABEL;
-use gpuyard_core::driver::installer::{ROOT, Recipe, VARIABLE};
+use gpuyard_core::{
+    driver::installer::{ROOT, Recipe, VARIABLE},
+    maintenance::plan::Plan,
+};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, PostParams},
 };
 use serde_json::{Value, json};
-
-use super::ward::Agenda;
 
 /// The images' contract: the host's path, the container's if that is another, and the propagation.
 const MOUNTS: [(&str, Option<&str>, &str); 9] = [
@@ -37,10 +38,14 @@ const ENTITLEMENT: [(&str, &str, &str); 3] = [
 ];
 
 /// Makes those that nodes are bound for, and deletes those that are of no more use.
-pub(super) async fn reconcile(client: &Client, release: &str, agenda: &Agenda) -> kube::Result<()> {
+pub(super) async fn reconcile(client: &Client, release: &str, plan: &Plan) -> kube::Result<()> {
+    let drivers = plan.progress.drivers.values();
+    if drivers.clone().all(|driver| driver.target().is_none()) {
+        return Ok(());
+    }
     let sets = Api::<DaemonSet>::default_namespaced(client.clone());
     let existing = sets.list(&ListParams::default().labels(DRIVER_LABEL)).await?;
-    let named = agenda.members.values().flat_map(|member| {
+    let named = drivers.flat_map(|member| {
         [member.target(), member.ordered.as_deref(), member.assigned.as_deref()]
     });
     let mut needed = BTreeSet::from_iter(named.flatten());
@@ -52,7 +57,7 @@ pub(super) async fn reconcile(client: &Client, release: &str, agenda: &Agenda) -
             sets.delete(&set.name_any(), &DeleteParams::default()).await?;
         }
     }
-    for (id, recipe) in needed.into_iter().filter_map(|id| agenda.recipes.get_key_value(id)) {
+    for (id, recipe) in needed.into_iter().filter_map(|id| plan.recipes.get_key_value(id)) {
         let set = serde_json::from_value(manifest(release, id, recipe))
             .map_err(kube::Error::SerdeError)?;
         sets.create(&PostParams::default(), &set).await?;

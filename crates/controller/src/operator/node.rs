@@ -1,15 +1,15 @@
 //! The steps of one node's repair. Each can be repeated.
 
-use gpuyard_api::{
-    REPAIR_TAINT,
-    gpu_node::GpuNode,
-    notice::{Notice, PodName},
-    pod::LIVE,
-};
+use gpuyard_api::{REPAIR_TAINT, gpu_node::GpuNode, notice::Notice, pod::LIVE};
 use gpuyard_core::{
     health::{Action, Order},
-    maintenance::repair::{MaintenanceSlot, Need},
+    maintenance::{
+        plan::TroubledNode,
+        repair::{MaintenanceSlot, Need},
+    },
+    model::id::PodName,
 };
+use gpuyard_formats::{Convert, v1alpha1};
 use k8s_openapi::{
     api::core::v1::{Node, Pod, Taint, Toleration},
     jiff::Timestamp,
@@ -34,7 +34,7 @@ pub(crate) struct Target<'a> {
 impl Target<'_> {
     pub(super) async fn advance(
         &self,
-        gpu_node: &GpuNode,
+        gpu_node: &TroubledNode,
         need: &Need,
         turn: &MaintenanceSlot,
     ) -> kube::Result<()> {
@@ -44,14 +44,14 @@ impl Target<'_> {
         }
         match need {
             Need::Evict(cards) => {
-                let grants = gpu_node.status.iter().flat_map(|status| &status.grants);
+                let grants = gpu_node.status.allocations.iter();
                 let grants = grants.filter(|grant| cards.contains(&grant.card));
                 let holds = |pod: &Pod| {
-                    grants.clone().any(|grant| match &grant.share {
-                        Some(slice) => pod.metadata.uid.as_ref() == Some(&slice.pod_uid),
+                    grants.clone().any(|grant| match grant.pod_uid() {
+                        Some(uid) => pod.metadata.uid.as_deref() == Some(uid),
                         None => {
-                            pod.namespace().as_ref() == Some(&grant.namespace)
-                                && pod.name_any() == grant.pod
+                            pod.namespace().as_ref() == Some(&grant.owner.namespace)
+                                && pod.name_any() == grant.owner.pod
                                 && created(pod) + GRANT_LAG_SECONDS < Timestamp::now().as_second()
                         }
                     })
@@ -100,7 +100,7 @@ impl Target<'_> {
             let pod = PodName {
                 namespace: pod.namespace().unwrap_or_default(),
                 name: pod.name_any(),
-                uid: pod.uid().unwrap_or_default(),
+                uid: pod.uid().unwrap_or_default().into(),
             };
             match Notice::Evict(pod.clone()).post(self.client, COMPONENT, self.name).await {
                 Ok(()) => {
@@ -116,13 +116,14 @@ impl Target<'_> {
         Ok(pods.is_empty())
     }
 
-    async fn order(&self, gpu_node: &GpuNode, card: &str, order: &Order) -> kube::Result<()> {
+    async fn order(&self, gpu_node: &TroubledNode, card: &str, order: &Order) -> kube::Result<()> {
         // An admin's release of this very fault is on its way.
         let stands = |given: &Order| {
             given == order || (given.action == Action::Release && given.fault == order.fault)
         };
         if !gpu_node.spec.orders.get(card).is_some_and(stands) {
-            self.patch_orders(gpu_node, json!({ card: order })).await?;
+            let stored: v1alpha1::Order = order.convert();
+            self.patch_orders(gpu_node, json!({ card: stored })).await?;
             let message = if order.action == Action::Reboot {
                 "rebooting the drained node".into()
             } else {
@@ -134,14 +135,14 @@ impl Target<'_> {
     }
 
     /// So that an agent that was away does not act outside the node's turn.
-    pub(super) async fn withdraw_orders(&self, gpu_node: &GpuNode) -> kube::Result<()> {
+    pub(super) async fn withdraw_orders(&self, gpu_node: &TroubledNode) -> kube::Result<()> {
         let ours = gpu_node.spec.orders.iter().filter(|(_, order)| order.action != Action::Release);
-        let nulls = Map::from_iter(ours.map(|(card, _)| (card.clone(), Value::Null)));
+        let nulls = Map::from_iter(ours.map(|(card, _)| (card.to_string(), Value::Null)));
         if nulls.is_empty() { Ok(()) } else { self.patch_orders(gpu_node, nulls.into()).await }
     }
 
-    async fn patch_orders(&self, gpu_node: &GpuNode, orders: Value) -> kube::Result<()> {
-        let patch = json!({ "metadata": { "resourceVersion": gpu_node.resource_version() }, "spec": { "orders": orders } });
+    async fn patch_orders(&self, gpu_node: &TroubledNode, orders: Value) -> kube::Result<()> {
+        let patch = json!({ "metadata": { "resourceVersion": gpu_node.resource_version }, "spec": { "orders": orders } });
         Api::<GpuNode>::all(self.client.clone())
             .patch(self.name, &PatchParams::default(), &Patch::Merge(patch))
             .await

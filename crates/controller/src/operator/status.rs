@@ -1,18 +1,18 @@
 //! The policy's conditions. None is named Ready, or `helm upgrade --wait` would wait for every node.
 
 use gpuyard_api::gpu_policy::{Condition, GpuPolicy, GpuPolicyStatus};
-use gpuyard_core::driver::installer::Phase;
+use gpuyard_core::{
+    driver::installer::Phase,
+    maintenance::plan::{Plan, Progress},
+};
+use gpuyard_formats::Convert;
 use k8s_openapi::jiff::Timestamp;
-
-use super::ward::Agenda;
 
 const MAX_NAMED: usize = 5;
 
-/// With no turns.
-pub(super) fn of(
-    policy: &GpuPolicy,
-    Agenda { members, rollout, unaware, obstacle, .. }: &Agenda,
-) -> GpuPolicyStatus {
+/// `obstacle` is why the DaemonSets cannot be made.
+pub(super) fn of(policy: &GpuPolicy, plan: &Plan, obstacle: Option<String>) -> GpuPolicyStatus {
+    let Progress { drivers: members, rollout, unaware, .. } = &plan.progress;
     let condition = |name: &str, holds: bool, reason: &str, message: String| {
         let status = if holds { "True" } else { "False" };
         let mut known = policy.status.iter().flat_map(|status| &status.conditions);
@@ -64,7 +64,7 @@ pub(super) fn of(
         _ => ("Progressing", format!("still to do: {}", named(&moving))),
     };
     GpuPolicyStatus {
-        turns: Vec::new(),
+        turns: plan.slots.clone().convert(),
         nodes: format!("{}/{}", members.len() - unready.len(), members.len()),
         conditions: vec![
             nodes_ready,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use gpuyard_hook::{FROM_CDI, egl};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
@@ -24,6 +25,62 @@ pub const FOLDER: &str = "/var/lib/gpuyard/cdi";
 /// The first that allows a device's name to start with a digit.
 const VERSION: &str = "0.5.0";
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    cdi_version: &'static str,
+    kind: &'static str,
+    devices: Vec<Entry>,
+    container_edits: ContainerEdits,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Entry {
+    name: String,
+    container_edits: ContainerEdits,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ContainerEdits {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    env: Vec<String>,
+    device_nodes: Vec<DeviceNode>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    mounts: Vec<SpecMount>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    hooks: Vec<Hook>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct DeviceNode {
+    path: String,
+    permissions: &'static str,
+    file_mode: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host_path: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct SpecMount {
+    host_path: String,
+    container_path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    options: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Hook {
+    hook_name: &'static str,
+    path: &'static str,
+    args: [&'static str; 2],
+}
+
 /// JSON, which is YAML too, so it serves under either file name. Without [`FOLDER`] it has no hook.
 pub fn spec(supply: &DriverResources, inventory: &Inventory, has_folder: bool) -> String {
     let files = Files::Installed(Capabilities::ALL, FOLDER.as_ref());
@@ -32,52 +89,72 @@ pub fn spec(supply: &DriverResources, inventory: &Inventory, has_folder: bool) -
     let shared = edits(&[]);
     // No numbers: the engine reads them from the host, where `nvidia-uvm`'s changes between boots.
     // The mode stands in for `additionalGids`, which only engines with version 0.7.0 know.
-    let node = |path: &String| {
-        let mut node = json!({ "path": path, "permissions": "rw", "fileMode": 0o666 });
+    let node = |path: &String| DeviceNode {
+        path: path.clone(),
+        permissions: "rw",
+        file_mode: 0o666,
         // Engines do not follow udev's links.
-        let mut drm = supply.cards.iter().flat_map(PciCard::drm_paths);
-        if let Some([real, _]) = drm.find(|[_, link]| link == path) {
-            node["hostPath"] = real.into();
-        }
-        node
+        host_path: supply
+            .cards
+            .iter()
+            .flat_map(PciCard::drm_paths)
+            .find_map(|[real, link]| (link == *path).then_some(real)),
     };
     let entry = |name: &str, Edits { devices, .. }: &Edits| {
-        let own: Vec<_> =
-            devices.keys().filter(|path| !shared.devices.contains_key(*path)).map(node).collect();
+        let own = devices.keys().filter(|path| !shared.devices.contains_key(*path));
+        let container_edits =
+            ContainerEdits { device_nodes: own.map(node).collect(), ..Default::default() };
         // One device without edits would make the whole file invalid.
-        (!own.is_empty()).then(|| json!({ "name": name, "containerEdits": { "deviceNodes": own } }))
+        (!container_edits.device_nodes.is_empty())
+            .then(|| Entry { name: name.into(), container_edits })
     };
     let all: Vec<_> = inventory.devices().collect();
     let single = all.iter().flat_map(|&device| {
         let edits = edits(&[device]);
         device.names().map(|name| entry(&name, &edits))
     });
-    let mount = |mount: &Mount| json!({ "hostPath": mount.source.to_string_lossy(), "containerPath": mount.target.to_string_lossy(), "options": mount.options() });
+    let bind = |mount: &Mount| SpecMount {
+        host_path: mount.source.to_string_lossy().into(),
+        container_path: mount.target.to_string_lossy().into(),
+        r#type: None,
+        options: mount.options().into(),
+    };
     // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
     let is_lasting = |mount: &&Mount| {
         !mount.source.starts_with("/tmp")
             && mount.target != *egl::PROFILE
             && (has_folder || !mount.source.starts_with(FOLDER))
     };
-    // `docker run --read-only` appends `ro` to each mount that lacks it, and the last of the two counts.
-    let options = [&["ro", "rw"], &loader::SCRATCH_OPTIONS[..]].concat();
-    let tmpfs = |path: &Path| json!({ "hostPath": "tmpfs", "containerPath": path, "type": "tmpfs", "options": options });
+    let tmpfs = |path: &Path| SpecMount {
+        host_path: "tmpfs".into(),
+        container_path: path.to_string_lossy().into(),
+        r#type: Some("tmpfs"),
+        // `docker run --read-only` appends `ro` to each mount that lacks it, and the last of the two counts.
+        options: [&["ro", "rw"], &loader::SCRATCH_OPTIONS[..]].concat(),
+    };
     let scratch = [Path::new(loader::SCRATCH)].into_iter().chain(Path::new(egl::PROFILE).parent());
     let scratch = scratch.filter(|_| has_folder);
-    let hook = json!({ "hookName": "startContainer", "path": loader::HOOK, "args": [loader::HOOK, FROM_CDI] });
+    let hook =
+        Hook { hook_name: "startContainer", path: loader::HOOK, args: [loader::HOOK, FROM_CDI] };
     let everything = edits(&all);
-    let spec = json!({
-        "cdiVersion": VERSION,
-        "kind": KIND,
-        "devices": Vec::from_iter(single.chain([entry("all", &everything)]).flatten()),
-        "containerEdits": {
-            "env": Vec::from_iter(shared.env.iter().map(|(name, value)| format!("{name}={value}"))),
-            "deviceNodes": Vec::from_iter(shared.devices.keys().map(node)),
-            "mounts": Vec::from_iter(everything.mounts.iter().filter(is_lasting).map(mount).chain(scratch.map(tmpfs))),
-            "hooks": Vec::from_iter(has_folder.then_some(hook)),
+    let spec = Spec {
+        cdi_version: VERSION,
+        kind: KIND,
+        devices: single.chain([entry("all", &everything)]).flatten().collect(),
+        container_edits: ContainerEdits {
+            env: shared.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            device_nodes: shared.devices.keys().map(node).collect(),
+            mounts: everything
+                .mounts
+                .iter()
+                .filter(is_lasting)
+                .map(bind)
+                .chain(scratch.map(tmpfs))
+                .collect(),
+            hooks: Vec::from_iter(has_folder.then_some(hook)),
         },
-    });
-    format!("{spec:#}\n")
+    };
+    format!("{:#}\n", json!(spec))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

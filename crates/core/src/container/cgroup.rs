@@ -1,8 +1,10 @@
 //! Whose a process is, by the text of its `/proc/PID/cgroup`.
 
+use crate::model::id::PodUid;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Membership {
-    pub pod_uid: Option<String>,
+    pub pod_uid: Option<PodUid>,
     pub container_id: Option<String>,
     /// The container's own cgroup, on a machine that has only cgroup v2.
     pub unified_path: Option<String>,
@@ -27,8 +29,9 @@ impl Membership {
                     .rsplit_once("pod")
                     .and_then(|(_, uid)| uid.get(..36))
                     .map(|uid| uid.replace('_', "-"));
-                membership.pod_uid =
-                    membership.pod_uid.or(uid.filter(|uid| is_hex(&uid.replace('-', ""))));
+                membership.pod_uid = membership
+                    .pod_uid
+                    .or(uid.filter(|uid| is_hex(&uid.replace('-', ""))).map(Into::into));
                 if let Some(id) = id {
                     let is_unified = text.lines().count() == 1
                         && text.starts_with("0::")
@@ -84,7 +87,7 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn a_pods_uid_is_never_made_up(text in "(0::|/|pod|é|-|[0-9a-f]{9}|\n){0,30}") {
-            prop_assert!(Membership::parse(&text).pod_uid.is_none_or(|uid| text.contains(&uid)));
+            prop_assert!(Membership::parse(&text).pod_uid.is_none_or(|uid| text.contains(&*uid)));
         }
     }
 }

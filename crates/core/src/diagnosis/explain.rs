@@ -198,7 +198,7 @@ impl Explainer {
         } else {
             return;
         }
-        let is_grave = report.cure(&HealthRules::default()).is_some();
+        let is_grave = report.repair(&HealthRules::default()).is_some();
         let cause = match (is_grave, report.is_switch) {
             (true, true) => &cause::NVLINK_FAILURE,
             (true, false) => xid::cause(*code),

@@ -1,9 +1,16 @@
 //! Why a pod that has no node gets none.
 
+use std::collections::BTreeSet;
+
 use crate::{
-    model::cause::{self, Finding, Severity},
+    model::{
+        allocation::Allocation,
+        cause::{self, Finding, Severity},
+        device::Device,
+        units::Mib,
+    },
     request::Request,
-    scheduling::capacity::{Card, FreeCapacity},
+    scheduling::capacity::FreeCapacity,
 };
 
 const MAX_NAMED: usize = 5;
@@ -14,27 +21,26 @@ pub struct Candidate {
     pub name: String,
     /// What keeps the pod off it whatever its cards: a taint, a cordon or a selector.
     pub barrier: Option<String>,
-    /// Each with what its pods leave of it, and whether it is offered.
-    pub cards: Vec<(Card, bool)>,
-    pub holders: Vec<String>,
+    pub devices: Vec<Device>,
+    pub allocations: Vec<Allocation>,
     pub takes_shares: bool,
     pub findings: Vec<Finding>,
 }
 
 impl Candidate {
-    fn room(&self, change: impl Fn(Card, bool) -> Card) -> FreeCapacity {
-        FreeCapacity {
-            cards: self
-                .cards
-                .iter()
-                .map(|(card, is_offered)| change(card.clone(), *is_offered))
-                .collect(),
-            ..FreeCapacity::default()
-        }
+    fn as_offered(&self) -> FreeCapacity {
+        FreeCapacity::new(&self.devices, &self.allocations)
     }
 
-    fn as_offered(&self) -> FreeCapacity {
-        self.room(|card, is_offered| Card { free: if is_offered { card.free } else { 0 }, ..card })
+    fn if_all_were_offered(&self) -> FreeCapacity {
+        let offered = |device: &Device| Device { is_offered: true, ..device.clone() };
+        FreeCapacity::new(&Vec::from_iter(self.devices.iter().map(offered)), &self.allocations)
+    }
+
+    fn if_emptied(&self) -> FreeCapacity {
+        let emptied =
+            |device: &Device| Device { is_offered: true, foreign: Mib::ZERO, ..device.clone() };
+        FreeCapacity::new(&Vec::from_iter(self.devices.iter().map(emptied)), &[])
     }
 
     fn blame(&self, is_meant: impl Fn(&Finding) -> bool) -> Option<Finding> {
@@ -64,9 +70,10 @@ impl Candidate {
             }),
             None if !fits(self.as_offered()) => self
                 .blame(is_grave)
-                .filter(|_| self.cards.is_empty() || fits(self.room(|card, _| card))),
+                .filter(|_| self.devices.is_empty() || fits(self.if_all_were_offered())),
             None if !demand.parts.is_empty() && !self.takes_shares => {
-                self.blame(|finding| finding.cause.starts_with("sharing-"))
+                let causes = [cause::SHARING_UNAVAILABLE.id, cause::SHARING_NOT_SELECTED.id];
+                self.blame(|finding| causes.contains(&&*finding.cause))
             }
             None => None,
         }
@@ -94,10 +101,10 @@ pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     }
     // A node that is meant for others is the weaker reason.
     findings.sort_by_key(|finding| finding.cause == cause::GPU_NODE_EXCLUDED.id);
-    let emptied =
-        |node: &Candidate| node.room(|card, _| Card { free: card.size, free_compute: 100, ..card });
     let full = Vec::from_iter(
-        open.iter().copied().filter(|node| fits(emptied(node)) && !fits(node.room(|card, _| card))),
+        open.iter()
+            .copied()
+            .filter(|node| fits(node.if_emptied()) && !fits(node.if_all_were_offered())),
     );
     if !full.is_empty() {
         findings.push(crowded(demand, &full));
@@ -105,7 +112,7 @@ pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     if findings.is_empty() {
         findings.push(
             match nodes.iter().find_map(|node| {
-                Some((node, node.barrier.as_ref().filter(|_| fits(emptied(node)))?))
+                Some((node, node.barrier.as_ref().filter(|_| fits(node.if_emptied()))?))
             }) {
                 Some((node, barrier)) => cause::GPU_NODE_EXCLUDED
                     .found(format!("{} could hold it, but {barrier}", node.name)),
@@ -120,24 +127,29 @@ pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
 }
 
 fn crowded(demand: &Request, nodes: &[&Candidate]) -> Finding {
-    let holders = Vec::from_iter(nodes.iter().flat_map(|node| &node.holders).map(String::as_str));
+    let owners = nodes.iter().flat_map(|node| &node.allocations).map(|it| &it.owner);
+    let holders = Vec::from_iter(BTreeSet::from_iter(
+        owners.map(|owner| format!("{}/{}", owner.namespace, owner.pod)),
+    ));
     let more = holders.len().saturating_sub(MAX_NAMED);
     let mut names = holders[..holders.len() - more].join(", ");
     names.extend((more > 0).then(|| format!(" and {more} more")));
     let rooms = Vec::from_iter(nodes.iter().map(|node| node.as_offered()));
-    let cards = rooms.iter().flat_map(|room| &room.cards);
+    let cards = rooms.iter().flat_map(|room| &room.devices);
+    // Memory that only replicas or MIG instances could use is no room for a share.
+    let cards = cards.filter(|card| demand.whole > 0 || card.free_compute > 0);
     let (free, largest) = (
-        cards.clone().map(|card| card.free).sum::<u64>(),
-        cards.clone().map(|card| card.free).max().unwrap_or(0),
+        cards.clone().map(|card| card.free.0).sum::<u64>(),
+        cards.clone().map(|card| card.free.0).max().unwrap_or(0),
     );
-    let size = cards.map(|card| card.size).min().unwrap_or(0);
+    let size = cards.map(|card| card.size).min().unwrap_or_default();
     let asked = demand
         .parts
         .iter()
-        .map(|part| part.share.memory.on_card_of(size) * u64::from(part.share.cards))
+        .map(|part| part.share.memory.on_card_of(size).0 * u64::from(part.share.cards))
         .sum::<u64>()
-        + u64::from(demand.whole) * size;
-    if free >= asked && (demand.whole > 0 || largest < asked) {
+        + u64::from(demand.whole) * size.0;
+    if free > 0 && free >= asked && (demand.whole > 0 || largest < asked) {
         cause::ROOM_ONLY_ACROSS_CARDS.found(format!("it asks for {asked} MiB; {free} are free in all, and at most {largest} on one card. The rest is held by {names}"))
     } else {
         cause::ALL_GPUS_IN_USE.found(format!("the cards that it could use are held by {names}"))
@@ -147,12 +159,14 @@ fn crowded(demand: &Request, nodes: &[&Candidate]) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{demand, room};
+    use crate::fixtures::{demand, t4s};
 
     fn node(free: &[u64]) -> Candidate {
-        let cards = room(&Vec::from_iter(free.iter().map(|&free| (1000, free)))).cards;
+        let cards = t4s(&vec![1000; free.len()]).into_iter().zip(free);
         Candidate {
-            cards: cards.into_iter().map(|card| (card, true)).collect(),
+            devices: cards
+                .map(|(card, free)| Device { foreign: Mib(1000 - free), ..card })
+                .collect(),
             takes_shares: true,
             ..Candidate::default()
         }
@@ -165,7 +179,7 @@ mod tests {
             Candidate { findings: vec![cause::DRIVER_NOT_INSTALLED.found("")], ..node(&[]) };
         let mut isolated =
             Candidate { findings: vec![cause::UNCORRECTABLE_ECC.found("")], ..node(&[1000, 0]) };
-        isolated.cards[0].1 = false;
+        isolated.devices[0].is_offered = false;
         for (nodes, mib, wanted) in [
             (vec![], 600, "no-gpu-nodes"),
             (vec![node(&[100, 0])], 600, "all-gpus-in-use"),

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::module;
@@ -18,6 +17,8 @@ use crate::model::{
 pub const ROOT: &str = "/run/nvidia/driver";
 /// The variable by which a driver container tells its recipe's id.
 pub const VARIABLE: &str = "GPUYARD_DRIVER";
+/// The label that puts a recipe's driver pod on a node. The pods and their DaemonSet have it too.
+pub const LABEL: &str = "gpuyard.io/driver";
 /// In place of a recipe's id: the node is to have no driver of ours.
 pub const NONE: &str = "none";
 /// The systems that NVIDIA publishes images for.
@@ -33,19 +34,31 @@ const PUBLISHED: [&str; 9] = [
     "rocky10",
 ];
 
-#[derive(
-    Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Platform {
     /// As the images' tags have it: ubuntu24.04, rhel9.
     pub os: String,
     pub kernel: String,
 }
 
+/// Whose driver a machine has: its own, a driver container's, or none.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Survey {
+    pub platform: Platform,
+    /// Sound or not.
+    pub has_own: bool,
+    /// Another operator's container runs, or a module is loaded that may be the machine's own.
+    pub is_taken: bool,
+    /// On disk, for the running kernel.
+    pub has_module: bool,
+    /// A driver container has ended, and could not unload its modules.
+    pub is_abandoned: bool,
+    /// The recipe of our container, once it is up.
+    pub running: Option<String>,
+}
+
 /// How a node stands with its driver.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Installation {
     pub phase: Phase,
     pub platform: Platform,
@@ -53,15 +66,13 @@ pub struct Installation {
     /// one with a kernel module counts.
     pub has_own: bool,
     /// The last spec.driver that the agent has seen.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ordered: Option<String>,
     /// The recipe of the driver container that is up.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub running: Option<String>,
 }
 
 // Missing is the only one in which a node is given its first driver.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Phase {
     Missing,
     Draining,

@@ -9,6 +9,7 @@ use super::{
 use crate::model::{
     cause::{self, Finding},
     gpu::Gpu,
+    id::Uuid,
     pci::PciCard,
     version::Version,
 };
@@ -20,7 +21,7 @@ pub struct DriverResources {
     pub nodes: DeviceNodes,
     pub cards: Vec<PciCard>,
     /// The nodes of each MIG instance, by its UUID.
-    pub mig_nodes: BTreeMap<String, DeviceNodes>,
+    pub mig_nodes: BTreeMap<Uuid, DeviceNodes>,
     /// For each node that only its owner or group may open, a copy that any user may.
     pub open_nodes: BTreeMap<String, String>,
 }

@@ -299,12 +299,14 @@ BinaryName = "/shim""#;
     fn refuses_what_would_stop_the_cri_plugin() {
         let old = [("/c", "[plugins.cri]\nsystemd_cgroup = true")];
         assert!(added(&configure(&old, SETUP).unwrap()).contains("SystemdCgroup = true"));
-        assert!(configure(&old, Setup { as_default: true, ..SETUP }).is_err());
+        let error = configure(&old, Setup { as_default: true, ..SETUP }).unwrap_err();
+        assert!(error.to_string().contains("sets systemd_cgroup"), "{error}");
         let by_hand = [TomlFile::open(
             "/c".as_ref(),
             Some("plugins.cri.containerd.default_runtime_name = 'nvidia'"),
         )
         .unwrap()];
-        assert!(Config::new(&by_hand).check_after_removal().is_err());
+        let error = Config::new(&by_hand).check_after_removal().unwrap_err();
+        assert!(error.to_string().contains("default runtime by hand"), "{error}");
     }
 }

@@ -53,8 +53,8 @@ impl Report {
         if self.is_switch { Blame::Hardware } else { xid::describe(self.code).blame }
     }
 
-    pub(crate) fn cure(&self, rules: &HealthRules) -> Option<RepairAction> {
-        match xid::describe(self.code).cure {
+    pub(crate) fn repair(&self, rules: &HealthRules) -> Option<RepairAction> {
+        match xid::describe(self.code).repair {
             _ if rules.ignored_xids.contains(&self.code) => None,
             // Every card hangs on every switch.
             _ if self.is_switch => self.is_fatal.then_some(RepairAction::Reboot),
@@ -62,7 +62,7 @@ impl Report {
             None if self.is_fatal || rules.fatal_xids.contains(&self.code) => {
                 Some(RepairAction::Reset)
             }
-            cure => cure,
+            repair => repair,
         }
     }
 
@@ -92,7 +92,7 @@ impl Burst {
         Verdict::Tell(finding, pid)
     }
 
-    fn symptom(&mut self, report: &Report, cure: RepairAction) -> Symptom {
+    fn symptom(&mut self, report: &Report, repair: RepairAction) -> Symptom {
         let by_driver = report.action.is_some();
         // A program's slip just before is chance, unless the driver says that it has done harm.
         let is_blamed =
@@ -107,13 +107,13 @@ impl Burst {
             false => xid::cause(if by_driver { first.code } else { report.code }),
         };
         (self.is_told, self.has_isolated) = (true, true);
-        Symptom { finding: cause.found(evidence), cure, by_driver }
+        Symptom { finding: cause.found(evidence), repair, by_driver }
     }
 }
 
 impl Bursts {
     pub fn judge(&mut self, report: &Report, now: u64, rules: &HealthRules) -> Option<Verdict> {
-        if report.code == xid::RECOVERY_ACTION && report.cure(rules).is_none() {
+        if report.code == xid::RECOVERY_ACTION && report.repair(rules).is_none() {
             return (report.action == Some(0)).then_some(Verdict::Relieve);
         }
         let new = || Burst {
@@ -129,8 +129,8 @@ impl Bursts {
             *burst = new();
         }
         burst.last = burst.last.max(now);
-        if let Some(cure) = report.cure(rules) {
-            return Some(Verdict::Isolate(burst.symptom(report, cure)));
+        if let Some(repair) = report.repair(rules) {
+            return Some(Verdict::Isolate(burst.symptom(report, repair)));
         }
         let is_news = |pid: &u32| !burst.pids.contains(pid) && burst.pids.len() < MAX_PIDS;
         report.pid.filter(|pid| !burst.has_isolated && is_news(pid))?;

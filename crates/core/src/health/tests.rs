@@ -27,8 +27,10 @@ impl Node {
             self.millis += 1;
             let report = Report::parse(&format!("NVRM: Xid (PCI:0000:01:00): {line}")).unwrap();
             match self.bursts.judge(&report, self.millis * 1000, &self.rules) {
-                Some(Verdict::Isolate(symptom)) => self.health.suffer(CARD, symptom, self.millis),
-                Some(Verdict::Relieve) => self.health.relieve(CARD),
+                Some(Verdict::Isolate(symptom)) => {
+                    self.health.suffer(&CARD.into(), symptom, self.millis)
+                }
+                Some(Verdict::Relieve) => self.health.relieve(&CARD.into()),
                 Some(Verdict::Tell(finding, pid)) => self.told.push((finding.evidence, pid)),
                 None => {}
             }
@@ -38,7 +40,7 @@ impl Node {
 
     fn reads(&mut self, vitals: Vitals) -> &mut Self {
         let seen = examine(&Reading::Vitals(vitals), History::default(), &self.rules);
-        self.health.observe(CARD, seen.symptoms, self.millis);
+        self.health.observe(&CARD.into(), seen.symptoms, self.millis);
         self
     }
 
@@ -49,12 +51,12 @@ impl Node {
     }
 
     fn passes(&mut self) -> &mut Self {
-        self.reads(Vitals::default()).health.tested(CARD, Ok(()), 0);
+        self.reads(Vitals::default()).health.tested(&CARD.into(), None, 0);
         self
     }
 
-    fn cure(&self) -> Option<RepairAction> {
-        self.health.faults.get(CARD).map(|fault| fault.cure)
+    fn repair(&self) -> Option<RepairAction> {
+        self.health.faults.get(CARD).map(|fault| fault.repair)
     }
 }
 
@@ -68,7 +70,7 @@ fn an_applications_burst_is_told_once_and_isolates_nothing() {
     let mut node = Node::default();
     node.logs(&["13, Warp", "13, ESR", "43, pid=7, name=a, Ch 8", "43, pid=7, name=a, Ch 9"]);
     assert_eq!(node.told, [("Xid 13, an exception in a kernel or shader (Warp)".into(), Some(7))]);
-    assert_eq!((node.cure(), node.bursts.overdue(u64::MAX)), (None, Vec::new()));
+    assert_eq!((node.repair(), node.bursts.overdue(u64::MAX)), (None, Vec::new()));
 }
 
 #[test]
@@ -77,11 +79,11 @@ fn a_burst_is_blamed_on_its_first_line_and_the_driver_names_the_cure() {
     node.logs(&["94, Contained", TO_RESET, "79, gone", "45, pid=7, Ch 1"]);
     let fault = &node.health.faults[CARD];
     assert!(fault.evidence.starts_with("Xid 94") && node.told.is_empty(), "{fault:?}");
-    assert_eq!((&*fault.cause, fault.cure), ("uncorrectable-ecc", RepairAction::Reset));
+    assert_eq!((&*fault.cause, fault.repair), ("uncorrectable-ecc", RepairAction::Reset));
 
-    assert_eq!(Node::default().logs(&["79, gone", TO_RESET]).cure(), Some(RepairAction::Reset));
+    assert_eq!(Node::default().logs(&["79, gone", TO_RESET]).repair(), Some(RepairAction::Reset));
     assert_eq!(
-        Node::default().logs(&[TO_RESET, "154, changed to 0x0 (None)"]).passes().cure(),
+        Node::default().logs(&[TO_RESET, "154, changed to 0x0 (None)"]).passes().repair(),
         None
     );
 }
@@ -91,7 +93,7 @@ fn the_policy_overrules_the_catalogue() {
     let rules = HealthRules { ignored_xids: vec![119], fatal_xids: vec![31], ..Default::default() };
     let mut node = Node { rules, ..Node::default() };
     assert_eq!(
-        [node.logs(&["119"]).cure(), node.logs(&["31"]).cure()],
+        [node.logs(&["119"]).repair(), node.logs(&["31"]).repair()],
         [None, Some(RepairAction::Reset)]
     );
 }
@@ -100,20 +102,20 @@ fn the_policy_overrules_the_catalogue() {
 fn a_card_returns_only_after_its_cure_and_a_test() {
     let mut node = Node::default();
     node.logs(&["79"]).health.start(None);
-    assert_eq!(node.passes().cure(), Some(RepairAction::Reboot));
-    assert_eq!(node.reboots().reads(Vitals::default()).cure(), Some(RepairAction::Reboot));
-    assert_eq!(node.passes().cure(), None);
+    assert_eq!(node.passes().repair(), Some(RepairAction::Reboot));
+    assert_eq!(node.reboots().reads(Vitals::default()).repair(), Some(RepairAction::Reboot));
+    assert_eq!(node.passes().repair(), None);
 }
 
 #[test]
 fn two_failed_tries_mark_it_for_replacement() {
     let mut node = Node::default();
     assert_eq!(
-        node.logs(&["119"]).reboots().passes().logs(&["119"]).cure(),
+        node.logs(&["119"]).reboots().passes().logs(&["119"]).repair(),
         Some(RepairAction::Reset)
     );
-    assert_eq!(node.reboots().reads(errors(0, 1)).cure(), Some(RepairAction::Replace));
-    assert_eq!(node.reboots().passes().cure(), Some(RepairAction::Replace));
+    assert_eq!(node.reboots().reads(errors(0, 1)).repair(), Some(RepairAction::Replace));
+    assert_eq!(node.reboots().passes().repair(), Some(RepairAction::Replace));
 }
 
 #[test]
@@ -139,7 +141,7 @@ fn a_card_found_worn_on_the_way_down_is_not_rebooted_again() {
 fn a_reset_that_cannot_run_leaves_the_card_curable() {
     let mut node = Node::default();
     (0..5).for_each(|_| node.logs(&["119"]).health.faults.get_mut(CARD).unwrap().hinder("in use"));
-    assert_eq!(node.reboots().passes().cure(), None);
+    assert_eq!(node.reboots().passes().repair(), None);
 }
 
 #[test]
@@ -155,21 +157,21 @@ fn correctable_errors_alone_only_warn() {
     let worn = Vitals { retired_pages: counts, is_repair_pending: true, ..errors(u64::MAX, 0) };
     let seen = examine(&Reading::Vitals(worn), History::default(), &HealthRules::default());
     assert_eq!((seen.symptoms.len(), seen.warnings.len()), (0, 3));
-    assert_eq!(Node::default().reads(errors(20_000, 1)).cure(), Some(RepairAction::Replace));
+    assert_eq!(Node::default().reads(errors(20_000, 1)).repair(), Some(RepairAction::Replace));
 }
 
 #[test]
 fn a_release_holds_until_something_new() {
     let mut node = Node::default();
-    node.reads(errors(0, 1)).health.release(CARD, 0);
-    assert_eq!(node.reads(errors(0, 1)).reads(errors(5, 1)).cure(), None);
-    assert_eq!(node.reads(errors(0, 2)).cure(), Some(RepairAction::Reset));
+    node.reads(errors(0, 1)).health.release(&CARD.into(), 0);
+    assert_eq!(node.reads(errors(0, 1)).reads(errors(5, 1)).repair(), None);
+    assert_eq!(node.reads(errors(0, 2)).repair(), Some(RepairAction::Reset));
 }
 
 #[test]
 fn a_fabric_that_is_not_ready_needs_only_time() {
     let mut node = Node::default();
     let waiting = Vitals { fabric: Some(Err("in progress".into())), ..Vitals::default() };
-    assert_eq!(node.reads(waiting).reboots().cure(), Some(RepairAction::Wait));
-    assert_eq!(node.reads(Vitals::default()).cure(), None);
+    assert_eq!(node.reads(waiting).reboots().repair(), Some(RepairAction::Wait));
+    assert_eq!(node.reads(Vitals::default()).repair(), None);
 }

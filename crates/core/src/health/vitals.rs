@@ -73,19 +73,20 @@ impl Examination {
     fn note(
         &mut self,
         cause: &Cause,
-        cure: Option<RepairAction>,
+        repair: Option<RepairAction>,
         evidence: impl std::fmt::Display,
     ) {
         let finding = cause.found(evidence);
-        match cure {
-            Some(cure) => self.symptoms.push(Symptom::new(finding, cure)),
+        match repair {
+            Some(repair) => self.symptoms.push(Symptom::new(finding, repair)),
             None => self.warnings.push(Finding { severity: cause::Severity::Warning, ..finding }),
         }
     }
 
     fn memory(&mut self, vitals: &Vitals, history: History, rules: &HealthRules) {
         // Correctable errors alone never isolate.
-        let unless_correctable = |counts: Counts, cure| (counts.uncorrectable > 0).then_some(cure);
+        let unless_correctable =
+            |counts: Counts, repair| (counts.uncorrectable > 0).then_some(repair);
         if vitals.has_remap_failed {
             self.note(
                 &cause::GPU_MEMORY_WORN,
@@ -98,8 +99,12 @@ impl Examination {
             (vitals.lifetime, rules.max_ecc_errors, "memory errors in its life"),
         ] {
             if counts.total() > most {
-                let cure = unless_correctable(counts, RepairAction::Replace);
-                self.note(&cause::GPU_MEMORY_WORN, cure, format!("it has more than {most} {what}"));
+                let repair = unless_correctable(counts, RepairAction::Replace);
+                self.note(
+                    &cause::GPU_MEMORY_WORN,
+                    repair,
+                    format!("it has more than {most} {what}"),
+                );
             }
         }
         let reset = (!history.is_contained).then_some(RepairAction::Reset);
@@ -109,11 +114,11 @@ impl Examination {
             self.note(&cause::UNCORRECTABLE_ECC, reset, evidence);
         }
         if vitals.is_repair_pending {
-            let cure = unless_correctable(vitals.remapped_rows, RepairAction::Reset)
+            let repair = unless_correctable(vitals.remapped_rows, RepairAction::Reset)
                 .or(unless_correctable(vitals.retired_pages, RepairAction::Reset));
             self.note(
                 &cause::GPU_MEMORY_REPAIR_PENDING,
-                cure.and(reset),
+                repair.and(reset),
                 "bad memory stays in use until the next reset",
             );
         }
@@ -125,16 +130,16 @@ impl Examination {
 
     fn vitals(&mut self, vitals: &Vitals, history: History, rules: &HealthRules) {
         self.memory(vitals, history, rules);
-        if let Some(cure) = xid::recovery(vitals.recovery_action)
+        if let Some(repair) = xid::recovery(vitals.recovery_action)
             && !rules.ignored_xids.contains(&xid::RECOVERY_ACTION)
         {
-            let what = match cure {
+            let what = match repair {
                 RepairAction::Reboot => "reboot",
                 RepairAction::Wait => "stop of peer-to-peer traffic",
                 _ => "reset",
             };
             let finding = cause::GPU_FAULT.found(format!("the driver asks for a {what}"));
-            self.symptoms.push(Symptom { finding, cure, by_driver: true });
+            self.symptoms.push(Symptom { finding, repair, by_driver: true });
         }
         if let Some(Err(why)) = &vitals.fabric {
             self.note(&cause::FABRIC_MANAGER_NOT_RUNNING, Some(RepairAction::Wait), why);

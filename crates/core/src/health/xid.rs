@@ -18,7 +18,7 @@ pub struct Xid {
     pub meaning: &'static str,
     pub blame: Blame,
     /// Absent for one that leaves the card fit for use.
-    pub cure: Option<RepairAction>,
+    pub repair: Option<RepairAction>,
 }
 
 /// An unknown one isolates nothing: a driver new enough to have it also names its own cures.
@@ -26,7 +26,7 @@ pub fn describe(code: u32) -> Xid {
     use Blame::{Application, Driver, Hardware};
     const RESET: Option<RepairAction> = Some(RepairAction::Reset);
     const REBOOT: Option<RepairAction> = Some(RepairAction::Reboot);
-    let (meaning, blame, cure) = match code {
+    let (meaning, blame, repair) = match code {
         8 => ("a program's work stopped making progress", Application, None),
         11 | 25 | 32 | 69 | 80 => ("a bad command stream", Application, None),
         13 => ("an exception in a kernel or shader", Application, None),
@@ -70,7 +70,7 @@ pub fn describe(code: u32) -> Xid {
         158 => ("a fatal timeout", Hardware, RESET),
         _ => ("an error that gpuyard does not know", Driver, None),
     };
-    Xid { meaning, blame, cure }
+    Xid { meaning, blame, repair }
 }
 
 /// The memory error that the card has confined to the program which met it.

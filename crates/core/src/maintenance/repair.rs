@@ -5,12 +5,9 @@ use std::{
     fmt,
 };
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 use crate::{
     health::{Action, Fault, Order, RepairAction, Stage},
-    model::policy::Remediation,
+    model::{id::Uuid, policy::Remediation},
 };
 
 /// After this many seconds, a node that gets nowhere lets a waiting one go first.
@@ -19,10 +16,10 @@ pub(crate) const PATIENCE: u64 = 900;
 /// Cards are named by UUID.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Need {
-    Evict(Vec<String>),
-    Reset(String, Order),
+    Evict(Vec<Uuid>),
+    Reset(Uuid, Order),
     /// Once it is tainted and drained.
-    Reboot(String, Order),
+    Reboot(Uuid, Order),
     /// It has been told to reboot, and is not back.
     Down,
     /// It is to let go of its driver, for another.
@@ -32,7 +29,7 @@ pub enum Need {
 }
 
 /// One node's part of the budget.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct MaintenanceSlot {
     pub node: String,
     /// In seconds since 1970.
@@ -40,20 +37,20 @@ pub struct MaintenanceSlot {
 }
 
 pub struct FaultyGpu<'a> {
-    pub card: &'a str,
+    pub card: &'a Uuid,
     pub fault: &'a Fault,
     pub has_pods: bool,
     /// The cards that its reset would take along, and that have pods.
-    pub busy_peers: Vec<&'a str>,
+    pub busy_peers: Vec<&'a Uuid>,
     pub order: Option<&'a Order>,
 }
 
 impl FaultyGpu<'_> {
     /// The cards whose pods must go before its cure.
-    fn occupied(&self, allowed: Remediation) -> Vec<String> {
+    fn occupied(&self, allowed: Remediation) -> Vec<Uuid> {
         let is_reset = self.fault.action(allowed) == Some(Action::Reset);
         let peers = self.busy_peers.iter().copied().filter(|_| is_reset);
-        self.has_pods.then_some(self.card).into_iter().chain(peers).map(Into::into).collect()
+        self.has_pods.then_some(self.card).into_iter().chain(peers).cloned().collect()
     }
 
     fn is_going_down(&self) -> bool {
@@ -98,14 +95,14 @@ pub fn need(patients: &[FaultyGpu], allowed: Remediation) -> Option<Need> {
         return Some(Need::Down);
     }
     let untreated = patients.iter().filter(|patient| {
-        patient.fault.stage == Stage::Isolated && patient.fault.cure != RepairAction::Wait
+        patient.fault.stage == Stage::Isolated && patient.fault.repair != RepairAction::Wait
     });
     let due = |action| {
         let mut due =
             untreated.clone().filter(|patient| patient.fault.action(allowed) == Some(action));
         let patient =
             due.find(|patient| action == Action::Reboot || patient.occupied(allowed).is_empty())?;
-        Some((patient.card.to_owned(), patient.fault.order(action)))
+        Some((patient.card.clone(), patient.fault.order(action)))
     };
     let occupied =
         BTreeSet::from_iter(untreated.clone().flat_map(|patient| patient.occupied(allowed)));
@@ -134,21 +131,21 @@ pub fn budget(max_unavailable: &str, nodes: usize) -> usize {
 
 /// A turn ends with its node's need, whatever the budget. A node that is down, or not yet proven,
 /// keeps it however long that takes, so that reboots which break nodes stop after the first few.
-pub fn turns(
+pub fn slots(
     current: &[MaintenanceSlot],
     needs: &BTreeMap<String, Need>,
     budget: usize,
     now: u64,
 ) -> Vec<MaintenanceSlot> {
-    let mut turns = current.to_vec();
-    turns.retain(|turn| needs.contains_key(&turn.node));
+    let mut slots = current.to_vec();
+    slots.retain(|turn| needs.contains_key(&turn.node));
     let is_waiting = |(node, need): &(&String, &Need)| {
         **need != Need::Outcome && current.iter().all(|turn| turn.node != **node)
     };
     let mut waiting = Vec::from_iter(needs.iter().filter(is_waiting).map(|(node, _)| node.clone()));
-    let room = budget.saturating_sub(turns.len()).min(waiting.len());
+    let room = budget.saturating_sub(slots.len()).min(waiting.len());
     let admitted = Vec::from_iter(waiting.drain(..room));
-    for turn in &mut turns {
+    for turn in &mut slots {
         if now > turn.since + PATIENCE
             && !matches!(needs[&turn.node], Need::Down | Need::Outcome)
             && !waiting.is_empty()
@@ -158,8 +155,8 @@ pub fn turns(
             *turn = MaintenanceSlot { node: waiting.remove(next), since: now };
         }
     }
-    turns.extend(admitted.into_iter().map(|node| MaintenanceSlot { node, since: now }));
-    turns
+    slots.extend(admitted.into_iter().map(|node| MaintenanceSlot { node, since: now }));
+    slots
 }
 
 #[cfg(test)]
@@ -170,7 +167,7 @@ mod tests {
     use crate::fixtures::seeded;
 
     fn need_of(
-        cure: RepairAction,
+        repair: RepairAction,
         failed_tries: u32,
         has_pods: bool,
         allowed: Remediation,
@@ -180,7 +177,7 @@ mod tests {
             id: 1,
             cause,
             evidence,
-            cure,
+            repair,
             by_driver: false,
             stage,
             failed_tries,
@@ -188,7 +185,7 @@ mod tests {
         };
         let need = need(
             &[FaultyGpu {
-                card: "a",
+                card: &Uuid::from("a"),
                 fault: &fault,
                 has_pods,
                 busy_peers: Vec::new(),
@@ -203,7 +200,7 @@ mod tests {
     fn goes_no_further_than_the_policy_allows() {
         let levels =
             [Remediation::Isolate, Remediation::Evict, Remediation::Reset, Remediation::Reboot];
-        for (cure, tries, has_pods, wanted) in [
+        for (repair, tries, has_pods, wanted) in [
             (RepairAction::Wait, 0, true, "nothing nothing nothing nothing"),
             (RepairAction::Reset, 0, true, "nothing Evict Evict Evict"),
             (RepairAction::Reset, 0, false, "nothing nothing Reset Reset"),
@@ -212,7 +209,10 @@ mod tests {
             (RepairAction::Replace, 2, true, "nothing Evict Evict Evict"),
             (RepairAction::Replace, 2, false, "nothing nothing nothing nothing"),
         ] {
-            assert_eq!(levels.map(|level| need_of(cure, tries, has_pods, level)).join(" "), wanted);
+            assert_eq!(
+                levels.map(|level| need_of(repair, tries, has_pods, level)).join(" "),
+                wanted
+            );
         }
     }
 
@@ -229,7 +229,7 @@ mod tests {
         let after = |need: Need| {
             let others = ["a", "c"].map(|node| (node.to_owned(), Need::Evict(Vec::new())));
             let needs = others.into_iter().chain([("b".into(), need)]).collect();
-            turns(&[MaintenanceSlot { node: "b".into(), since: 0 }], &needs, 1, PATIENCE + 1)
+            slots(&[MaintenanceSlot { node: "b".into(), since: 0 }], &needs, 1, PATIENCE + 1)
                 .remove(0)
                 .node
         };
@@ -245,7 +245,7 @@ mod tests {
                 let nodes = (0..8).filter(|node| needy >> node & 1 == 1);
                 let needs = BTreeMap::from_iter(nodes.map(|node| (node.to_string(), Need::Evict(Vec::new()))));
                 now += u64::from(seconds % 2000);
-                current = turns(&current, &needs, budget, now);
+                current = slots(&current, &needs, budget, now);
                 let holders = BTreeSet::from_iter(current.iter().map(|turn| &turn.node));
                 prop_assert_eq!([holders.len(), current.len()], [budget.min(needs.len()); 2]);
             }

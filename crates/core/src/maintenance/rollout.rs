@@ -116,7 +116,7 @@ impl DriverState {
 /// A recipe goes to one node alone until it is proven there, and to no more once it has failed.
 pub fn plan(
     members: &BTreeMap<String, DriverState>,
-    turns: &[MaintenanceSlot],
+    slots: &[MaintenanceSlot],
     now: u64,
 ) -> Rollout {
     #[derive(Default)]
@@ -125,7 +125,7 @@ pub fn plan(
         has_failed: bool,
         pioneer: Option<&'a str>,
     }
-    let has_turn = |name: &str| turns.iter().any(|turn| turn.node == name);
+    let has_turn = |name: &str| slots.iter().any(|turn| turn.node == name);
     let (mut rollout, mut records) = (Rollout::default(), BTreeMap::<&str, Record>::new());
     for (name, member) in members {
         let Some(target) = member.target() else { continue };
@@ -140,7 +140,7 @@ pub fn plan(
             now > turn.since + PATIENCE
                 && member.step(true).is_some_and(|step| step.need() == Need::Driver)
         };
-        if turns.iter().any(|turn| turn.node == *name && !is_stuck(turn))
+        if slots.iter().any(|turn| turn.node == *name && !is_stuck(turn))
             && member.step(true).is_some()
         {
             record.pioneer.get_or_insert(name);
@@ -178,13 +178,13 @@ pub fn plan(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::maintenance::repair::turns;
+    use crate::maintenance::repair::slots;
 
     /// A controller, and agents that each take one step a round. The recipe `bad` never comes up.
     #[derive(Default)]
     struct World {
         members: BTreeMap<String, DriverState>,
-        turns: Vec<MaintenanceSlot>,
+        slots: Vec<MaintenanceSlot>,
         most_out: usize,
         now: u64,
         /// A node whose pods cannot be evicted.
@@ -215,10 +215,10 @@ mod tests {
         }
 
         fn round(&mut self, budget: usize) {
-            let Rollout { steps, .. } = plan(&self.members, &self.turns, self.now);
+            let Rollout { steps, .. } = plan(&self.members, &self.slots, self.now);
             let needs = steps.iter().map(|(name, step)| (name.clone(), step.need())).collect();
-            let before = self.turns.clone();
-            self.turns = turns(&before, &needs, budget, self.now);
+            let before = self.slots.clone();
+            self.slots = slots(&before, &needs, budget, self.now);
             for (name, step) in steps {
                 let (has_turn, member) = (
                     before.iter().any(|turn| turn.node == name),
@@ -264,7 +264,7 @@ mod tests {
         assert_eq!(world.want("a", 1), "a a a a a");
         assert_eq!((&*world.want("b", 2), world.most_out), ("b b b b b", 2));
         assert_eq!((&*world.want("c", 1), world.most_out), ("c c c c c", 1));
-        assert!(world.turns.is_empty());
+        assert!(world.slots.is_empty());
     }
 
     #[test]
@@ -272,7 +272,7 @@ mod tests {
         let mut world = World::bare(3);
         world.want("a", 3);
         assert_eq!(world.want("bad", 3), "- a a");
-        assert_eq!(plan(&world.members, &world.turns, 0).failed, ["n0"]);
+        assert_eq!(plan(&world.members, &world.slots, 0).failed, ["n0"]);
         let rebooted = world.members.get_mut("n1").unwrap();
         (rebooted.installation.running, rebooted.installation.phase, rebooted.has_pods) =
             (None, Phase::Installing, false);
@@ -307,6 +307,6 @@ mod tests {
         assert_eq!(world.want("a", 1), "- a");
         world.members.get_mut("n1").unwrap().installation.has_own = true;
         assert_eq!(world.want("a", 1), "- -");
-        assert_eq!(plan(&world.members, &world.turns, 0), Rollout::default());
+        assert_eq!(plan(&world.members, &world.slots, 0), Rollout::default());
     }
 }

@@ -45,14 +45,14 @@ const PROCESS: [(&str, &str); 4] = [
 
 #[rustfmt::skip]
 const SHARE: &[(&str, &str, OfContainer)] = &[
-    ("xgpu_memory_total", "The share's memory, in bytes.", |c| Some(c.granted_mib as f64 * MIB)),
+    ("xgpu_memory_total", "The share's memory, in bytes.", |c| Some(c.granted.0 as f64 * MIB)),
     ("xgpu_memory_used", "What it holds of that, in bytes.", |c| c.used_bytes),
     ("xgpu_core_percentage_total", "Percent of the card's time that is reserved for it.", |c| c.granted_percent.map(Into::into)),
     ("xgpu_core_percentage_used", "Percent of the card's time that its kernels ran.", |c| c.used_percent),
 ];
 
 fn policy(card: &CardUse) -> f64 {
-    let shares = card.containers.iter().filter_map(|container| container.grant.share.as_ref());
+    let shares = card.containers.iter().filter_map(|container| container.grant.share());
     shares.map(|share| share.compute > 0).max().map_or(2.0, Into::into)
 }
 
@@ -67,7 +67,7 @@ pub(super) fn write(text: &mut Text, snapshot: &Snapshot) {
                 .iter()
                 .map(|process| (of_pod(process.grant).with("pid", process.pid), process)),
         );
-        let shared = card.containers.iter().filter(|container| container.grant.share.is_some());
+        let shared = card.containers.iter().filter(|container| container.grant.is_share());
         shares.extend(
             shared
                 .enumerate()

@@ -59,7 +59,7 @@ fn subjects<'a>(snapshot: &Snapshot, card: &'a CardUse) -> Vec<(Labels, Cow<'a, 
         BTreeMap::from_iter(card.gpu.mig_instances.iter().rev().map(|mig| (mig.gpu_instance, mig)));
     let subject = |(id, mig): (u32, &MigInstance)| {
         let [used_bytes, free_bytes, reserved_bytes] =
-            card.readings.instances.get(&mig.uuid).copied().unwrap_or_default();
+            card.readings.instances.get(&*mig.uuid).copied().unwrap_or_default();
         // That of the GPU instance, without the compute instance's part.
         let profile = mig.profile.split_once("c.").map_or(&*mig.profile, |(_, rest)| rest);
         (
@@ -82,8 +82,8 @@ fn labels(
     mig: Option<&MigInstance>,
 ) -> Labels {
     let holder = containers.iter().map(|container| container.grant).find(|grant| match mig {
-        Some(mig) => grant.device.as_ref().is_some_and(|device| device.id == mig.uuid),
-        None => grant.kind == Offer::Whole,
+        Some(mig) => grant.device == mig.uuid && grant.kind() == Offer::Mig,
+        None => grant.kind() == Offer::Whole,
     });
     Labels::default()
         .with("gpu", gpu.index)

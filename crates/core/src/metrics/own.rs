@@ -13,14 +13,14 @@ use crate::model::device::Offer;
 const CARD: &[Row<OfCard>] = &[
     ("gpuyard_gpu_healthy", Gauge, "0 while the card has a fault.", |c| flag(!c.is_faulty)),
     ("gpuyard_gpu_offered", Gauge, "1 while pods can be given the card.", |c| flag(c.is_offered)),
-    ("gpuyard_gpu_memory_sellable_bytes", Gauge, "Its memory less the driver's reserve.", |c| c.gpu.memory_mib.map(|_| c.gpu.sellable_mib() as f64 * MIB)),
+    ("gpuyard_gpu_memory_sellable_bytes", Gauge, "Its memory less the driver's reserve.", |c| c.gpu.memory.map(|_| c.gpu.sellable().0 as f64 * MIB)),
     ("gpuyard_gpu_readings_stale", Gauge, "1 while the driver gives no fresh readings.", |c| flag(c.is_stale)),
     ("gpuyard_gpu_readings_timestamp_seconds", Gauge, "When the card was last read.", |c| c.read_at),
 ];
 
 #[rustfmt::skip]
 const CONTAINER: &[Row<OfContainer>] = &[
-    ("gpuyard_container_memory_granted_bytes", Gauge, "Memory of the card that it may use.", |c| Some(c.granted_mib as f64 * MIB)),
+    ("gpuyard_container_memory_granted_bytes", Gauge, "Memory of the card that it may use.", |c| Some(c.granted.0 as f64 * MIB)),
     ("gpuyard_container_memory_used_bytes", Gauge, "Memory of the card that it holds.", |c| c.used_bytes),
     ("gpuyard_container_compute_granted_ratio", Gauge, "Part of the card's time that is reserved for it.", |c| Some(f64::from(c.granted_percent?) / 100.0)),
     ("gpuyard_container_compute_used_ratio", Gauge, "Part of the card's time that its kernels ran.", |c| Some(c.used_percent? / 100.0)),
@@ -39,7 +39,7 @@ pub(super) fn write(text: &mut Text, snapshot: &Snapshot) {
             card.xids.iter().map(|(code, &count)| (labels.clone().with("xid", code), count)),
         );
         containers.extend(card.containers.iter().map(|container| {
-            let kind = match container.grant.kind {
+            let kind = match container.grant.kind() {
                 Offer::Whole => "whole",
                 Offer::Shared => "share",
                 Offer::TimeSliced => "time-sliced",

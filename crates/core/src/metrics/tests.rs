@@ -1,13 +1,16 @@
 use super::*;
-use crate::{fixtures::inventory, model::device::Offer};
+use crate::{
+    fixtures::inventory,
+    model::{allocation::Owner, device::AdvertisedDevice},
+};
 
 #[test]
 fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
     let (mut gpu, xids) = (inventory(2).gpus.remove(0), BTreeMap::new());
     gpu.name = "a\"b\\\nc".into();
-    let [card, namespace, pod, container] = [&gpu.uuid, "ml", "train", "main"].map(String::from);
-    let grant =
-        Grant { card, kind: Offer::Whole, namespace, pod, container, share: None, device: None };
+    let [namespace, pod, container] = ["ml", "train", "main"].map(String::from);
+    let owner = Owner { namespace, pod, container };
+    let grant = Allocation::by_kubelet(owner, gpu.uuid.clone(), AdvertisedDevice::whole(&gpu.uuid));
     let readings = Readings {
         milliwatts: Some(70_250.0),
         total_bytes: Some(0.0),
@@ -16,7 +19,7 @@ fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
     };
     let holder = ContainerUse {
         grant: &grant,
-        granted_mib: 1,
+        granted: Mib(1),
         granted_percent: Some(100),
         used_bytes: None,
         used_percent: None,

@@ -1,55 +1,92 @@
-//! Who holds what.
+//! Who holds how much of which device, and on whose word.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use super::{
+    device::{AdvertisedDevice, Offer},
+    id::{PodUid, Uuid},
+    units::Mib,
+};
 
-use super::device::{AdvertisedDevice, Offer};
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Allocation {
+    pub card: Uuid,
+    pub owner: Owner,
+    /// The card itself, or a MIG instance on it.
+    pub device: Uuid,
+    pub amount: Amount,
+    pub source: Source,
+}
 
-/// One container's hold on one card.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub struct Grant {
-    /// The card's UUID.
-    pub card: String,
-    /// How much of the card is held.
-    pub kind: Offer,
+/// A container. It is empty for a device that the kubelet has taken and does not list yet.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Owner {
     pub namespace: String,
     pub pod: String,
     pub container: String,
-    /// Present when the kind is Shared.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub share: Option<Share>,
-    /// The kubelet's device, unless that is the card itself, as nvidia.com/gpu.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub device: Option<AdvertisedDevice>,
 }
 
-impl Grant {
-    /// Nothing for a share, of which the kubelet does not know.
-    pub fn listing(&self) -> Option<AdvertisedDevice> {
-        self.share
-            .is_none()
-            .then(|| self.device.clone().unwrap_or_else(|| AdvertisedDevice::whole(&self.card)))
-    }
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Amount {
+    All,
+    Share(Share),
+    /// A replica reserves neither memory nor time.
+    Replica,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// The kubelet tells a pod's name, and not its UID.
+    Kubelet(AdvertisedDevice),
+    Scheduler(PodUid),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Share {
-    pub pod_uid: String,
-    #[serde(rename = "memoryMiB")]
-    pub memory_mib: u64,
+    pub memory: Mib,
     /// Percent of the card's time; 0 reserves none.
     pub compute: u32,
     pub steps: Steps,
 }
 
 /// The steps of a pod's start in which a container runs. Those that never run together reuse room.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Steps {
     pub first: u32,
     pub last: u32,
+}
+
+impl Allocation {
+    pub fn by_kubelet(owner: Owner, card: Uuid, advertised: AdvertisedDevice) -> Self {
+        let device =
+            if advertised.is_on_instance() { advertised.target().into() } else { card.clone() };
+        let amount =
+            if advertised.kind() == Offer::TimeSliced { Amount::Replica } else { Amount::All };
+        Self { card, owner, device, amount, source: Source::Kubelet(advertised) }
+    }
+
+    pub fn by_scheduler(owner: Owner, card: Uuid, pod: PodUid, share: Share) -> Self {
+        let (amount, source) = (Amount::Share(share), Source::Scheduler(pod));
+        Self { device: card.clone(), card, owner, amount, source }
+    }
+
+    pub fn share(&self) -> Option<&Share> {
+        if let Amount::Share(share) = &self.amount { Some(share) } else { None }
+    }
+
+    pub fn is_share(&self) -> bool {
+        self.share().is_some()
+    }
+
+    pub fn pod_uid(&self) -> Option<&PodUid> {
+        if let Source::Scheduler(uid) = &self.source { Some(uid) } else { None }
+    }
+
+    pub fn advertised(&self) -> Option<&AdvertisedDevice> {
+        if let Source::Kubelet(device) = &self.source { Some(device) } else { None }
+    }
+
+    pub fn kind(&self) -> Offer {
+        self.advertised().map_or(Offer::Shared, AdvertisedDevice::kind)
+    }
 }
 
 impl Steps {

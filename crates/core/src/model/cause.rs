@@ -7,8 +7,9 @@ mod page;
 
 use std::fmt;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::id::Uuid;
 
 /// A known reason for GPUs not to work.
 #[derive(Debug)]
@@ -37,9 +38,7 @@ pub enum Weight {
     Supports,
 }
 
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Error,
@@ -48,7 +47,7 @@ pub enum Severity {
 }
 
 /// A cause that was seen on a machine.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     /// The cause's id.
     pub cause: String,
@@ -57,6 +56,9 @@ pub struct Finding {
     pub evidence: String,
     /// What to do about it.
     pub fix: String,
+    /// Absent where the whole node is concerned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub card: Option<Uuid>,
 }
 
 impl Cause {
@@ -67,7 +69,14 @@ impl Cause {
             // Engines and node conditions show a single line.
             evidence: evidence.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
             fix: self.fix.to_owned(),
+            card: None,
         }
+    }
+}
+
+impl Finding {
+    pub fn about(self, card: &Uuid) -> Self {
+        Self { card: Some(card.clone()), ..self }
     }
 }
 

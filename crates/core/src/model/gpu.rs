@@ -2,10 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::version::Version;
+use super::{id::Uuid, units::Mib, version::Version};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct Inventory {
     pub driver_version: Version,
     pub cuda_version: Option<Version>,
@@ -17,20 +16,17 @@ pub struct Inventory {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct Gpu {
     /// NVML's index, which follows PCI order. It names nothing in `/dev`.
     pub index: u32,
-    pub uuid: String,
+    pub uuid: Uuid,
     pub name: String,
     /// The `N` of `/dev/nvidiaN`.
     pub minor: u32,
     /// The machine's own, on a card that has none.
-    #[serde(rename = "memoryMiB")]
-    pub memory_mib: Option<u64>,
+    pub memory: Option<Mib>,
     /// The part of the memory that the driver keeps for itself.
-    #[serde(rename = "reservedMiB")]
-    pub reserved_mib: Option<u64>,
+    pub reserved: Option<Mib>,
     /// The address as sysfs spells it: `0000:3b:00.0`.
     pub pci: String,
     pub compute_capability: Option<Version>,
@@ -39,17 +35,13 @@ pub struct Gpu {
     /// `<cluster UUID>.<clique id>`, on a multi-node NVLink fabric.
     pub clique: Option<String>,
     /// As `NVIDIA_REQUIRE_*` spells it: `tesla`, `geforce`, `nvidiartx`.
-    #[serde(default)]
     pub brand: Option<String>,
-    #[serde(default)]
     pub mig_instances: Vec<MigInstance>,
-    #[serde(default, skip_serializing_if = "ComputeMode::is_shareable")]
     pub compute_mode: ComputeMode,
 }
 
 /// How many processes may have a context on a card.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum ComputeMode {
     #[default]
     Default,
@@ -64,24 +56,19 @@ impl ComputeMode {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct MigInstance {
     pub index: u32,
-    pub uuid: String,
+    pub uuid: Uuid,
     pub gpu_instance: u32,
     pub compute_instance: u32,
     /// Such as `1g.5gb`. Empty where NVML does not tell the shape.
-    #[serde(default)]
     pub profile: String,
-    #[serde(default)]
     pub shape: MigShape,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
 pub struct MigShape {
-    #[serde(rename = "memoryMiB")]
-    pub memory_mib: u64,
+    pub memory: Mib,
     pub multiprocessors: u32,
     pub gpu_slices: u32,
     pub compute_slices: u32,
@@ -92,7 +79,7 @@ pub struct MigShape {
     pub ofa_engines: u32,
 }
 
-/// What a container can be given: a card, or a MIG instance on it.
+/// A card, or a MIG instance on it, within an inventory.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct DeviceRef<'a> {
     pub gpu: &'a Gpu,
@@ -100,7 +87,6 @@ pub struct DeviceRef<'a> {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct Link {
     /// The two cards' indexes.
     pub between: [u32; 2],
@@ -111,7 +97,6 @@ pub struct Link {
 
 /// What traffic between two cards has to cross, from far to near.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub enum PciePath {
     Sockets,
     NumaNode,
@@ -127,7 +112,7 @@ impl Gpu {
     }
 
     pub fn instance(&self, uuid: &str) -> Option<&MigInstance> {
-        self.mig_instances.iter().find(|mig| mig.uuid == uuid)
+        self.mig_instances.iter().find(|mig| *mig.uuid == *uuid)
     }
 
     /// Before Hopper, a card does not tell whether its NVSwitch fabric is up.
@@ -147,15 +132,21 @@ impl Gpu {
     }
 
     /// What shares can have of it.
-    pub fn sellable_mib(&self) -> u64 {
-        self.memory_mib.unwrap_or(0).saturating_sub(self.reserved_mib.unwrap_or(0))
+    pub fn sellable(&self) -> Mib {
+        self.memory.unwrap_or_default().saturating_sub(self.reserved.unwrap_or_default())
+    }
+
+    /// The card, followed by its MIG instances.
+    pub fn devices(&self) -> impl Iterator<Item = DeviceRef<'_>> {
+        let instances = self.mig_instances.iter().map(Some);
+        [None].into_iter().chain(instances).map(|mig| DeviceRef { gpu: self, mig })
     }
 }
 
 impl MigShape {
     /// As NVIDIA's tools name it, by eighths of the card's memory. `name` is NVML's for the instance.
-    pub fn profile(&self, card_mib: u64, name: &str) -> String {
-        let Self { memory_mib, gpu_slices, compute_slices, .. } = *self;
+    pub fn profile(&self, Mib(card_mib): Mib, name: &str) -> String {
+        let Self { memory: Mib(memory_mib), gpu_slices, compute_slices, .. } = *self;
         let eighths = (memory_mib * 8).div_ceil(card_mib.max(1));
         let gigabytes = (eighths * card_mib.div_ceil(1024) + 4) / 8;
         let part =
@@ -174,23 +165,19 @@ impl DeviceRef<'_> {
     /// By index, then by UUID.
     pub fn names(&self) -> [String; 2] {
         match self.mig {
-            Some(mig) => [format!("{}:{}", self.gpu.index, mig.index), mig.uuid.clone()],
-            None => [self.gpu.index.to_string(), self.gpu.uuid.clone()],
+            Some(mig) => [format!("{}:{}", self.gpu.index, mig.index), mig.uuid.to_string()],
+            None => [self.gpu.index.to_string(), self.gpu.uuid.to_string()],
         }
     }
 }
 
 impl Inventory {
-    /// Each card, followed by its MIG instances.
     pub fn devices(&self) -> impl Iterator<Item = DeviceRef<'_>> {
-        self.gpus.iter().flat_map(|gpu| {
-            let instances = gpu.mig_instances.iter().map(Some);
-            [None].into_iter().chain(instances).map(move |mig| DeviceRef { gpu, mig })
-        })
+        self.gpus.iter().flat_map(Gpu::devices)
     }
 
     pub fn gpu(&self, uuid: &str) -> Option<&Gpu> {
-        self.gpus.iter().find(|gpu| gpu.uuid == uuid)
+        self.gpus.iter().find(|gpu| *gpu.uuid == *uuid)
     }
 
     /// The other cards that a reset of `gpu` takes along: before Ampere, all that NVLinks lead to.
@@ -218,8 +205,8 @@ impl Inventory {
         let minor =
             name.strip_prefix("nvidia").and_then(|rest| rest.split('/').next()?.parse().ok());
         self.devices().find(|DeviceRef { gpu, mig }| match mig {
-            Some(mig) => mig.uuid == name,
-            None => gpu.uuid == name || Some(gpu.minor) == minor,
+            Some(mig) => *mig.uuid == *name,
+            None => *gpu.uuid == *name || Some(gpu.minor) == minor,
         })
     }
 }
@@ -250,13 +237,13 @@ mod tests {
             (97887, 24192, [1, 1, 0], "RTX PRO 6000 MIG 1g.24gb+gfx", "1g.24gb+gfx"),
         ] {
             let shape = MigShape {
-                memory_mib,
+                memory: Mib(memory_mib),
                 gpu_slices,
                 compute_slices,
                 ofa_engines,
                 ..MigShape::default()
             };
-            assert_eq!(shape.profile(card_mib, name), profile);
+            assert_eq!(shape.profile(Mib(card_mib), name), profile);
         }
     }
 }

@@ -1,13 +1,10 @@
-//! What the admin wants of a node.
+//! What the admin wants.
 
 mod driver;
 mod offering;
 mod pool;
 
 use std::collections::BTreeMap;
-
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 pub use self::{
     driver::{DriverChanges, DriverPolicy, ModuleType, NVIDIAS_IMAGES},
@@ -17,8 +14,25 @@ pub use self::{
 
 pub type Labels = BTreeMap<String, String>;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+/// The cluster's one policy.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Policy {
+    /// For the nodes that are in no pool.
+    pub nodes: NodePolicy,
+    pub pools: Vec<Pool>,
+    pub scheduling: Scheduling,
+    /// A number of nodes, or a percentage of them.
+    pub max_unavailable: Option<String>,
+}
+
+impl Policy {
+    pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {
+        let pool = self.pools.iter().find(|pool| Some(&*pool.name) == name);
+        self.nodes.clone().with(pool.cloned().unwrap_or_default())
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct NodePolicy {
     pub extra_devices: Vec<ExtraDevice>,
     pub sharing: Sharing,
@@ -27,8 +41,7 @@ pub struct NodePolicy {
     pub driver: DriverPolicy,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sharing {
     /// Only nodes with all these labels share their cards.
     pub node_selector: BTreeMap<String, String>,
@@ -38,7 +51,7 @@ pub struct Sharing {
     pub evict_overruns: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Unit {
     #[default]
     GiB,
@@ -51,8 +64,7 @@ impl Unit {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Scheduling {
     pub strategy: Strategy,
     /// Also sends pods with whole GPUs to gpuyard's scheduler.
@@ -71,8 +83,7 @@ impl Default for Scheduling {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Strategy {
     #[default]
     LeastFragmentation,
@@ -80,8 +91,7 @@ pub enum Strategy {
     Spread,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct HealthRules {
     /// The furthest that gpuyard may go by itself to cure a faulty card.
     pub remediation: Remediation,
@@ -108,7 +118,7 @@ impl Default for HealthRules {
 }
 
 // Each includes those before it.
-#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 pub enum Remediation {
     Isolate,
     Evict,
@@ -117,8 +127,7 @@ pub enum Remediation {
 }
 
 // Opt-in, because their mere presence changes which transport NCCL picks.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ExtraDevice {
     Infiniband,
     Gdrcopy,

@@ -13,6 +13,6 @@ pub const GPUSHARE_MEMORY: &str = "aliyun.com/gpu-mem";
 pub const GPUSHARE_COUNT: &str = "aliyun.com/gpu-count";
 
 /// Whether the device plugin serves a resource of that name.
-pub fn is_resource(name: &str) -> bool {
+pub fn is_advertised(name: &str) -> bool {
     name.strip_suffix(".shared").unwrap_or(name) == WHOLE || name.starts_with("nvidia.com/mig-")
 }

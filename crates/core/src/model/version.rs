@@ -2,11 +2,10 @@
 
 use std::{cmp::Ordering, fmt};
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Keeps its spelling, since `550.107.02` is part of file names and labels.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Version(String);
 

@@ -78,7 +78,7 @@ fn profiles<'a>(gpus: &'a [Gpu], offering: &Offering) -> Vec<&'a str> {
 pub fn listed(planned: Vec<AdvertisedDevice>, held: &[&AdvertisedDevice]) -> Vec<AdvertisedDevice> {
     let goes_with = |new: &AdvertisedDevice, old: &AdvertisedDevice| {
         let are_replicas = [new, old].iter().all(|listing| listing.kind() == Offer::TimeSliced);
-        let are_instances = [new, old].iter().all(|listing| listing.id.starts_with("MIG-"));
+        let are_instances = [new, old].iter().all(|listing| listing.is_on_instance());
         are_replicas || (are_instances && new.target() != old.target())
     };
     let free = planned.into_iter().filter(|new| held.iter().all(|old| goes_with(new, old)));

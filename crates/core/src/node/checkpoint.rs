@@ -1,23 +1,17 @@
-//! What a node remembers across restarts: its cards, and who holds them.
-
-use serde::{Deserialize, Serialize};
+//! What a node remembers across restarts: its cards, and who holds them. On disk it is the ledger.
 
 use crate::{
     health::Health,
     model::{
-        allocation::{Grant, Share},
-        device::Offer,
+        allocation::Allocation,
         gpu::Inventory,
+        id::{PodUid, Uuid},
         pci::PciCard,
         policy::NodePolicy,
     },
 };
 
-/// The format's version. New fields take a default; any other change needs a migration.
-pub const FORMAT: u32 = 1;
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Checkpoint {
     /// The boot in which the driver last gave `inventory`, unless it has failed since.
     pub proven_in_boot: Option<String>,
@@ -25,37 +19,19 @@ pub struct Checkpoint {
     pub inventory: Option<Inventory>,
     /// The last one seen, for a start with the API server away.
     pub policy: NodePolicy,
-    pub grants: Vec<Grant>,
+    pub allocations: Vec<Allocation>,
     pub health: Health,
     /// The recipe of the driver that the controller has last ordered for the node.
     pub driver_order: Option<String>,
     /// The boot in which pods may have opened the driver that is loaded.
     pub served_in_boot: Option<String>,
     /// The socket of another device plugin that serves the cards.
-    pub rival: Option<String>,
+    pub other_plugin: Option<String>,
     /// Whether the agent has made the shim the default runtime.
     pub has_edited_runtime: bool,
-    /// False in one that was written before cards had to be proven.
-    pub has_proofs: bool,
 }
 
 impl Checkpoint {
-    /// Cards that were in service before there were proofs stay so: their driver has not changed.
-    pub fn migrate(&mut self) {
-        if let (false, Some(inventory)) =
-            (std::mem::replace(&mut self.has_proofs, true), &self.inventory)
-        {
-            for gpu in &inventory.gpus {
-                self.health.record_proof(
-                    &gpu.uuid,
-                    &inventory.driver_version.to_string(),
-                    Ok(()),
-                    0,
-                );
-            }
-        }
-    }
-
     /// A card that NVML has lost stays listed while it is on the bus or has a fault, unless another has
     /// taken its slot. So it shows as faulty, and the node's capacity holds still.
     pub fn record_inventory(&mut self, mut inventory: Inventory, bus: &[PciCard]) {
@@ -79,34 +55,35 @@ impl Checkpoint {
         self.inventory = Some(inventory);
     }
 
-    /// Replaces the grants of which the kubelet is the source: all but shares.
-    pub fn record_whole_grants(&mut self, grants: impl IntoIterator<Item = Grant>) {
-        self.record(false, grants);
-    }
-
-    pub fn record_shares(&mut self, grants: impl IntoIterator<Item = Grant>) {
-        self.record(true, grants);
-    }
-
     /// Takes from another record the shares of pods that hold none here.
-    pub fn recover_shares(&mut self, grants: impl IntoIterator<Item = Grant>) {
-        let own = Vec::from_iter(self.grants.iter().filter(|grant| grant.share.is_some()).cloned());
-        let is_lost = |slice: &Share| {
-            own.iter().flat_map(|grant| &grant.share).all(|own| own.pod_uid != slice.pod_uid)
-        };
-        let lost = grants.into_iter().filter(|grant| grant.share.as_ref().is_some_and(is_lost));
-        self.record_shares(lost.chain(own.clone()));
+    pub fn recover_shares(&mut self, other: impl IntoIterator<Item = Allocation>) {
+        let own = Vec::from_iter(self.shares().cloned());
+        let is_lost = |uid: &PodUid| own.iter().all(|share| share.pod_uid() != Some(uid));
+        let lost = other.into_iter().filter(|it| it.pod_uid().is_some_and(is_lost));
+        self.replace(Allocation::is_share, lost.chain(own.clone()));
+    }
+
+    pub fn shares(&self) -> impl Iterator<Item = &Allocation> {
+        self.allocations.iter().filter(|it| it.is_share())
     }
 
     pub fn is_shared(&self, card: &str) -> bool {
-        self.grants.iter().any(|grant| grant.kind == Offer::Shared && grant.card == card)
+        self.shares().any(|share| *share.card == *card)
     }
 
-    fn record(&mut self, are_shares: bool, grants: impl IntoIterator<Item = Grant>) {
-        self.grants.retain(|grant| grant.share.is_some() != are_shares);
-        self.grants.extend(grants);
+    pub fn is_held(&self, card: &Uuid) -> bool {
+        self.allocations.iter().any(|it| it.card == *card)
+    }
+
+    pub(super) fn replace(
+        &mut self,
+        is_old: fn(&Allocation) -> bool,
+        new: impl IntoIterator<Item = Allocation>,
+    ) {
+        self.allocations.retain(|it| !is_old(it));
+        self.allocations.extend(new);
         // The kubelet's order is random, and would rewrite the file at every poll.
-        self.grants.sort();
-        self.grants.dedup();
+        self.allocations.sort();
+        self.allocations.dedup();
     }
 }

@@ -25,6 +25,7 @@ pub fn shortcomings(
         advertise::planned(gpu, &inventory.gpus, &policy.offering)
             .err()
             .or(check_node(supply, gpu).err())
+            .map(|finding| finding.about(&gpu.uuid))
     });
     let absent = (policy.extra_devices.iter())
         .filter(|extra| !supply.nodes.keys().any(|node| extra.owns(node)))
@@ -47,11 +48,13 @@ pub fn shortcomings(
     let exclusive =
         inventory.gpus.iter().filter(|gpu| policy.offering.is_blocked_by_compute_mode(gpu)).map(
             |gpu| {
-                cause::GPU_COMPUTE_MODE_EXCLUSIVE.found(format!(
-                    "{} takes no shares or replicas, since its compute mode is {:?}",
-                    gpu.label(),
-                    gpu.compute_mode
-                ))
+                cause::GPU_COMPUTE_MODE_EXCLUSIVE
+                    .found(format!(
+                        "{} takes no shares or replicas, since its compute mode is {:?}",
+                        gpu.label(),
+                        gpu.compute_mode
+                    ))
+                    .about(&gpu.uuid)
             },
         );
     unreadable.chain(unlisted).chain(withheld).chain(exclusive).chain(absent).collect()

@@ -39,7 +39,7 @@ pub fn node_labels(
     };
 
     set("gpu.count", &count(gpu));
-    if let Some(memory) = gpu.memory_mib {
+    if let Some(memory) = gpu.memory {
         set("gpu.memory", &memory);
     }
     for (name, value) in partitions::labels(gpu, &inventory.gpus, offering) {

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use crate::{
     model::{
-        allocation::Grant,
-        gpu::Gpu,
+        allocation::Allocation,
+        gpu::{DeviceRef, Gpu},
         policy::Unit,
         resource::{CARDS, COMPUTE, GPUSHARE_COUNT, GPUSHARE_MEMORY, MEMORY, MILLI},
+        units::Mib,
     },
     request::{GRANTED, MARKER},
-    scheduling::capacity::granted_mib,
+    scheduling::capacity::FreeCapacity,
 };
 
 pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
@@ -18,7 +19,7 @@ pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
 /// Over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
 pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {
     let count = gpus.len() as u64;
-    let memory = |unit: Unit| gpus.iter().map(|gpu| gpu.sellable_mib() / unit.in_mib()).sum();
+    let memory = |unit: Unit| gpus.iter().map(|gpu| gpu.sellable().0 / unit.in_mib()).sum();
     [
         (MILLI, 1000 * count),
         (MEMORY, memory(Unit::MiB)),
@@ -29,13 +30,18 @@ pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {
     ]
 }
 
-/// gpushare's, from which programs work out their part of the card. `pod` has all the pod's grants.
-pub fn variables(gpu: &Gpu, own_mib: u64, pod: &[Grant], unit: Unit) -> BTreeMap<String, String> {
-    let units = |mib: u64| (mib / unit.in_mib()).max(1);
+/// gpushare's, from which programs work out their part of the card. `pod` has all the pod's shares.
+pub fn variables(
+    card: DeviceRef<'_>,
+    own_mib: Mib,
+    pod: &[Allocation],
+    unit: Unit,
+) -> BTreeMap<String, String> {
+    let units = |Mib(mib)| (mib / unit.in_mib()).max(1);
     let figures = [
-        ("IDX", gpu.index.into()),
+        ("IDX", card.gpu.index.into()),
         ("CONTAINER", units(own_mib)),
-        ("POD", units(granted_mib(pod, &gpu.uuid))),
+        ("POD", units(FreeCapacity::new(&[card.into()], pod).allocated())),
         // The card looks as large as the share, so `CONTAINER / DEV` of it must be all of it.
         ("DEV", units(own_mib)),
     ];

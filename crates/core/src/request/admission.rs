@@ -1,5 +1,6 @@
 //! What the webhook makes of a Pod, or of a workload with a pod template.
 
+use anyhow::{Result, anyhow};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -24,7 +25,7 @@ pub struct Rules<'a> {
 }
 
 /// Rewrites `object` in place; doing so twice changes nothing more. An error is for the user to read.
-pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<(), String> {
+pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<()> {
     let template = match kind {
         "Pod" => "",
         "PodTemplate" => "/template",
@@ -45,7 +46,7 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<(), Str
         };
         let ask = dialect::read(&limits, &requests, rules.unit, cce_cards.as_deref());
         match ask.map_err(|reason| {
-            format!("container {}: {reason}", container["name"].as_str().unwrap_or_default())
+            anyhow!("container {}: {reason}", container["name"].as_str().unwrap_or_default())
         })? {
             Ask::Whole(count) => has_whole |= count > 0,
             Ask::Share(share) if kind == "Pod" => {

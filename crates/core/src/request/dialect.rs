@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, anyhow, bail};
+
 use super::{Memory, ShareRequest, quantity};
 use crate::model::{
     policy::Unit,
@@ -59,7 +61,7 @@ pub fn read(
     requests: &Quantities,
     unit: Unit,
     cce_cards: Option<&str>,
-) -> Result<Ask, String> {
+) -> Result<Ask> {
     let mut given = BTreeMap::new();
     for name in RESOURCES {
         let parse = |text: &String| {
@@ -68,14 +70,12 @@ pub fn read(
             } else {
                 quantity::milli(text).filter(|milli| milli % 1000 == 0).map(|milli| milli / 1000)
             };
-            milli.ok_or_else(|| format!("{name} is {text}, but must be a whole number, 0 or more"))
+            milli.ok_or_else(|| anyhow!("{name} is {text}, but must be a whole number, 0 or more"))
         };
         match (limits.get(name).map(parse).transpose()?, requests.get(name).map(parse).transpose()?)
         {
             (limit, Some(request)) if limit != Some(request) => {
-                return Err(format!(
-                    "the request for {name} must equal its limit; set the limit alone"
-                ));
+                bail!("the request for {name} must equal its limit; set the limit alone");
             }
             (Some(limit @ 1..), _) => _ = given.insert(name, limit),
             _ => {}
@@ -85,10 +85,10 @@ pub fn read(
 
     let gpus = get(WHOLE).unwrap_or(0);
     if gpus > 1000 && gpus % 1000 != 0 {
-        return Err(format!(
+        bail!(
             "{WHOLE} is {}, but a share is never spread over cards; ask for less than 1, or for whole cards",
             gpus as f64 / 1000.0
-        ));
+        );
     }
     let (count, fraction) = (
         Some(gpus / 1000).filter(|&count| count > 0),
@@ -101,13 +101,11 @@ pub fn read(
         [HAMI_MEMORY, HAMI_PERCENT, HAMI_COMPUTE].into_iter().any(|name| given.contains_key(name));
     if let (Some(count), false) = (count, is_hami) {
         let other = given.keys().find(|&&name| name != WHOLE).unwrap_or(&MILLI);
-        return Err(format!(
-            "{WHOLE}: {count} asks for whole cards, and {other} for a share; keep one of them"
-        ));
+        bail!("{WHOLE}: {count} asks for whole cards, and {other} for a share; keep one of them");
     }
 
     let label = cce_cards.filter(|_| get(CCE_MEMORY).is_some()).map(|text| {
-        text.parse().map_err(|_| format!("the label {CCE_CARDS} is {text:?}, but must be a number"))
+        text.parse().map_err(|_| anyhow!("the label {CCE_CARDS} is {text:?}, but must be a number"))
     });
     let cards = agreed(
         "how many cards",
@@ -115,7 +113,7 @@ pub fn read(
     )?
     .map_or(1, |(_, cards)| cards);
     if !(1..=MAX_CARDS).contains(&cards) {
-        return Err(format!("a share can be on 1 to {MAX_CARDS} cards, not on {cards}"));
+        bail!("a share can be on 1 to {MAX_CARDS} cards, not on {cards}");
     }
     let each =
         |name: &str, scale: u64| get(name).map(|total| total.saturating_mul(scale).div_ceil(cards));
@@ -139,18 +137,18 @@ pub fn read(
     )?;
     let memory = match memory {
         Some((name, Memory::Milli(1001..))) => {
-            return Err(format!(
+            bail!(
                 "{name} asks for more than one card's memory, but a share is never spread over cards"
-            ));
+            );
         }
         Some((name, Memory::Mib(mib))) if mib > MAX_MIB => {
-            return Err(format!(
+            bail!(
                 "{name} comes to {mib} MiB, which no card has; write it as a plain number, with no unit"
-            ));
+            );
         }
         Some((_, memory)) => memory,
         None if is_hami => Memory::Milli(1000),
-        None => return Err(format!("a share needs its memory too; add {MEMORY} or {MILLI}")),
+        None => bail!("a share needs its memory too; add {MEMORY} or {MILLI}"),
     };
     let compute = match agreed(
         "how much compute",
@@ -161,7 +159,7 @@ pub fn read(
         ],
     )? {
         Some((name, 101..)) => {
-            return Err(format!("{name} is a percentage of one card, so at most 100"));
+            bail!("{name} is a percentage of one card, so at most 100");
         }
         compute => compute.map_or(0, |(_, percent)| percent as u32),
     };
@@ -172,12 +170,12 @@ pub fn read(
 fn agreed<T: PartialEq, const N: usize>(
     what: &str,
     statements: [(&'static str, Option<T>); N],
-) -> Result<Option<(&'static str, T)>, String> {
+) -> Result<Option<(&'static str, T)>> {
     let mut stated = statements.into_iter().filter_map(|(name, value)| Some((name, value?)));
     let Some(first) = stated.next() else { return Ok(None) };
     match stated.find(|other| other.1 != first.1) {
         Some((other, _)) => {
-            Err(format!("{} and {other} disagree on {what}; keep one of them", first.0))
+            Err(anyhow!("{} and {other} disagree on {what}; keep one of them", first.0))
         }
         None => Ok(Some(first)),
     }
@@ -209,6 +207,7 @@ mod tests {
 
     fn ask(limits: &str) -> Result<Ask, String> {
         read(&quantities(limits), &Quantities::new(), Unit::GiB, None)
+            .map_err(|error| error.to_string())
     }
 
     #[track_caller]
@@ -253,7 +252,7 @@ mod tests {
     fn cces_label_divides_the_total() {
         let limits = quantities("volcano.sh/gpu-mem.128Mi=16 volcano.sh/gpu-core.percentage=50");
         let expected = ShareRequest { cards: 2, memory: Memory::Mib(1024), compute: 25 };
-        assert_eq!(read(&limits, &limits, Unit::GiB, Some("2")), Ok(Ask::Share(expected)));
+        assert_eq!(read(&limits, &limits, Unit::GiB, Some("2")).unwrap(), Ask::Share(expected));
     }
 
     #[test]
@@ -283,7 +282,7 @@ mod tests {
             Unit::GiB,
             None,
         );
-        assert!(unlike.unwrap_err().contains("must equal its limit"));
+        assert!(unlike.unwrap_err().to_string().contains("must equal its limit"));
     }
 
     proptest! {
@@ -292,7 +291,7 @@ mod tests {
         fn the_admitted_form_means_the_same(limits in btree_map(select(&RESOURCES[..]).prop_map(String::from), "[0-9]{1,2}|[0-9]{1,4}m|[0-9]{16}", 0..4)) {
             if let Ok(Ask::Share(share)) = read(&limits, &limits, Unit::GiB, None) {
                 let admitted = share.resources().into_iter().map(|(name, amount)| (name.into(), amount.to_string())).collect();
-                prop_assert_eq!(read(&admitted, &admitted, Unit::GiB, None), Ok(Ask::Share(share)));
+                prop_assert_eq!(read(&admitted, &admitted, Unit::GiB, None).unwrap(), Ask::Share(share));
             }
         }
     }

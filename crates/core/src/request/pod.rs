@@ -67,7 +67,7 @@ impl PodSpec {
 
     /// By the limits that admission left, which nobody can change afterwards. Also gives the name of
     /// each part's container.
-    pub fn demand(&self, annotations: &BTreeMap<String, String>) -> (Request, Vec<String>) {
+    pub fn request(&self, annotations: &BTreeMap<String, String>) -> (Request, Vec<String>) {
         let (mut parts, mut names, mut wholes) = (Vec::new(), Vec::new(), Vec::new());
         for (container, steps) in self.lifetimes() {
             let mut limits = container.resources.limits.clone();
@@ -132,7 +132,7 @@ mod tests {
         let mut sidecar = container("1", "1");
         sidecar["restartPolicy"] = "Always".into();
         let spec = json!({ "initContainers": [container("3", "1"), sidecar, container("1", "4")], "containers": [container("1", "500m"), container("0", "1")] });
-        let (demand, _) = PodSpec::deserialize(spec).unwrap().demand(&BTreeMap::new());
+        let (demand, _) = PodSpec::deserialize(spec).unwrap().request(&BTreeMap::new());
         assert_eq!((demand.whole, demand.cpu_milli), (3, 5000));
     }
 }

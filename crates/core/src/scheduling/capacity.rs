@@ -1,352 +1,158 @@
-//! What is free on one node, and the ways in which a pod fits there.
+//! What is free on one node. Whatever shows or sells capacity works it out here.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use crate::{
-    model::allocation::{Grant, Share, Steps},
-    request::{Part, Request, Selector},
+use crate::model::{
+    allocation::{Allocation, Amount, Share, Steps},
+    device::Device,
+    id::Uuid,
+    resource::WHOLE,
+    units::Mib,
 };
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct FreeCapacity {
-    pub cards: Vec<Card>,
-    /// Idle cards that whole-GPU pods are owed, before the kubelet has said which they got.
-    pub owed: u32,
+    pub devices: Vec<FreeDevice>,
+    /// Free units that bound pods will take, once the kubelet has said which.
+    pub pending: u32,
     pub cpu_milli: u64,
     pub ram_mib: u64,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Card {
-    pub uuid: Arc<str>,
-    /// In lower case.
+#[derive(Debug, Clone, PartialEq)]
+pub struct FreeDevice {
+    pub uuid: Uuid,
     pub model: Arc<str>,
-    /// Without the driver's reserve.
-    pub size: u64,
-    /// Nothing of a card that is held whole, or not offered.
-    pub free: u64,
+    pub size: Mib,
+    pub allocated: Mib,
+    /// Nothing of a device that is not offered.
+    pub free: Mib,
+    /// Nothing of a device that takes no shares.
     pub free_compute: u32,
+    /// How often it can still be had as `nvidia.com/gpu`.
+    pub units: u32,
 }
 
-/// One way to fit a pod. Cards are named by their places in the room.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Fit {
-    /// The cards of each of the demand's parts.
-    pub parts: Vec<Vec<usize>>,
-    pub whole: Vec<usize>,
+/// What one pod's shares, or one of the kubelet's devices, hold of a device.
+pub struct Holding<'a> {
+    pub allocation: &'a Allocation,
+    pub memory: Mib,
+    pub compute: u32,
 }
 
-impl Card {
-    pub fn new(uuid: &str, model: &str, size: u64) -> Self {
+/// Containers that never run together count once, and so does a device that an init container hands on.
+pub fn holdings<'a>(device: &Device, allocations: &'a [Allocation]) -> Vec<Holding<'a>> {
+    let mut own = Vec::from_iter(allocations.iter().filter(|it| it.device == device.uuid));
+    own.sort_by_key(|it| (it.advertised(), &it.owner.namespace, &it.owner.pod, &it.source));
+    let holding = |group: &[&'a Allocation]| {
+        let peak = |amount: fn(&Share) -> u64| {
+            let shares = group.iter().filter_map(|it| it.share());
+            Steps::peak(shares.map(|share| (share.steps, amount(share))))
+        };
+        let (memory, compute) = match group[0].amount {
+            Amount::All => (device.memory, if device.is_instance { 0 } else { 100 }),
+            Amount::Replica => (Mib::ZERO, 0),
+            Amount::Share(_) => (Mib(peak(|it| it.memory.0)), peak(|it| it.compute.into()) as u32),
+        };
+        Holding { allocation: group[0], memory, compute }
+    };
+    own.chunk_by(|a, b| a.source == b.source).map(holding).collect()
+}
+
+impl FreeDevice {
+    fn new(device: &Device, allocations: &[Allocation]) -> Self {
         // A card of unknown size can still be had whole.
-        let size = size.max(1);
-        Self {
-            uuid: uuid.into(),
-            model: model.to_lowercase().into(),
+        let size = device.memory.max(Mib(1));
+        let is_usable = device.is_offered && device.units > 0;
+        let mut free = Self {
+            uuid: device.uuid.clone(),
+            model: device.model.clone(),
             size,
-            free: size,
-            free_compute: 100,
+            allocated: Mib::ZERO,
+            free: if is_usable { size.saturating_sub(device.foreign) } else { Mib::ZERO },
+            free_compute: if device.takes_shares { 100 } else { 0 },
+            units: if is_usable && device.foreign == Mib::ZERO { device.units } else { 0 },
+        };
+        for Holding { allocation, memory, compute } in holdings(device, allocations) {
+            free.allocated = [free.allocated, memory].into_iter().sum();
+            match (allocation.amount, allocation.advertised()) {
+                (Amount::Share(_), _) => free.take_share(memory, compute),
+                (Amount::Replica, Some(replica)) => {
+                    free.take_units((replica.resource == WHOLE).into())
+                }
+                _ => free.take_units(u32::MAX),
+            }
+        }
+        free
+    }
+
+    pub(super) fn take_share(&mut self, memory: Mib, compute: u32) {
+        self.free = self.free.saturating_sub(memory);
+        (self.free_compute, self.units) = (self.free_compute.saturating_sub(compute), 0);
+    }
+
+    pub(super) fn take_units(&mut self, count: u32) {
+        (self.free_compute, self.units) = (0, self.units.saturating_sub(count));
+        if self.units == 0 {
+            self.free = Mib::ZERO;
         }
     }
 
-    /// As its node has it, before any grant. `foreign` is what processes outside all grants hold.
-    pub fn offered(self, is_offered: bool, foreign: u64) -> Self {
-        Self { free: if is_offered { self.size.saturating_sub(foreign) } else { 0 }, ..self }
-    }
-
-    /// It can be had only whole, since no share fits where no time is left.
-    pub fn unshared(self, is_unshared: bool) -> Self {
-        Self { free_compute: if is_unshared { 0 } else { self.free_compute }, ..self }
-    }
-
-    /// Its replicas or MIG instances under `nvidia.com/gpu`, which count as that many tiny cards.
-    pub fn pieces(self, count: u32) -> Vec<Self> {
-        vec![Self { size: 1, free: 1, free_compute: 0, ..self }; count.min(2048) as usize]
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.free == self.size
-    }
-
+    /// In thousandths of a card. Each free unit counts as a card, as it does for the pods that ask.
     pub fn free_milli(&self) -> f64 {
-        (self.free * 1000) as f64 / self.size as f64
-    }
-
-    pub(super) fn take(&mut self, mib: u64, compute: u32) {
-        (self.free, self.free_compute) =
-            (self.free.saturating_sub(mib), self.free_compute.saturating_sub(compute));
-    }
-
-    /// As in HAMi, a card whose time is all sold takes nobody else.
-    fn has_room_for(&self, (mib, compute): (u64, u32)) -> bool {
-        mib <= self.free && compute.max(1) <= self.free_compute
-    }
-
-    pub(super) fn suits(&self, selector: &Selector) -> bool {
-        selector.allows_model(&self.model) && selector.allows_uuid(&self.uuid)
-    }
-
-    /// The memory and compute that these parts of one pod hold here at their peak.
-    fn held_by<'a>(&self, parts: impl Iterator<Item = &'a Part> + Clone) -> (u64, u32) {
-        let peak = |amount: &dyn Fn(&Part) -> u64| {
-            Steps::peak(parts.clone().map(|part| (part.steps, amount(part))))
-        };
-        (
-            peak(&|part| part.share.memory.on_card_of(self.size)),
-            peak(&|part| part.share.compute.into()) as u32,
-        )
-    }
-}
-
-impl Fit {
-    fn parts_on<'a>(
-        &'a self,
-        demand: &'a Request,
-        card: usize,
-    ) -> impl Iterator<Item = &'a Part> + Clone {
-        demand
-            .parts
-            .iter()
-            .zip(&self.parts)
-            .filter(move |(_, cards)| cards.contains(&card))
-            .map(|(part, _)| part)
-    }
-
-    pub fn uses(&self, card: usize) -> bool {
-        self.whole.contains(&card) || self.parts.iter().any(|cards| cards.contains(&card))
+        match self.units {
+            0 => (self.free.0 * 1000) as f64 / self.size.0 as f64,
+            units => 1000.0 * f64::from(units),
+        }
     }
 }
 
 impl FreeCapacity {
-    pub fn has_cpu_and_ram_for(&self, demand: &Request) -> bool {
-        demand.cpu_milli <= self.cpu_milli && demand.ram_mib <= self.ram_mib
+    /// With no CPU or RAM, and nothing pending.
+    pub fn new(devices: &[Device], allocations: &[Allocation]) -> Self {
+        let devices = devices.iter().map(|device| FreeDevice::new(device, allocations)).collect();
+        Self { devices, ..Self::default() }
     }
 
-    pub fn idle_cards(&self) -> u32 {
-        self.cards.iter().filter(|card| card.is_idle()).count() as u32
+    pub fn allocated(&self) -> Mib {
+        self.devices.iter().map(|device| device.allocated).sum()
+    }
+
+    pub fn units(&self) -> u32 {
+        self.devices.iter().map(|device| device.units).sum()
     }
 
     pub fn free_milli(&self) -> f64 {
-        self.cards.iter().map(Card::free_milli).sum::<f64>()
-            - 1000.0 * f64::from(self.owed.min(self.idle_cards()))
+        self.devices.iter().map(FreeDevice::free_milli).sum::<f64>()
+            - 1000.0 * f64::from(self.pending.min(self.units()))
     }
-
-    /// The most memory that a share could get on one card.
-    pub fn largest_room(&self, selector: &Selector) -> u64 {
-        let has_spare = self.idle_cards() > self.owed;
-        self.cards
-            .iter()
-            .filter(|card| {
-                card.free_compute > 0 && card.suits(selector) && (has_spare || !card.is_idle())
-            })
-            .map(|card| card.free)
-            .max()
-            .unwrap_or(0)
-    }
-
-    /// Whether there is any fit. It is asked of thousands of nodes at once, so the usual pods need no search.
-    pub fn admits(&self, demand: &Request) -> bool {
-        let spare = self.idle_cards().saturating_sub(self.owed);
-        let mut cards =
-            self.cards.iter().filter(|card| card.free > 0 && card.suits(&demand.selector));
-        match (demand.whole, &demand.parts[..]) {
-            (whole, []) => spare.min(cards.filter(|card| card.is_idle()).count() as u32) >= whole,
-            (0, [part]) if part.share.cards == 1 => cards.any(|card| {
-                let held = (part.share.memory.on_card_of(card.size), part.share.compute);
-                (spare > 0 || !card.is_idle()) && card.has_room_for(held)
-            }),
-            _ => !self.fits(demand).is_empty(),
-        }
-    }
-
-    /// The fits that are worth comparing: one for each kind of card that the pod could start on.
-    /// They speak of GPUs only.
-    pub fn fits(&self, demand: &Request) -> Vec<Fit> {
-        if demand.parts.is_empty() {
-            return Vec::from_iter(self.fit(demand, |_, _| false));
-        }
-        let takes_a_part = |card: &Card| {
-            demand.parts.iter().any(|part| part.share.memory.on_card_of(card.size) <= card.free)
-        };
-        let mut fits = Vec::new();
-        for (first, card) in self
-            .cards
-            .iter()
-            .enumerate()
-            .filter(|(_, card)| takes_a_part(card) && card.suits(&demand.selector))
-        {
-            let is_alike = |other: &Card| {
-                (other.size, other.free, other.free_compute)
-                    == (card.size, card.free, card.free_compute)
-                    && other.suits(&demand.selector)
-            };
-            if !self.cards[..first].iter().any(is_alike) {
-                fits.extend(
-                    self.fit(demand, |_, card| card == first).filter(|fit| !fits.contains(fit)),
-                );
-            }
-        }
-        fits
-    }
-
-    /// Puts each part, largest first, on the cards that `prefers` names for it where they have room,
-    /// else on those that the pod has already, else on the tightest.
-    pub fn fit(&self, demand: &Request, prefers: impl Fn(usize, usize) -> bool) -> Option<Fit> {
-        let mut fit = Fit { parts: vec![Vec::new(); demand.parts.len()], whole: Vec::new() };
-        let mut spare = self.idle_cards().saturating_sub(self.owed).checked_sub(demand.whole)?;
-        let suitable = || {
-            (0..self.cards.len())
-                .filter(|&at| self.cards[at].free > 0 && self.cards[at].suits(&demand.selector))
-        };
-
-        let mut order: Vec<_> = demand.parts.iter().enumerate().collect();
-        order.sort_by_key(|(_, part)| {
-            Reverse(part.share.memory.on_card_of(self.cards.first().map_or(0, |card| card.size)))
-        });
-        for (number, part) in order {
-            for _ in 0..part.share.cards {
-                let opens = |at: usize| self.cards[at].is_idle() && !fit.uses(at);
-                let has_room = |&at: &usize| {
-                    let card = &self.cards[at];
-                    card.has_room_for(card.held_by(fit.parts_on(demand, at).chain([part])))
-                };
-                let candidates = suitable()
-                    .filter(|&at| !fit.parts[number].contains(&at) && (spare > 0 || !opens(at)));
-                let at = candidates
-                    .filter(has_room)
-                    .min_by_key(|&at| (!prefers(number, at), !fit.uses(at), self.cards[at].free))?;
-                spare -= u32::from(opens(at));
-                fit.parts[number].push(at);
-            }
-        }
-        fit.whole = suitable()
-            .filter(|&at| self.cards[at].is_idle() && !fit.uses(at))
-            .take(demand.whole as usize)
-            .collect();
-        (fit.whole.len() == demand.whole as usize).then_some(fit)
-    }
-
-    pub fn take(&mut self, demand: &Request, fit: &Fit) {
-        self.cpu_milli = self.cpu_milli.saturating_sub(demand.cpu_milli);
-        self.ram_mib = self.ram_mib.saturating_sub(demand.ram_mib);
-        for (at, card) in self.cards.iter_mut().enumerate().filter(|(at, _)| fit.uses(*at)) {
-            let (mib, compute) = if fit.whole.contains(&at) {
-                (card.size, 0)
-            } else {
-                card.held_by(fit.parts_on(demand, at))
-            };
-            card.take(mib, compute);
-        }
-    }
-}
-
-/// What each pod with shares holds of a card: one of its grants there, its MiB and its compute.
-pub fn holders<'a>(grants: &'a [Grant], card: &str) -> Vec<(&'a Grant, u64, u32)> {
-    let mut pods: BTreeMap<_, Vec<(&Grant, &Share)>> = BTreeMap::new();
-    for (grant, slice) in grants
-        .iter()
-        .filter(|grant| grant.card == card)
-        .filter_map(|grant| Some((grant, grant.share.as_ref()?)))
-    {
-        pods.entry((&grant.namespace, &grant.pod, &slice.pod_uid))
-            .or_default()
-            .push((grant, slice));
-    }
-    let hold = |pod: Vec<(&'a Grant, &Share)>| {
-        let peak = |amount: fn(&Share) -> u64| {
-            Steps::peak(pod.iter().map(|(_, slice)| (slice.steps, amount(slice))))
-        };
-        (pod[0].0, peak(|slice| slice.memory_mib), peak(|slice| slice.compute.into()) as u32)
-    };
-    pods.into_values().map(hold).collect()
-}
-
-/// The memory that shares hold of a card.
-pub fn granted_mib(grants: &[Grant], card: &str) -> u64 {
-    holders(grants, card).iter().map(|&(_, mib, _)| mib).sum()
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::{collection::vec, prelude::*};
-
     use super::*;
-    use crate::{
-        fixtures::{demand, room, seeded},
-        request::{Memory, ShareRequest},
-    };
+    use crate::model::{allocation::Owner, device::AdvertisedDevice};
 
-    fn cards_for(room: &FreeCapacity, demand: &Request) -> Option<Vec<Vec<usize>>> {
-        room.fit(demand, |_, _| false).map(|fit| fit.parts)
-    }
-
-    #[test]
-    fn a_share_is_never_split() {
-        assert_eq!(cards_for(&room(&[(1000, 400), (1000, 400)]), &demand(&[500])), None);
-        assert_eq!(
-            cards_for(&room(&[(1000, 400), (1000, 400)]), &demand(&[300, 400])),
-            Some(vec![vec![1], vec![0]])
-        );
-    }
-
-    #[test]
-    fn a_fraction_is_of_the_card_that_it_lands_on() {
-        let mut half = demand(&[0]);
-        half.parts[0].share.memory = Memory::Milli(500);
-        assert_eq!(cards_for(&room(&[(8000, 3000), (4000, 3500)]), &half), Some(vec![vec![1]]));
-    }
-
-    #[test]
-    fn an_init_container_reuses_its_pods_room_and_a_sidecar_does_not() {
-        let mut pod = demand(&[900, 600, 300]);
-        for (part, first) in pod.parts.iter_mut().zip([0, 1, 1]) {
-            part.steps = Steps { first, last: first };
-        }
-        assert_eq!(cards_for(&room(&[(1000, 1000)]), &pod), Some(vec![vec![0]; 3]));
-        pod.parts[0].steps.last = 1;
-        assert_eq!(cards_for(&room(&[(1000, 1000)]), &pod), None);
-    }
-
-    #[test]
-    fn cards_that_whole_pods_are_owed_stay_idle() {
-        let room = FreeCapacity { owed: 1, ..room(&[(1000, 1000), (1000, 100)]) };
-        assert_eq!(
-            (cards_for(&room, &demand(&[200])), room.largest_room(&Selector::default())),
-            (None, 100)
-        );
-    }
-
-    #[test]
-    fn selectors_compute_and_card_counts_bind() {
-        let mut room = room(&[(1000, 500), (1000, 600), (1000, 700), (1000, 800)]);
-        room.cards[1].free_compute = 29;
-        let mut pod = demand(&[0]);
-        pod.parts[0].share = ShareRequest { cards: 2, memory: Memory::Mib(100), compute: 30 };
-        pod.selector = Selector {
-            models: vec!["t4".into()],
-            not_uuids: vec!["gpu-0".into()],
-            ..Selector::default()
+    /// What is allocated, what is free, and the units left, once the kubelet has given out those ids.
+    fn after(device: Device, ids: &[&str]) -> (u64, u64, u32) {
+        let given = |id: &&str| {
+            Allocation::by_kubelet(Owner::default(), "GPU-0".into(), AdvertisedDevice::whole(id))
         };
-        assert_eq!(cards_for(&room, &pod), Some(vec![vec![2, 3]]));
-        pod.selector.not_models = vec!["tesla".into()];
-        assert_eq!(cards_for(&room, &pod), None);
+        let free = &FreeCapacity::new(&[device], &Vec::from_iter(ids.iter().map(given))).devices[0];
+        (free.allocated.0, free.free.0, free.units)
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 5000, ..seeded() })]
-
-        #[test]
-        fn a_room_admits_just_the_pods_that_it_has_a_fit_for(
-            cards in vec((0..=4_u64, 0..=2_u32), 0..4),
-            mib in vec(1..=5_u64, 0..2),
-            (owed, whole, compute, barred) in (0..2_u32, 0..3_u32, 0..3_u32, 0..4_u8),
-        ) {
-            let mut room = FreeCapacity { owed, ..room(&Vec::from_iter(cards.iter().map(|card| (4, card.0)))) };
-            room.cards.iter_mut().zip(cards).for_each(|(card, (_, free))| card.free_compute = free);
-            let mut pod = Request { whole, ..demand(&mib) };
-            pod.parts.iter_mut().for_each(|part| part.share.compute = compute);
-            pod.selector.not_uuids = vec![format!("gpu-{barred}")];
-            prop_assert_eq!(room.admits(&pod), !room.fits(&pod).is_empty());
-        }
+    #[test]
+    fn each_kind_of_device_keeps_its_real_memory() {
+        let card = Device::card("GPU-0".into(), "A100", Mib(40_000));
+        let sliced = Device { units: 3, takes_shares: false, ..card.clone() };
+        let instance =
+            Device { uuid: "MIG-0".into(), memory: Mib(5000), units: 1, ..sliced.clone() };
+        assert_eq!(after(card.clone(), &[]), (0, 40_000, 1));
+        assert_eq!(after(card.clone(), &["GPU-0", "GPU-0"]), (40_000, 0, 0));
+        assert_eq!(after(Device { foreign: Mib(1000), ..card }, &[]), (0, 39_000, 0));
+        assert_eq!(after(sliced, &["GPU-0::0", "GPU-0::2", "GPU-0::0"]), (0, 40_000, 1));
+        assert_eq!(after(instance.clone(), &["MIG-1"]), (0, 5000, 1));
+        assert_eq!(after(instance, &["MIG-0"]), (5000, 0, 0));
     }
 }

@@ -8,7 +8,10 @@ use std::{cmp::Reverse, sync::Arc};
 use foldhash::{HashMap, HashMapExt};
 
 use super::capacity::FreeCapacity;
-use crate::request::{Memory, Request, Selector};
+use crate::{
+    model::units::Mib,
+    request::{Memory, Request, Selector},
+};
 
 /// The commonest classes, which are all that is weighed.
 const WEIGHED: usize = 96;
@@ -107,11 +110,12 @@ impl Mix {
 
     /// The thousandths of a card that the next pod can be expected to find of no use on this node.
     pub fn waste(&mut self, room: &FreeCapacity) -> f64 {
-        let mut owed = room.owed;
+        let mut pending = room.pending;
         let mut cards = Vec::new();
-        for card in room.cards.iter().filter(|card| card.free > 0) {
-            if card.is_idle() && owed > 0 {
-                owed -= 1;
+        for card in room.devices.iter().filter(|card| card.free > Mib::ZERO) {
+            let taken = card.units.min(pending);
+            pending -= taken;
+            if taken > 0 && taken == card.units {
                 continue;
             }
             if !self.allowed.contains_key(&card.model) {
@@ -123,7 +127,10 @@ impl Mix {
                         .collect(),
                 );
             }
-            cards.push((card, card.free_milli(), self.allowed[&card.model].clone()));
+            // Each free replica serves as a card.
+            let copies = (card.units - taken).max(1);
+            let each = card.free_milli().min(1000.0);
+            cards.push((card, each * f64::from(copies), self.allowed[&card.model].clone(), copies));
         }
         let free: f64 = cards.iter().map(|card| card.1).sum();
         // Never quite nothing, so that a class which asks for none always has enough.
@@ -133,12 +140,13 @@ impl Mix {
         for (number, (shape, classes)) in self.shapes.iter().enumerate() {
             // Over the cards that can take it: their number, their room, and what its pods would fill.
             let (mut count, mut reachable, mut slots, mut filled) = (0, 0.0, 0, 0.0);
-            for (card, free_milli, _) in cards.iter().filter(|card| card.2[number]) {
+            for (card, free_milli, _, copies) in cards.iter().filter(|card| card.2[number]) {
                 let need = shape.memory.on_card_of(card.size);
                 if need <= card.free {
-                    let times = card.free / need;
-                    (count, reachable, slots) = (count + 1, reachable + free_milli, slots + times);
-                    filled += (times * need * 1000) as f64 / card.size as f64;
+                    let times = card.free.0 / need.0 * u64::from(*copies);
+                    (count, reachable, slots) =
+                        (count + copies, reachable + free_milli, slots + times);
+                    filled += (times * need.0 * 1000) as f64 / card.size.0 as f64;
                 }
             }
             if count < shape.cards {

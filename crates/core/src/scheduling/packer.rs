@@ -4,10 +4,7 @@ use std::hash::BuildHasher;
 
 use foldhash::{HashMap, quality::FixedState};
 
-use super::{
-    capacity::{Fit, FreeCapacity},
-    mix::Mix,
-};
+use super::{capacity::FreeCapacity, fit::Fit, mix::Mix};
 use crate::{model::policy::Strategy, request::Request};
 
 const MAX_REMEMBERED: usize = 400_000;
@@ -36,13 +33,18 @@ pub struct Packer {
 impl KeyedCapacity {
     pub fn new(room: FreeCapacity) -> Self {
         let mut cards: Vec<_> = room
-            .cards
+            .devices
             .iter()
-            .map(|card| (card.free, card.free_compute, card.size, &card.model))
+            .map(|card| (card.free, card.free_compute, card.units, card.size, &card.model))
             .collect();
         cards.sort_unstable();
         Self {
-            key: FixedState::default().hash_one((cards, room.owed, room.cpu_milli, room.ram_mib)),
+            key: FixedState::default().hash_one((
+                cards,
+                room.pending,
+                room.cpu_milli,
+                room.ram_mib,
+            )),
             room,
         }
     }
@@ -143,7 +145,7 @@ impl Packer {
             after.take(demand, &fit);
             let on_node = after.free_milli();
             let on_cards: f64 = after
-                .cards
+                .devices
                 .iter()
                 .enumerate()
                 .filter(|&(at, _)| fit.uses(at))

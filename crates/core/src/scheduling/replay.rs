@@ -43,7 +43,7 @@ pub fn replay(
         let mut room = sites[node].room().clone();
         let (_, fit) = packer.best(demand, &sites[node])?;
         room.take(demand, &fit);
-        let cards = (0..room.cards.len()).filter(|&at| fit.uses(at)).collect();
+        let cards = (0..room.devices.len()).filter(|&at| fit.uses(at)).collect();
         sites[node] = KeyedCapacity::new(room);
         Some(Placed { node, cards })
     };

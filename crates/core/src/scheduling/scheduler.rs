@@ -17,7 +17,10 @@ use foldhash::HashMap;
 
 use self::{node::Node, nodes::Nodes};
 use super::packer::{KeyedCapacity, Packer, Score};
-use crate::{model::policy::Strategy, request::BindingPlan};
+use crate::{
+    model::{id::PodUid, policy::Strategy},
+    request::BindingPlan,
+};
 
 pub use self::node::{Gpus, Pod};
 
@@ -31,13 +34,13 @@ const EFFORT: usize = 128;
 pub struct Scheduler {
     nodes: Nodes,
     /// The node of each bound or reserved pod, by UID.
-    homes: HashMap<String, String>,
-    unbound: HashMap<String, Pod>,
-    reserved_until: HashMap<String, Instant>,
+    homes: HashMap<PodUid, String>,
+    unbound: HashMap<PodUid, Pod>,
+    reserved_until: HashMap<PodUid, Instant>,
     packer: Packer,
     /// Since the last wake-up: nodes that have gained room, and pods that have been turned away.
     roomier: BTreeSet<String>,
-    turned_away: BTreeSet<String>,
+    turned_away: BTreeSet<PodUid>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -64,6 +67,14 @@ pub struct Claim {
     pub whole_cards_left: Option<u32>,
 }
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ClaimError {
+    #[error("the pod is not known yet")]
+    UnknownPod,
+    #[error("the room on {0} has gone since the pod was filtered")]
+    RoomGone(String),
+}
+
 impl Scheduler {
     pub fn set_strategy(&mut self, strategy: Strategy) {
         self.packer.set_strategy(strategy);
@@ -80,9 +91,9 @@ impl Scheduler {
     }
 
     /// A Node's allocatable CPU and RAM, or nothing once it is gone.
-    pub fn set_capacity(&mut self, name: &str, capacity: Option<(u64, u64)>) {
-        if self.nodes.get(name).and_then(|node| node.capacity) != capacity {
-            self.change(name, |node| node.capacity = capacity);
+    pub fn set_allocatable(&mut self, name: &str, allocatable: Option<(u64, u64)>) {
+        if self.nodes.get(name).and_then(|node| node.allocatable) != allocatable {
+            self.change(name, |node| node.allocatable = allocatable);
         }
     }
 
@@ -92,12 +103,12 @@ impl Scheduler {
 
     /// A pod that has not ended, as the API server has it now.
     pub fn set_pod(&mut self, pod: Pod, node: Option<&str>) {
-        let uid = pod.tenant.uid.clone();
+        let uid = pod.request.uid.clone();
         let before = self.unbound.remove(&uid);
         if before.is_none()
             && (self.reserved_until.contains_key(&uid) || !self.homes.contains_key(&uid))
         {
-            self.packer.learn(&pod.tenant.demand);
+            self.packer.learn(&pod.request.resources);
         }
         match node {
             Some(node) => {
@@ -114,14 +125,14 @@ impl Scheduler {
         }
     }
 
-    pub fn remove_pod(&mut self, uid: &str) {
+    pub fn remove_pod(&mut self, uid: &PodUid) {
         self.unbound.remove(uid);
         self.reserved_until.remove(uid);
         self.unhouse(uid);
     }
 
     fn house(&mut self, pod: Pod, node: &str) {
-        let uid = pod.tenant.uid.clone();
+        let uid = pod.request.uid.clone();
         if self.homes.get(&uid).is_some_and(|home| home != node) {
             self.unhouse(&uid);
         }
@@ -137,13 +148,13 @@ impl Scheduler {
         }
     }
 
-    fn unhouse(&mut self, uid: &str) {
+    fn unhouse(&mut self, uid: &PodUid) {
         if let Some(home) = self.homes.remove(uid) {
             self.change(&home, |node| _ = node.pods.remove(uid));
         }
     }
 
-    fn release(&mut self, uid: &str) -> Option<Pod> {
+    fn release(&mut self, uid: &PodUid) -> Option<Pod> {
         self.reserved_until.remove(uid)?;
         let pod = self.nodes.get(self.homes.get(uid)?)?.pods.get(uid).map(|pod| Pod::clone(pod));
         self.unhouse(uid);
@@ -151,7 +162,7 @@ impl Scheduler {
     }
 
     fn scores(&mut self, pod: &Pod, names: &[&str]) -> Vec<Option<Score>> {
-        let demand = &pod.tenant.demand;
+        let demand = &pod.request.resources;
         let sites: Vec<_> = names
             .iter()
             .map(|name| self.nodes.get(name).filter(|node| node.can_serve(demand)).map(Node::site))
@@ -169,10 +180,15 @@ impl Scheduler {
     }
 
     fn reserve(&mut self, mut pod: Pod, name: &str, now: Instant) -> Option<()> {
-        let site = self.nodes.get(name).filter(|node| node.can_serve(&pod.tenant.demand))?.site();
-        pod.tenant.plan =
-            pod.tenant.plan_of(site.room(), &self.packer.best(&pod.tenant.demand, site)?.1);
-        self.reserved_until.insert(pod.tenant.uid.clone(), now + RESERVED_FOR);
+        let site =
+            self.nodes.get(name).filter(|node| node.can_serve(&pod.request.resources))?.site();
+        let (_, fit) = self.packer.best(&pod.request.resources, site)?;
+        let uuids = |cards: Vec<usize>| {
+            cards.iter().map(|&at| site.room().devices[at].uuid.clone()).collect()
+        };
+        pod.request.plan =
+            pod.request.containers.iter().cloned().zip(fit.parts.into_iter().map(uuids)).collect();
+        self.reserved_until.insert(pod.request.uid.clone(), now + RESERVED_FOR);
         self.house(pod, name);
         Some(())
     }
@@ -185,9 +201,9 @@ impl Scheduler {
     /// Reserves the best node for a pod that prefers none, which spares the scheduler all scoring.
     /// Where it gives nothing, [`Self::filter`] has the answer.
     pub fn choose<'a>(&mut self, pod: &Pod, names: &[&'a str], now: Instant) -> Option<&'a str> {
-        self.release(&pod.tenant.uid);
+        self.release(&pod.request.uid);
         let demand =
-            Some(&pod.tenant.demand).filter(|_| !self.homes.contains_key(&pod.tenant.uid))?;
+            Some(&pod.request.resources).filter(|_| !self.homes.contains_key(&pod.request.uid))?;
         let nodes = names.iter().filter_map(|&name| {
             Some((name, self.nodes.get(name).filter(|node| node.can_serve(demand))?))
         });
@@ -208,11 +224,11 @@ impl Scheduler {
 
     /// Also reserves the best node: binding is asynchronous, and the next pod's turn may come first.
     pub fn filter<'a>(&mut self, pod: Pod, names: &[&'a str], now: Instant) -> Filtered<'a> {
-        self.release(&pod.tenant.uid);
-        if self.homes.contains_key(&pod.tenant.uid) {
+        self.release(&pod.request.uid);
+        if self.homes.contains_key(&pod.request.uid) {
             return Filtered { fitting: names.to_vec(), ..Filtered::default() };
         }
-        let (demand, scores) = (pod.tenant.demand.clone(), self.scores(&pod, names));
+        let (demand, scores) = (pod.request.resources.clone(), self.scores(&pod, names));
         let best =
             scores.iter().zip(names).filter_map(|(score, name)| Some(((*score)?, name))).min();
         if let Some((_, name)) = best {
@@ -230,7 +246,7 @@ impl Scheduler {
                 let largest = serving()
                     .map(|node| node.site().room().largest_room(&demand.selector))
                     .max()
-                    .unwrap_or(0);
+                    .unwrap_or_default();
                 format!(
                     "InsufficientResourceOnSingleGPU: no card that the pod may use has the memory and compute; the largest room left is {largest} MiB"
                 ).into()
@@ -267,7 +283,7 @@ impl Scheduler {
         let scores = self.scores(pod, names);
         let mut ranked: Vec<_> = scores.iter().flatten().collect();
         ranked.sort_unstable();
-        let home = self.homes.get(&pod.tenant.uid).map(String::as_str);
+        let home = self.homes.get(&pod.request.uid).map(String::as_str);
         let points = |(score, &name): (&Option<Score>, &&str)| match score {
             _ if home == Some(name) => 10,
             Some(score) => {
@@ -280,16 +296,16 @@ impl Scheduler {
 
     /// Holds the pod's cards on the node that the scheduler chose. It can be asked again, to see that
     /// they are still there.
-    pub fn claim(&mut self, uid: &str, name: &str, now: Instant) -> Result<Claim, String> {
-        let gone = || format!("the room on {name} has gone since the pod was filtered");
+    pub fn claim(&mut self, uid: &PodUid, name: &str, now: Instant) -> Result<Claim, ClaimError> {
+        let gone = || ClaimError::RoomGone(name.into());
         if self.homes.get(uid).is_none_or(|home| home != name) {
             let pod = self
                 .release(uid)
                 .or_else(|| self.unbound.get(uid).cloned())
-                .ok_or("the pod is not known yet")?;
+                .ok_or(ClaimError::UnknownPod)?;
             self.reserve(pod, name, now).ok_or_else(gone)?;
         }
-        self.reserved_until.entry(uid.into()).and_modify(|until| *until = now + RESERVED_FOR);
+        self.reserved_until.entry(uid.clone()).and_modify(|until| *until = now + RESERVED_FOR);
         self.nodes.get(name).and_then(|node| node.claim(uid)).ok_or_else(|| {
             self.release(uid);
             gone()
@@ -298,22 +314,22 @@ impl Scheduler {
 
     /// Whether another scheduler may be about to give an idle card to a pod.
     pub fn has_rivals(&self) -> bool {
-        self.unbound.values().any(|pod| pod.is_foreign && pod.tenant.demand.whole > 0)
+        self.unbound.values().any(|pod| pod.is_foreign && pod.request.resources.whole > 0)
     }
 
     /// For a binding that failed.
-    pub fn unclaim(&mut self, uid: &str) {
+    pub fn unclaim(&mut self, uid: &PodUid) {
         self.release(uid);
     }
 
     /// Whom to evict from a node instead of `proposed`, or nothing if no eviction makes room there.
-    pub fn victims(&self, pod: &Pod, name: &str, proposed: &[String]) -> Option<Vec<String>> {
-        if !pod.tenant.demand.wants_gpus() {
+    pub fn victims(&self, pod: &Pod, name: &str, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
+        if !pod.request.resources.wants_gpus() {
             return Some(proposed.to_vec());
         }
         self.nodes
             .get(name)
-            .filter(|node| node.can_serve(&pod.tenant.demand))?
+            .filter(|node| node.can_serve(&pod.request.resources))?
             .victims(pod, proposed)
     }
 
@@ -332,11 +348,11 @@ impl Scheduler {
         if roomier.is_empty() && turned_away.is_empty() {
             return Vec::new();
         }
-        let fits = |Pod { tenant, .. }: &Pod| {
+        let fits = |Pod { request: tenant, .. }: &Pod| {
             let on = |node: &Node| {
-                node.can_serve(&tenant.demand)
-                    && node.site().room().has_cpu_and_ram_for(&tenant.demand)
-                    && node.site().room().admits(&tenant.demand)
+                node.can_serve(&tenant.resources)
+                    && node.site().room().has_cpu_and_ram_for(&tenant.resources)
+                    && node.site().room().admits(&tenant.resources)
             };
             if turned_away.contains(&tenant.uid) {
                 self.nodes.values().any(on)
@@ -346,12 +362,12 @@ impl Scheduler {
         };
         let waiting = self.unbound.values().filter(|pod| {
             pod.is_waiting
-                && pod.tenant.demand.wants_gpus()
-                && !self.homes.contains_key(&pod.tenant.uid)
+                && pod.request.resources.wants_gpus()
+                && !self.homes.contains_key(&pod.request.uid)
         });
         waiting
             .filter(|pod| fits(pod))
-            .map(|pod| (pod.tenant.namespace.clone(), pod.tenant.name.clone()))
+            .map(|pod| (pod.request.namespace.clone(), pod.request.name.clone()))
             .collect()
     }
 }

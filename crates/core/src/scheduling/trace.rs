@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use super::capacity::{Card, FreeCapacity};
+use super::capacity::FreeCapacity;
 use crate::{
-    model::allocation::Steps,
+    model::{allocation::Steps, device::Device, units::Mib},
     request::{Memory, Part, Request, Selector, ShareRequest},
 };
 
@@ -119,13 +119,14 @@ fn model(name: &str) -> String {
 
 pub fn nodes(text: &str) -> Result<Vec<Node>> {
     rows(text, &["sn", "cpu_milli", "memory_mib", "gpu"], |row| {
-        let card = |index: u64| Card::new(&index.to_string(), &model(row.text("model")), 1000);
-        let cards = (0..row.number("gpu", MAX_CARDS)?).map(card).collect();
+        let card = |index: u64| {
+            Device::card(index.to_string().into(), &model(row.text("model")), Mib(1000))
+        };
+        let cards = Vec::from_iter((0..row.number("gpu", MAX_CARDS)?).map(card));
         let room = FreeCapacity {
-            cards,
-            owed: 0,
             cpu_milli: row.number("cpu_milli", 1 << 40)?,
             ram_mib: row.number("memory_mib", 1 << 40)?,
+            ..FreeCapacity::new(&cards, &[])
         };
         Ok(Node { name: row.text("sn").into(), room })
     })

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::units::Mib;
+
 /// The driver makes a sample this often, in microseconds.
 pub const SAMPLE_PERIOD: u64 = 200_000;
 
@@ -64,8 +66,8 @@ pub fn mean_percents(
     sums
 }
 
-pub fn is_overrun(used_bytes: u64, granted_mib: u64) -> bool {
-    used_bytes >> 20 > granted_mib + TOLERANCE_MIB
+pub fn is_overrun(used_bytes: u64, share: Mib) -> bool {
+    used_bytes >> 20 > share.0 + TOLERANCE_MIB
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use gpuyard_core::{
     model::policy::{NodePolicy, Offering},
     node::{advertise, checks},
 };
+use gpuyard_formats::{Convert, v1alpha1};
 use gpuyard_sim::{health::inject, install::Layout};
 use serde_json::json;
 
@@ -39,7 +40,7 @@ fn a_card_with_unified_memory_has_the_machines() {
     let memory = fs::read_to_string("/proc/meminfo").unwrap();
     let kib: u64 = memory.split_whitespace().nth(1).unwrap().parse().unwrap();
     let sim = Sim::new("gb10", Layout::Ubuntu);
-    assert_eq!(sim.cards().2[0].sellable_mib(), kib >> 10);
+    assert_eq!(sim.cards().2[0].sellable().0, kib >> 10);
 }
 
 #[test]
@@ -49,8 +50,10 @@ fn a_card_for_one_process_or_none_is_offered_only_whole() {
     let (_worker, mut line) = sim.worker();
     let inventory = line.cards().unwrap();
     let sliced = json!({ "timeSlicing": { "resources": [{ "replicas": 4 }] } });
-    let (plain, sliced): (Offering, Offering) =
-        (Offering::default(), serde_json::from_value(sliced).unwrap());
+    let (plain, sliced): (Offering, Offering) = (
+        Offering::default(),
+        serde_json::from_value::<v1alpha1::Offering>(sliced).unwrap().convert(),
+    );
     let offers = inventory.gpus.iter().map(|gpu| {
         (plain.takes_shares(gpu), advertise::planned(gpu, &inventory.gpus, &sliced).unwrap().len())
     });

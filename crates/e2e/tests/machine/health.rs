@@ -30,14 +30,14 @@ fn judge(log: &str) -> String {
             Record::parse(line).map_or(&line[start.unwrap_or(0)..], |record| record.message);
         let Some(report) = Report::parse(message) else { continue };
         match bursts.judge(&report, 0, &HealthRules::default()) {
-            Some(Verdict::Isolate(symptom)) => health.suffer(report.key(), symptom, 0),
+            Some(Verdict::Isolate(symptom)) => health.suffer(&report.key().into(), symptom, 0),
             Some(Verdict::Tell(finding, _)) => _ = told.insert(finding.cause),
             _ => {}
         }
     }
     let faults = health.faults.iter().map(|(device, fault)| {
         let first: Vec<_> = fault.evidence.split([' ', ',']).take(2).collect();
-        format!("{device} {} {} {:?}", first.join(" "), fault.cause, fault.cure)
+        format!("{device} {} {} {:?}", first.join(" "), fault.cause, fault.repair)
     });
     Vec::from_iter(faults.chain(told)).join(", ")
 }
@@ -74,7 +74,7 @@ fn examine_all(sim: &Sim, gpus: &[Gpu]) -> String {
             found
                 .symptoms
                 .iter()
-                .map(|symptom| format!("{} {:?}", symptom.finding.cause, symptom.cure)),
+                .map(|symptom| format!("{} {:?}", symptom.finding.cause, symptom.repair)),
         );
         seen.extend(found.warnings.into_iter().map(|warning| warning.cause));
     }

@@ -8,6 +8,7 @@ use std::{
     process::{Child, ChildStdout, Command, Stdio},
 };
 
+use gpuyard_core::model::units::Mib;
 use gpuyard_host::limits::{self, Limits};
 use gpuyard_sim::{install::Layout, state::State};
 use testbed::run::{Run, wait_for};
@@ -32,8 +33,12 @@ impl Container {
             State::load(sim.dir()).unwrap().machine.gpus.into_iter().map(|gpu| gpu.uuid),
         );
         // Not in CUDA's order.
-        limits::prepare(&sim.root(), "/share".as_ref(), &[(&cards[1], 1024), (&cards[0], 3072)])
-            .unwrap();
+        limits::prepare(
+            &sim.root(),
+            "/share".as_ref(),
+            &[(1, 1024), (0, 3072)].map(|(at, mib)| (cards[at].as_str().into(), Mib(mib))),
+        )
+        .unwrap();
         Self { sim, cards }
     }
 

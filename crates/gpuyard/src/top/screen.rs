@@ -3,7 +3,7 @@
 use std::{sync::mpsc, thread, time::Duration};
 
 use anyhow::Result;
-use gpuyard_controller::live::{self, Live};
+use gpuyard_client::live::{self, Live};
 use ratatui::{
     DefaultTerminal, Frame,
     crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers},
@@ -30,9 +30,7 @@ struct Screen {
 
 pub(super) fn run(live: Live, sort: Sort) -> Result<()> {
     let (sender, news) = mpsc::channel();
-    thread::spawn(move || {
-        gpuyard_controller::block_on(live::follow(|live| sender.send(live).is_ok()))
-    });
+    thread::spawn(move || gpuyard_client::block_on(live::follow(|live| sender.send(live).is_ok())));
     let screen =
         Screen { live, failure: None, sort, is_reversed: false, focus: 0, scrolled: [0; 2] };
     let outcome = screen.show(&mut ratatui::try_init()?, &news);

@@ -1,6 +1,6 @@
 //! The cards and the pods as rows of text.
 
-use gpuyard_controller::{
+use gpuyard_client::{
     live::Live,
     overview::{Card, Node},
 };
@@ -81,7 +81,7 @@ pub(super) fn cards(live: &Live, sort: Sort) -> impl Iterator<Item = Row<9>> {
         Row {
             cells,
             is_troubled: card.offer.is_none(),
-            key: sort.key(busy, used, card.granted_mib),
+            key: sort.key(busy, used, card.granted_mib.0),
         }
     };
     sorted(all_cards(live).map(row).collect())
@@ -103,7 +103,7 @@ pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<7>> {
             Row {
                 cells,
                 is_troubled: card.fault.is_some(),
-                key: sort.key(pod.compute_used, pod.used_mib, pod.memory_mib),
+                key: sort.key(pod.compute_used, pod.used_mib, pod.memory_mib.0),
             }
         }));
     }

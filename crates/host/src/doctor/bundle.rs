@@ -1,9 +1,12 @@
 //! The evidence for a support ticket. It holds only what is named here: engines' configs can have
 //! registry and proxy passwords, so they appear only as what `doctor` has read from them.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use flate2::{Compression, write::GzEncoder};
 use gpuyard_core::diagnosis::doctor::Diagnosis;
+use gpuyard_formats::{Convert, v1alpha1::Fault};
 
 use super::Subject;
 use crate::{device_nodes, driver_files::Search, engine, kernel, kernel_log, ledger::LedgerFile};
@@ -22,8 +25,9 @@ impl Subject<'_> {
         let search = Search::new(root, self.driver_root);
         let driver = kernel::loaded_version(root).and_then(|version| search.driver(&version));
         let log = kernel_log::on_nvidia(root).unwrap_or_default();
-        let faults =
-            LedgerFile::new(root, self.state_dir).peek().map(|ledger| ledger.health.faults);
+        let faults: Option<BTreeMap<String, Fault>> = LedgerFile::new(root, self.state_dir)
+            .peek()
+            .map(|ledger| ledger.health.faults.convert());
         let mut files = vec![
             ("doctor.json".to_owned(), serde_json::to_string_pretty(diagnosis)?),
             ("gpuyard-version".into(), env!("CARGO_PKG_VERSION").into()),

@@ -26,9 +26,19 @@ pub enum Probe {
     Load { millis: u64 },
 }
 
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct ProbeFailure {
+    pub message: String,
+    pub cuda_error: Option<u32>,
+}
+
 /// The child's side: `request` is JSON, and so is what it prints.
 pub fn serve(request: &str) -> Result<()> {
-    let answer = run(serde_json::from_str(request)?).map_err(|error| format!("{error:#}"));
+    let answer = run(serde_json::from_str(request)?).map_err(|error| ProbeFailure {
+        message: format!("{error:#}"),
+        cuda_error: error.downcast_ref().map(|Failure(_, code)| *code),
+    });
     println!("{}", serde_json::to_string(&answer)?);
     Ok(())
 }

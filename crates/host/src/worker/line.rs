@@ -113,7 +113,7 @@ impl WorkerConnection {
     }
 
     pub fn reading(&mut self, gpu: &Gpu) -> Result<Reading, Finding> {
-        self.ask(&Request::Reading { uuid: gpu.uuid.clone(), address: gpu.pci.clone() })
+        self.ask(&Request::Reading { uuid: gpu.uuid.to_string(), address: gpu.pci.clone() })
     }
 
     /// Waits a while for Xids, and gives their cards' addresses and their codes.

@@ -86,7 +86,7 @@ fn proc_address(_: &Card<'_>) -> Result<String> {
 }
 
 fn total_memory(card: &Card<'_>) -> Result<String> {
-    let ([_, total], sellable) = (card.context()?.free_and_total()?, card.gpu.sellable_mib());
+    let ([_, total], sellable) = (card.context()?.free_and_total()?, card.gpu.sellable().0);
     judge((total >> 20).abs_diff(sellable) <= 2, format!("{} and {sellable} MiB", total >> 20))
 }
 

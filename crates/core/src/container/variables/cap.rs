@@ -8,6 +8,8 @@ use crate::{
     model::{
         cause::{self, Finding},
         gpu::DeviceRef,
+        id::Uuid,
+        units::Mib,
     },
     request::{Memory, quantity},
 };
@@ -25,14 +27,14 @@ impl Cap {
     }
 
     /// The UUID and the MiB of each granted card.
-    pub fn on<'a>(self, granted: &[DeviceRef<'a>]) -> Result<Vec<(&'a str, u64)>, Finding> {
+    pub fn on(self, granted: &[DeviceRef<'_>]) -> Result<Vec<(Uuid, Mib)>, Finding> {
         if granted.iter().any(|device| device.mig.is_some()) {
             return Err(cause::BAD_NVIDIA_VARIABLE.found(format!(
                 "{MEMORY} and {MILLI} cannot cap a MIG instance, which has its own size"
             )));
         }
-        let cap = |device: &DeviceRef<'a>| {
-            (&*device.gpu.uuid, self.0.on_card_of(device.gpu.sellable_mib()))
+        let cap = |device: &DeviceRef<'_>| {
+            (device.gpu.uuid.clone(), self.0.on_card_of(device.gpu.sellable()))
         };
         Ok(granted.iter().map(cap).collect())
     }

@@ -2,24 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 pub const NVIDIAS_IMAGES: &str = "nvcr.io/nvidia/driver";
-const VERSION: &str = r"^[0-9]{3,4}(\.[0-9]{1,4}){0,2}$";
-const REPOSITORY: &str = "^[a-zA-Z0-9.-]+(:[0-9]+)?(/[a-z0-9._-]+)*$";
-
 /// The driver for nodes that have none of their own. Any change rolls over them, node by node.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "camelCase", default))]
 pub struct DriverPolicy {
     /// Off, it installs and changes nothing; the drivers that it has installed stay.
     pub enabled: bool,
     /// Such as 580.95.05. Precompiled images go by the branch alone.
-    #[schemars(regex(pattern = VERSION))]
     pub version: String,
     /// The image without its tag.
-    #[schemars(regex(pattern = REPOSITORY))]
     pub repository: String,
     /// Takes the image that has modules for the node's very kernel, and builds none.
     pub precompiled: bool,
@@ -31,13 +23,10 @@ pub struct DriverPolicy {
 }
 
 /// What a pool has otherwise than the policy's driver.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct DriverChanges {
     pub enabled: Option<bool>,
-    #[schemars(regex(pattern = VERSION))]
     pub version: Option<String>,
-    #[schemars(regex(pattern = REPOSITORY))]
     pub repository: Option<String>,
     pub precompiled: Option<bool>,
     pub kernel_module_type: Option<ModuleType>,
@@ -45,8 +34,8 @@ pub struct DriverChanges {
     pub env: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "lowercase"))]
 pub enum ModuleType {
     #[default]
     Auto,

@@ -1,12 +1,9 @@
 //! Which cards Kubernetes gets, and in what pieces.
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Serialize};
-
 use crate::model::{gpu::Gpu, resource::WHOLE};
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "camelCase", default))]
 pub struct Offering {
     pub time_slicing: TimeSlicing,
     /// How the instances of cards in MIG mode are offered.
@@ -18,8 +15,8 @@ pub struct Offering {
 }
 
 /// Offers a card several times over, with no limit on any of its pods.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Debug, Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "camelCase", default))]
 pub struct TimeSlicing {
     /// Adds .shared to the name of the replicas' resource.
     pub rename_by_default: bool,
@@ -29,22 +26,19 @@ pub struct TimeSlicing {
     pub resources: Vec<Replicas>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(default))]
 pub struct Replicas {
     /// The resource that the card, or its MIG instance, would be otherwise.
-    #[serde(default = "whole")]
-    #[schemars(regex(pattern = r"^nvidia\.com/(gpu|mig-[a-z0-9.-]+)$"))]
     pub name: String,
     /// With 1, the cards are left as they are.
-    #[schemars(range(min = 1, max = 256))]
     pub replicas: u32,
     /// Named as in excludedCards. Empty means all.
-    #[serde(default)]
     pub cards: Vec<CardName>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "lowercase"))]
 pub enum MigStrategy {
     #[default]
     None,
@@ -52,24 +46,17 @@ pub enum MigStrategy {
     Mixed,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
+#[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(untagged))]
 pub enum CardName {
     Index(u32),
     Text(String),
 }
 
-fn whole() -> String {
-    WHOLE.into()
-}
-
-impl JsonSchema for CardName {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "CardName".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "x-kubernetes-int-or-string": true, "minimum": 0, "maximum": 1023, "pattern": r"\S" })
+#[cfg(test)]
+impl Default for Replicas {
+    fn default() -> Self {
+        Self { name: WHOLE.into(), replicas: 1, cards: Vec::new() }
     }
 }
 

@@ -1,17 +1,12 @@
 //! Nodes that differ from the rest.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 use super::{
     CardName, DriverChanges, ExtraDevice, Labels, MigStrategy, NodePolicy, Offering, TimeSlicing,
 };
 
 /// Each field that a pool has replaces the policy's; its driver does so field by field.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pool {
-    #[schemars(length(min = 1, max = 63))]
     pub name: String,
     /// Its nodes have all these labels.
     pub node_selector: Labels,
@@ -24,7 +19,7 @@ pub struct Pool {
 }
 
 impl NodePolicy {
-    pub fn with(self, pool: Pool) -> Self {
+    pub(super) fn with(self, pool: Pool) -> Self {
         let Offering { time_slicing, mig_strategy, excluded_cards, unshared_cards } = self.offering;
         Self {
             driver: self.driver.with(pool.driver.unwrap_or_default()),

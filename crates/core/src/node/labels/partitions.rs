@@ -43,7 +43,7 @@ pub(super) fn labels(typical: &Gpu, gpus: &[Gpu], offering: &Offering) -> Labels
                 "count",
                 instances.iter().filter(|(_, other)| other.profile == *profile).count() as u64,
             ),
-            ("memory", shape.memory_mib),
+            ("memory", shape.memory.0),
             ("multiprocessors", shape.multiprocessors.into()),
             ("slices.gi", shape.gpu_slices.into()),
             ("slices.ci", shape.compute_slices.into()),

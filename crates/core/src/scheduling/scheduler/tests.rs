@@ -1,19 +1,19 @@
-use proptest::{collection::vec, prelude::*};
-
 use super::*;
 use crate::{
-    fixtures::{demand, room, seeded, tenant},
+    fixtures::{demand, t4s, tenant},
     request::Request,
-    scheduling::{allocate::settle, capacity::granted_mib},
 };
 
 fn pod(name: &str, demand: Request) -> Pod {
-    Pod { tenant: tenant(name, demand), is_up: true, ..Pod::default() }
+    Pod { request: tenant(name, demand), is_up: true, ..Pod::default() }
 }
 
 fn gpus(node: &str, sizes: &[u64]) -> Gpus {
-    let cards = room(&Vec::from_iter(sizes.iter().map(|&size| (size, size)))).cards;
-    Gpus { cards, grants: Vec::new(), agent: Some(format!("agent-{node}")) }
+    Gpus {
+        devices: t4s(sizes),
+        allocations: Vec::new(),
+        agent: Some(format!("agent-{node}").into()),
+    }
 }
 
 fn cluster(nodes: &[(&str, &[u64])]) -> Scheduler {
@@ -27,7 +27,7 @@ fn cluster(nodes: &[(&str, &[u64])]) -> Scheduler {
 
 fn bind(scheduler: &mut Scheduler, name: &str, mib: u64, card: &str) {
     let mut pod = pod(name, demand(&[mib]));
-    pod.tenant.plan = [("c0".into(), vec![card.into()])].into();
+    pod.request.plan = [("c0".into(), vec![card.into()])].into();
     scheduler.set_pod(pod, Some("n"));
 }
 
@@ -92,7 +92,10 @@ fn no_share_goes_to_a_node_whose_agent_is_away() {
     let mut scheduler = cluster(&[("n", &[1000])]);
     filter(&mut scheduler, "a", 1);
     scheduler.set_pod(Pod { is_up: false, ..pod("agent-n", Request::default()) }, Some("n"));
-    assert!(scheduler.claim("a", "n", Instant::now()).is_err());
+    assert_eq!(
+        scheduler.claim(&"a".into(), "n", Instant::now()),
+        Err(ClaimError::RoomGone("n".into()))
+    );
     assert!(filter(&mut scheduler, "a", 1).refused[0].1.contains("agent is away"));
 }
 
@@ -100,14 +103,20 @@ fn no_share_goes_to_a_node_whose_agent_is_away() {
 fn a_claim_on_an_idle_card_yields_to_a_whole_pod_of_another_scheduler() {
     let mut scheduler = cluster(&[("n", &[1000])]);
     filter(&mut scheduler, "a", 1);
-    assert_eq!(scheduler.claim("a", "n", Instant::now()).unwrap().whole_cards_left, Some(0));
+    assert_eq!(
+        scheduler.claim(&"a".into(), "n", Instant::now()).unwrap().whole_cards_left,
+        Some(0)
+    );
     let whole = pod("whole", Request { whole: 1, ..Request::default() });
     for is_foreign in [false, true] {
         scheduler.set_pod(Pod { is_foreign, ..whole.clone() }, None);
         assert_eq!(scheduler.has_rivals(), is_foreign);
     }
     scheduler.set_pod(whole, Some("n"));
-    assert!(scheduler.claim("a", "n", Instant::now()).is_err());
+    assert_eq!(
+        scheduler.claim(&"a".into(), "n", Instant::now()),
+        Err(ClaimError::RoomGone("n".into()))
+    );
 }
 
 #[test]
@@ -127,46 +136,4 @@ fn preemption_frees_one_card_and_spares_the_rest() {
     };
     assert_eq!(victims(700, 1), Some(vec!["b".into()]));
     assert_eq!([victims(700, 0), victims(1001, 1)], [None, None]);
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, ..seeded() })]
-    /// Pods come and go, the controller restarts, and agents and watches lag.
-    #[test]
-    fn each_bound_pod_gets_its_planned_card_and_none_is_oversold(steps in vec((0..10_u8, vec(1..700_u64, 1..3), any::<prop::sample::Index>()), 0..60)) {
-        let nodes: [(&str, &[u64]); 2] = [("m", &[1000, 600]), ("n", &[800, 800, 800])];
-        let (names, now) = (nodes.map(|(name, _)| name), Instant::now());
-        let (mut scheduler, mut bound) = (cluster(&nodes), Vec::<(Pod, &str)>::new());
-        let mut ledgers = nodes.map(|(name, sizes)| gpus(name, sizes));
-
-        for (number, (action, sizes, choice)) in steps.into_iter().enumerate() {
-            match action {
-                0 if !bound.is_empty() => scheduler.remove_pod(&bound.remove(choice.index(bound.len())).0.tenant.uid),
-                1 | 2 => {
-                    if action == 1 {
-                        scheduler = cluster(&nodes);
-                    }
-                    bound.iter().for_each(|(pod, node)| scheduler.set_pod(pod.clone(), Some(node)));
-                }
-                3 => names.iter().zip(&ledgers).for_each(|(name, gpus)| scheduler.set_gpus(name, Some(gpus.clone()))),
-                _ => {
-                    let mut pod = pod(&number.to_string(), demand(&sizes));
-                    let fitting = scheduler.filter(pod.clone(), &names, now).fitting;
-                    if !fitting.is_empty() {
-                        let node = choice.get(&fitting);
-                        pod.tenant.plan = scheduler.claim(&pod.tenant.uid, node, now).unwrap().plan.into_iter().collect();
-                        bound.push((pod, node));
-                    }
-                }
-            }
-            for (name, gpus) in names.iter().zip(&mut ledgers) {
-                let tenants: Vec<_> = bound.iter().filter(|(_, node)| node == name).map(|(pod, _)| &pod.tenant).collect();
-                gpus.grants = settle(gpus.cards.clone(), &gpus.grants, &[], &tenants).shares;
-                prop_assert!(gpus.cards.iter().all(|card| granted_mib(&gpus.grants, &card.uuid) <= card.size));
-                for (tenant, (container, cards)) in tenants.iter().flat_map(|tenant| tenant.plan.iter().map(move |entry| (tenant, entry))) {
-                    prop_assert!(gpus.grants.iter().any(|grant| tenant.holds(grant) && grant.container == *container && grant.card == cards[0]));
-                }
-            }
-        }
-    }
 }

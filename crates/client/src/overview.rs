@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use gpuyard_api::{
-    gpu_node::{self, GpuNode, Via},
+    gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy},
 };
 use gpuyard_core::{
-    health::Fault,
     metrics::Glance,
-    model::{allocation::Grant, cause::Finding, device::Offer, policy::Unit},
-    scheduling::capacity::holders,
+    model::{
+        allocation::Allocation, cause::Finding, device::Device, id::Uuid, policy::Unit, units::Mib,
+    },
+    node::status::{CardStatus, NodeStatus},
+    scheduling::capacity::{FreeCapacity, Holding, holdings},
 };
+use gpuyard_formats::{Convert, v1alpha1};
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
@@ -29,31 +32,33 @@ pub struct Overview {
 pub struct Node {
     pub name: String,
     pub address: Option<String>,
-    pub sharing: Option<Via>,
+    pub sharing: Option<v1alpha1::Via>,
     pub cards: Vec<Card>,
     pub findings: Vec<Finding>,
+    #[serde(skip)]
+    pub allocations: Vec<Allocation>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Card {
     pub index: u32,
-    pub uuid: String,
+    pub uuid: Uuid,
     pub name: String,
-    pub offer: Option<Offer>,
-    pub fault: Option<Fault>,
+    pub offer: Option<v1alpha1::Offer>,
+    pub fault: Option<v1alpha1::Fault>,
     /// Without the driver's reserve.
     #[serde(rename = "sellableMiB")]
-    pub sellable_mib: u64,
+    pub sellable_mib: Mib,
     #[serde(rename = "grantedMiB")]
-    pub granted_mib: u64,
+    pub granted_mib: Mib,
     #[serde(rename = "foreignMiB", skip_serializing_if = "Option::is_none")]
-    pub foreign_mib: Option<u64>,
+    pub foreign_mib: Option<Mib>,
     pub pods: Vec<Pod>,
     /// Its replicas or MIG instances, counted by resource.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pieces: BTreeMap<String, u32>,
     #[serde(skip)]
-    pub is_unshared: bool,
+    pub devices: Vec<Device>,
     /// Only a live view has this, and a pod's use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Glance>,
@@ -64,7 +69,7 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     #[serde(rename = "memoryMiB")]
-    pub memory_mib: u64,
+    pub memory_mib: Mib,
     pub compute: u32,
     #[serde(rename = "usedMiB", skip_serializing_if = "Option::is_none")]
     pub used_mib: Option<f64>,
@@ -84,20 +89,26 @@ pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
         .await
         .context("cannot list GpuNodes; is gpuyard installed, and may you read them?")?;
     let node = |node: GpuNode| {
-        let (name, status) = (node.name_any(), node.status.unwrap_or_default());
-        let cards = status.cards.iter().map(|published| card(published, &status.grants)).collect();
+        let (name, status): (_, NodeStatus) =
+            (node.name_any(), node.status.unwrap_or_default().convert());
+        let cards = status
+            .cards
+            .into_iter()
+            .map(|published| card(published, &status.allocations))
+            .collect();
         Node {
             name,
             address: None,
-            sharing: status.sharing.map(|sharing| sharing.via),
+            sharing: status.sharing.map(|sharing| sharing.via.convert()),
             cards,
             findings: status.findings,
+            allocations: status.allocations,
         }
     };
     Ok(gpu_nodes.into_iter().map(node).collect())
 }
 
-pub(crate) async fn fetch(client: &Client) -> Result<Overview> {
+pub async fn fetch(client: &Client) -> Result<Overview> {
     let mut gpu_nodes = nodes(client).await?;
     // The rest only adorns the answer, and the caller may not be allowed to read it.
     let policy = Api::<GpuPolicy>::all(client.clone()).get(gpu_policy::NAME).await;
@@ -122,48 +133,34 @@ pub(crate) async fn fetch(client: &Client) -> Result<Overview> {
     gpu_nodes.iter_mut().for_each(|node| node.address = address(&node.name));
     Ok(Overview {
         nodes: gpu_nodes,
-        unit: policy.map(|policy| policy.spec.sharing.gpushare_unit).unwrap_or_default(),
+        unit: policy.map(|policy| policy.spec.sharing.gpushare_unit.convert()).unwrap_or_default(),
     })
 }
 
-fn card(published: &gpu_node::Card, grants: &[Grant]) -> Card {
-    let sellable_mib = published.sellable_mib();
-    let given = grants.iter().filter(|grant| grant.share.is_none() && grant.card == published.uuid);
-    // A replica reserves nothing.
-    let given = given.map(|grant| match (grant.kind, &grant.device) {
-        (Offer::Whole, _) => (grant, sellable_mib, 100),
-        (Offer::Mig, Some(device)) => {
-            (grant, published.instances_mib.get(&device.id).copied().unwrap_or(0), 0)
-        }
-        _ => (grant, 0, 0),
+fn card(card: CardStatus, allocations: &[Allocation]) -> Card {
+    let devices = card.devices(allocations);
+    let held = devices.iter().flat_map(|device| holdings(device, allocations));
+    let pods = held.map(|Holding { allocation, memory, compute }| Pod {
+        namespace: allocation.owner.namespace.clone(),
+        name: allocation.owner.pod.clone(),
+        memory_mib: memory,
+        compute,
+        used_mib: None,
+        compute_used: None,
     });
-    // Init containers hand their devices on.
-    let given = BTreeMap::from_iter(given.map(|hold| (hold.0.listing(), hold)));
-    let holds = holders(grants, &published.uuid).into_iter().chain(given.into_values());
-    let pods: Vec<_> = holds
-        .map(|(grant, memory_mib, compute)| Pod {
-            namespace: grant.namespace.clone(),
-            name: grant.pod.clone(),
-            memory_mib,
-            compute,
-            used_mib: None,
-            compute_used: None,
-        })
-        .collect();
-    let gpu_node::Card { index, uuid, name, offer, fault, foreign_mib, .. } = published.clone();
     Card {
-        index,
-        uuid,
-        name,
-        offer,
-        fault,
-        sellable_mib,
-        granted_mib: pods.iter().map(|pod| pod.memory_mib).sum(),
-        foreign_mib,
-        pods,
+        sellable_mib: card.sellable(),
+        granted_mib: FreeCapacity::new(&devices, allocations).allocated(),
+        pods: pods.collect(),
+        index: card.index,
+        uuid: card.uuid,
+        name: card.name,
+        offer: card.offer.convert(),
+        fault: card.fault.convert(),
+        foreign_mib: card.foreign,
         usage: None,
-        pieces: published.pieces.clone(),
-        is_unshared: published.unshared,
+        pieces: card.advertised,
+        devices,
     }
 }
 
@@ -172,19 +169,19 @@ impl Card {
         match self.offer {
             None if self.fault.is_some() => "faulty",
             None => "unavailable",
-            Some(Offer::Shared) => "shared",
-            Some(Offer::TimeSliced) => "time-sliced",
-            Some(Offer::Mig) => "mig",
-            Some(Offer::Whole) if self.pods.is_empty() => "idle",
-            Some(Offer::Whole) => "whole",
+            Some(v1alpha1::Offer::Shared) => "shared",
+            Some(v1alpha1::Offer::TimeSliced) => "time-sliced",
+            Some(v1alpha1::Offer::Mig) => "mig",
+            Some(v1alpha1::Offer::Whole) if self.pods.is_empty() => "idle",
+            Some(v1alpha1::Offer::Whole) => "whole",
         }
     }
 }
 
 impl Overview {
     /// In gpushare's unit, rounded down.
-    pub fn units(&self, mib: u64) -> u64 {
-        mib / self.unit.in_mib()
+    pub fn units(&self, mib: Mib) -> u64 {
+        mib.0 / self.unit.in_mib()
     }
 
     /// What is granted of the cards, and what they have.

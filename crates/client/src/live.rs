@@ -88,7 +88,7 @@ async fn fetch(client: &Client) -> Result<Live> {
     }
 
     let waiting =
-        pending.iter().filter(|pod| pod.tenant().demand.wants_gpus()).map(|pod| Waiting {
+        pending.iter().filter(|pod| pod.request().resources.wants_gpus()).map(|pod| Waiting {
             namespace: pod.namespace().unwrap_or_default(),
             name: pod.name_any(),
             reason: pod.refusal().unwrap_or("no scheduler has looked at it yet").into(),
@@ -120,7 +120,7 @@ fn brief(error: &kube::Error) -> String {
 impl Node {
     fn show(&mut self, mut glances: BTreeMap<String, Glance>) {
         for card in &mut self.cards {
-            card.usage = glances.remove(&card.uuid);
+            card.usage = glances.remove(&*card.uuid);
             let used = card
                 .usage
                 .as_mut()

@@ -1,8 +1,12 @@
 //! What an admin asks of one card, written into its `GpuNode` with the caller's kubeconfig.
 
 use anyhow::{Context, Result, bail, ensure};
-use gpuyard_api::gpu_node::{Card, GpuNode};
-use gpuyard_core::health::{Action, RepairAction, Stage};
+use gpuyard_api::gpu_node::GpuNode;
+use gpuyard_core::{
+    health::{Action, Fault, RepairAction, Stage},
+    node::status::{CardStatus, NodeSpec, NodeStatus},
+};
+use gpuyard_formats::{Convert, v1alpha1};
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -24,8 +28,9 @@ pub fn ask(node: &str, gpu: &str, wanted: &Change) -> Result<String> {
         let found = found.with_context(|| {
             format!("there is no GPU node {node}; `kubectl get gpunodes` lists them")
         })?;
-        let card = find(&found, gpu)?;
-        let (spec, outcome) = change(&found, card, wanted)
+        let status: NodeStatus = found.status.unwrap_or_default().convert();
+        let card = find(&status, gpu)?;
+        let (spec, outcome) = change(&found.spec.convert(), &status, card, wanted)
             .with_context(|| format!("GPU {} of {node}", card.index))?;
         let patch = Patch::Merge(json!({ "spec": spec }));
         gpu_nodes
@@ -36,9 +41,9 @@ pub fn ask(node: &str, gpu: &str, wanted: &Change) -> Result<String> {
     })
 }
 
-fn find<'a>(node: &'a GpuNode, gpu: &str) -> Result<&'a Card> {
-    let (cards, name) = (node.status.iter().flat_map(|status| &status.cards), gpu.to_lowercase());
-    let answers = |card: &&Card| {
+fn find<'a>(status: &'a NodeStatus, gpu: &str) -> Result<&'a CardStatus> {
+    let (cards, name) = (status.cards.iter(), gpu.to_lowercase());
+    let answers = |card: &&CardStatus| {
         card.index.to_string() == name
             || (name.len() > 4 && card.uuid.to_lowercase().starts_with(&name))
     };
@@ -49,42 +54,48 @@ fn find<'a>(node: &'a GpuNode, gpu: &str) -> Result<&'a Card> {
     Ok(card)
 }
 
-fn change(node: &GpuNode, card: &Card, wanted: &Change) -> Result<(Value, &'static str)> {
-    let uuid = &card.uuid;
+fn change(
+    spec: &NodeSpec,
+    status: &NodeStatus,
+    card: &CardStatus,
+    wanted: &Change,
+) -> Result<(Value, &'static str)> {
+    let uuid = &*card.uuid;
+    let order = |fault: &Fault, action| -> v1alpha1::Order { fault.order(action).convert() };
     Ok(match (wanted, &card.fault) {
         (Change::Isolate(reason), _) => (
             json!({ "isolated": { uuid: reason } }),
             "gets no new pods; those that it has keep running",
         ),
-        (Change::Release, None) if !node.spec.isolated.contains_key(uuid) => {
+        (Change::Release, None) if !spec.isolated.contains_key(uuid) => {
             (json!({}), "is not isolated")
         }
         (Change::Release, fault) => {
-            let order = fault.as_ref().map(|fault| fault.order(Action::Release));
+            let order = fault.as_ref().map(|fault| order(fault, Action::Release));
             (json!({ "isolated": { uuid: null }, "orders": { uuid: order } }), "is released")
         }
         (Change::Reset, None) => bail!("it has no fault to cure"),
         (Change::Reset, Some(fault)) => {
             ensure!(fault.stage == Stage::Isolated, "its cure is under way already");
             ensure!(
-                fault.cure != RepairAction::Reboot,
+                fault.repair != RepairAction::Reboot,
                 "a reset will not cure it; drain and reboot the node"
             );
-            if let Some(grant) = node
-                .status
+            if let Some(grant) = status
+                .allocations
                 .iter()
-                .flat_map(|status| &status.grants)
-                .find(|grant| grant.card == *uuid || card.reset_with.contains(&grant.card))
+                .find(|grant| grant.card == card.uuid || card.reset_with.contains(&grant.card))
             {
-                let held = if grant.card == *uuid { "it" } else { "a card that is reset with it" };
+                let held =
+                    if grant.card == card.uuid { "it" } else { "a card that is reset with it" };
                 bail!(
                     "the pod {}/{} still holds {held}; delete or evict that first",
-                    grant.namespace,
-                    grant.pod
+                    grant.owner.namespace,
+                    grant.owner.pod
                 );
             }
             (
-                json!({ "orders": { uuid: fault.order(Action::Reset) } }),
+                json!({ "orders": { uuid: order(fault, Action::Reset) } }),
                 "will be reset, and returns if it then passes a self-test",
             )
         }

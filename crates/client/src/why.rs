@@ -16,7 +16,6 @@ use gpuyard_core::{
         resource,
     },
     request::Request,
-    scheduling::capacity::Card,
 };
 use k8s_openapi::api::core::v1::{Event, Node, Pod, PodSpec};
 use kube::{
@@ -76,7 +75,7 @@ fn settled(findings: Vec<Finding>) -> Explanation {
 
 async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     let brief: gpuyard_api::pod::Pod = serde_json::from_value(json!(pod))?;
-    let (spec, demand) = (pod.spec.clone().unwrap_or_default(), brief.tenant().demand);
+    let (spec, demand) = (pod.spec.clone().unwrap_or_default(), brief.request().resources);
     let standing = match &spec.node_name {
         Some(node) => format!("is {} on {node}", brief.status.phase),
         None => {
@@ -98,7 +97,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
             _ if spec.resource_claims.is_some() => {
                 return Ok((standing, placed(client, pod, &spec, None).await));
             }
-            Some(name) if resource::is_resource(name) && name != GPU_RESOURCE => {
+            Some(name) if resource::is_advertised(name) && name != GPU_RESOURCE => {
                 return Ok((standing, placed(client, pod, &spec, None).await));
             }
             Some(name) => cause::SHARING_UNAVAILABLE.found(format!(
@@ -136,31 +135,10 @@ async fn unplaced(
             "{name} is labelled as having a GPU, but no gpuyard agent has reported on it"
         ))]));
     }
-    let card = |card: &overview::Card| {
-        let free =
-            card.sellable_mib.saturating_sub(card.granted_mib + card.foreign_mib.unwrap_or(0));
-        let free_compute = 100_u32.saturating_sub(card.pods.iter().map(|pod| pod.compute).sum());
-        let whole = Card::new(&card.uuid, &card.name, card.sellable_mib);
-        let mut rooms = match card.pieces.is_empty() {
-            true => vec![Card { free, free_compute, ..whole }.unshared(card.is_unshared)],
-            false => whole.pieces(card.pieces.get(GPU_RESOURCE).copied().unwrap_or(0)),
-        };
-        rooms
-            .iter_mut()
-            .take(card.pods.len())
-            .filter(|_| !card.pieces.is_empty())
-            .for_each(|piece| piece.free = 0);
-        Vec::from_iter(rooms.into_iter().map(|room| (room, card.offer.is_some())))
-    };
     let candidate = |node: overview::Node| Candidate {
         barrier: nodes.get(&node.name).and_then(|own| barrier::between(spec, own)),
-        cards: node.cards.iter().flat_map(card).collect(),
-        holders: node
-            .cards
-            .iter()
-            .flat_map(|card| &card.pods)
-            .map(|pod| format!("{}/{}", pod.namespace, pod.name))
-            .collect(),
+        devices: node.cards.into_iter().flat_map(|card| card.devices).collect(),
+        allocations: node.allocations,
         takes_shares: node.sharing.is_some(),
         findings: node.findings,
         name: node.name,
@@ -179,11 +157,9 @@ async fn placed(
         Vec::from_iter(node.iter().flat_map(|node| &node.cards).filter(|card| {
             card.pods.iter().any(|own| own.name == name && own.namespace == namespace)
         }));
-    // A finding that names no card is the whole node's.
     let concerns_it = |finding: &&Finding| {
         finding.severity == Severity::Error
-            && (!finding.evidence.contains("(GPU-")
-                || cards.iter().any(|card| finding.evidence.contains(&card.uuid)))
+            && finding.card.as_ref().is_none_or(|uuid| cards.iter().any(|card| card.uuid == *uuid))
     };
     let mut findings =
         Vec::from_iter(node.iter().flat_map(|node| &node.findings).filter(concerns_it).cloned());

@@ -1,45 +1,22 @@
-//! The state, as Kubernetes objects show it.
+//! The Node's two conditions.
 
-use gpuyard_api::{
-    DRIVER_CONDITION, HEALTH_CONDITION,
-    gpu_node::{GpuNodeStatus, SharingStatus},
+use gpuyard_api::{DRIVER_CONDITION, HEALTH_CONDITION};
+use gpuyard_core::{
+    model::cause::{self, Finding, Severity},
+    node::state::NodeState,
 };
-use gpuyard_core::model::cause::{self, Finding, Severity};
 use k8s_openapi::{
     api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
 
-use crate::state::State;
-
-pub(super) fn status(state: &State, pod_uid: &str) -> GpuNodeStatus {
-    let inventory = state.ledger.inventory.as_ref();
-    GpuNodeStatus {
-        driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
-        cuda_version: inventory.and_then(|inventory| inventory.cuda_version.clone()),
-        offered: state.gpus().iter().filter_map(|gpu| state.offer(gpu)).count() as u32,
-        sharing: state
-            .sharing()
-            .and_then(Result::ok)
-            .map(|via| SharingStatus { via, agent: pod_uid.into() }),
-        cards: state.gpus().iter().map(|gpu| state.card(gpu)).collect(),
-        grants: state.ledger.grants.clone(),
-        findings: state.findings(),
-        installation: Some(state.installation()),
-        pool: state.pool.clone(),
-        policy_generation: state.briefing.as_ref().and_then(|briefing| briefing.generation),
-        overruns: state.overruns.iter().cloned().collect(),
-        farewell: state.farewell.clone(),
-    }
-}
-
 /// Both conditions, since an apply takes away what it lacks, unless `current` says the same.
-pub(super) fn changed_conditions(
-    state: &State,
+pub(super) fn changed(
+    state: &NodeState,
     current: &[NodeCondition],
     now: Timestamp,
 ) -> Option<[NodeCondition; 2]> {
     let (supply, count) =
-        (state.supply.as_ref().filter(|_| state.is_examined())?, state.gpus().len());
+        (state.observed.driver.as_ref().filter(|_| state.is_examined())?, state.gpus().len());
     let driver = match supply {
         Ok(supply) => Verdict::Fine(
             "DriverReady",
@@ -47,7 +24,7 @@ pub(super) fn changed_conditions(
         ),
         Err(finding) => Verdict::Broken(finding.cause.clone()),
     };
-    let fault = state.gpus().iter().find_map(|gpu| state.ledger.health.faults.get(&gpu.uuid));
+    let fault = state.gpus().iter().find_map(|gpu| state.checkpoint.health.faults.get(&gpu.uuid));
     // A card that NVML has never read has no UUID to keep a fault under.
     let unknown = state
         .node_findings()
@@ -130,9 +107,9 @@ mod tests {
     #[test]
     fn the_condition_is_written_once_and_keeps_its_transition_time() {
         let conditions = |cause: &Cause, current: &[_], second| {
-            let mut state = State::default();
-            state.supply = Some(Err(cause.found("seen")));
-            changed_conditions(&state, current, Timestamp::from_second(second).unwrap())
+            let mut state = NodeState::default();
+            state.observed.driver = Some(Err(cause.found("seen")));
+            changed(&state, current, Timestamp::from_second(second).unwrap())
         };
         let first = conditions(&cause::LIBCUDA_MISSING_ON_HOST, &[], 1).unwrap();
         assert_eq!(

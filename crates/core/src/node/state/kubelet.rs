@@ -1,0 +1,125 @@
+//! The allocations of which the kubelet is the source: cards, MIG instances and replicas.
+
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use super::{Kubelet, NodeState};
+use crate::{
+    container::edits::{Access, Edits, Files, container_edits},
+    model::{
+        allocation::{Allocation, Owner},
+        cause::{self, Finding},
+        device::{AdvertisedDevice, Offer},
+        gpu::DeviceRef,
+    },
+};
+
+/// The kubelet records a device only after Allocate has returned, so one counts as held for this long at least.
+pub const HAND_OUT_LASTS: Duration = Duration::from_secs(3);
+
+/// The text ends up in the pod's status.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum AllocateError {
+    #[error("the driver has not been examined yet")]
+    TooEarly,
+    #[error(transparent)]
+    Refused(Finding),
+    #[error("{0} is not on this node any more; recreate the pod")]
+    Gone(String),
+    #[error("{0} has just been shared; recreate the pod")]
+    Shared(String),
+    #[error("{0} has just been withdrawn; recreate the pod")]
+    Withdrawn(String),
+}
+
+impl NodeState {
+    /// Checks and records in one step, so that no share can take a card in between. Each container has
+    /// a list of ids, and gets its edits. After an error, nothing is recorded.
+    pub fn hand_out(
+        &mut self,
+        resource: &str,
+        containers: &[&[String]],
+        staged: &Path,
+        now: Instant,
+    ) -> Result<Vec<Edits>, AllocateError> {
+        let driver = self.observed.driver.as_ref().ok_or(AllocateError::TooEarly)?;
+        let resources =
+            driver.as_ref().map_err(|finding| AllocateError::Refused(finding.clone()))?;
+        let (policy, mut edits, mut taken) = (&self.checkpoint.policy, Vec::new(), Vec::new());
+        for ids in containers {
+            let asked = Vec::from_iter(
+                ids.iter().map(|id| AdvertisedDevice { resource: resource.into(), id: id.clone() }),
+            );
+            let has_replica = asked.iter().any(|device| device.kind() == Offer::TimeSliced);
+            if has_replica
+                && ids.len() > 1
+                && policy.offering.time_slicing.fail_requests_greater_than_one
+            {
+                let evidence = format!(
+                    "the container asks for {} of {resource}, which this node time-slices",
+                    ids.len()
+                );
+                return Err(AllocateError::Refused(
+                    cause::SHARED_GPU_REQUEST_ABOVE_ONE.found(evidence),
+                ));
+            }
+            let devices =
+                &asked.iter().map(|device| self.offered(device)).collect::<Result<Vec<_>, _>>()?;
+            let access =
+                Access { devices, extras: &policy.extra_devices, files: Files::Staged(staged) };
+            edits.push(container_edits(resources, access));
+            taken.extend(
+                asked.into_iter().map(|device| (self.allocation(Owner::default(), device), now)),
+            );
+        }
+        self.observed.kubelet.handed_out.extend(taken);
+        Ok(edits)
+    }
+
+    fn offered(&self, asked: &AdvertisedDevice) -> Result<DeviceRef<'_>, AllocateError> {
+        let id = asked.id.clone();
+        let Some(device) = self.device(&id) else { return Err(AllocateError::Gone(id)) };
+        match self.objection(device.gpu) {
+            Some(finding) => Err(AllocateError::Refused(finding)),
+            None if self.plan.advertised.iter().any(|it| it.is_healthy && it.device == *asked) => {
+                Ok(device)
+            }
+            None if self.checkpoint.is_shared(&id) => Err(AllocateError::Shared(id)),
+            None => Err(AllocateError::Withdrawn(id)),
+        }
+    }
+
+    /// Takes the kubelet's list of who holds what. Tells whether that was news.
+    pub fn record_kubelet(&mut self, list: Vec<(Owner, AdvertisedDevice)>, now: Instant) -> bool {
+        let listed = BTreeSet::from_iter(
+            list.into_iter().map(|(owner, device)| self.allocation(owner, device)),
+        );
+        // The kubelet never lists an init container's cards, so until all are accounted for, any may be one.
+        let is_complete = self.pods().all(|pod| {
+            listed.iter().filter(|it| pod.holds(it)).count() >= pod.resources.whole as usize
+        });
+        let Kubelet { has_listed, handed_out, .. } = &mut self.observed.kubelet;
+        let count = handed_out.len();
+        handed_out.retain(|taken, at| {
+            let is_listed = listed.iter().any(|it| it.source == taken.source);
+            now < *at + HAND_OUT_LASTS || !(is_listed || is_complete)
+        });
+        let is_same = self.checkpoint.allocations.iter().filter(|it| !it.is_share()).eq(&listed);
+        self.checkpoint.replace(|it| !it.is_share(), listed);
+        !(std::mem::replace(has_listed, true) && is_same && handed_out.len() == count)
+    }
+
+    fn device(&self, id: &str) -> Option<DeviceRef<'_>> {
+        self.checkpoint.inventory.as_ref()?.device(id)
+    }
+
+    fn allocation(&self, owner: Owner, device: AdvertisedDevice) -> Allocation {
+        let card = self
+            .device(&device.id)
+            .map_or_else(|| device.target().into(), |it| it.gpu.uuid.clone());
+        Allocation::by_kubelet(owner, card, device)
+    }
+}

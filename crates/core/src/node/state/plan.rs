@@ -1,0 +1,206 @@
+//! The planner: from what is observed, desired and recorded to what the node offers and does.
+
+use std::{cell::LazyCell, collections::BTreeMap};
+
+use super::{NodeState, Settings, repair::RepairStep};
+use crate::{
+    driver::resources::check_node,
+    model::{
+        allocation::Allocation,
+        cause::{self, Finding},
+        device::{AdvertisedDevice, Offer},
+        gpu::Gpu,
+        policy::{MigStrategy, Offering},
+    },
+    node::{
+        advertise, checks, labels,
+        status::{CardStatus, NodeStatus, SharingStatus},
+    },
+    scheduling::allocate::allocate,
+};
+
+/// The agent's tasks make the kubelet, the API server and the cards agree with this.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Plan {
+    /// For the kubelet.
+    pub advertised: Vec<Advertised>,
+    /// For the `GpuNode`.
+    pub status: NodeStatus,
+    /// For one card at a time.
+    pub repair: Option<(Gpu, RepairStep)>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Advertised {
+    pub device: AdvertisedDevice,
+    pub numa_node: Option<u32>,
+    pub is_healthy: bool,
+}
+
+impl NodeState {
+    /// Records the node's policy and its shares in the checkpoint, and makes the plan anew.
+    pub fn replan(&mut self) {
+        let pool = self.pool();
+        if let Some(settings) = &self.desired.settings {
+            self.checkpoint.policy = settings.policy.for_pool(pool.as_deref());
+        }
+        if let Some(shares) = self.allocate_shares() {
+            self.checkpoint.replace(Allocation::is_share, shares);
+        }
+        self.plan = self.make_plan(pool);
+    }
+
+    fn pool(&self) -> Option<String> {
+        let Settings { policy, labels, .. } = self.desired.settings.as_ref()?;
+        // A pool's own settings change labels such as the product, which must not take the node out of it.
+        let plain = LazyCell::new(|| {
+            labels.clone().into_iter().chain(self.labels(&Offering::default())).collect()
+        });
+        let pool = policy.pools.iter().find(|pool| labels::holds(&plain, &pool.node_selector));
+        pool.map(|pool| pool.name.clone())
+    }
+
+    /// Ends the shares of pods that have gone, and makes those of new pods that fit. Nothing until
+    /// the pods are known.
+    fn allocate_shares(&self) -> Option<Vec<Allocation>> {
+        self.observed.pods.as_ref()?;
+        let (kubelet, recorded) = (&self.observed.kubelet, &self.checkpoint.allocations);
+        let takes_shares = kubelet.has_listed && self.is_selected() == Some(true);
+        let cards = self.gpus().iter().filter(|_| takes_shares);
+        let devices = Vec::from_iter(cards.flat_map(|gpu| self.card(gpu).0.devices(recorded)));
+        let handed_out = Vec::from_iter(kubelet.handed_out.keys());
+        Some(allocate(&devices, recorded, &handed_out, &Vec::from_iter(self.pods())).shares)
+    }
+
+    fn make_plan(&self, pool: Option<String>) -> Plan {
+        let Self { observed, desired, checkpoint, .. } = self;
+        let (cards, advertised): (Vec<_>, Vec<_>) =
+            self.gpus().iter().map(|gpu| self.card(gpu)).unzip();
+        let (inventory, via) = (checkpoint.inventory.as_ref(), self.sharing().and_then(Result::ok));
+        let status = NodeStatus {
+            driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
+            cuda_version: inventory.and_then(|inventory| inventory.cuda_version.clone()),
+            offered: cards.iter().filter_map(|card| card.offer).count() as u32,
+            sharing: via.map(|via| SharingStatus { via, agent: observed.agent.clone() }),
+            cards,
+            allocations: checkpoint.allocations.clone(),
+            findings: self.findings(),
+            installation: Some(self.installation()),
+            pool,
+            policy_generation: desired.settings.as_ref().and_then(|settings| settings.generation),
+            overruns: observed.overruns.iter().cloned().collect(),
+            uninstall_report: observed.uninstall_report.clone(),
+        };
+        Plan { advertised: advertised.concat(), status, repair: self.next_repair() }
+    }
+
+    /// How the card is offered, as the `GpuNode` shows it and as the kubelet is told.
+    fn card(&self, gpu: &Gpu) -> (CardStatus, Vec<Advertised>) {
+        let devices = self.devices_to_advertise(gpu);
+        let is_shared = self.checkpoint.is_shared(&gpu.uuid);
+        let offer = if is_shared {
+            Some(Offer::Shared)
+        } else {
+            devices.first().map(AdvertisedDevice::kind)
+        };
+        let offer = offer.filter(|_| self.may_offer(gpu));
+        let mut counts = BTreeMap::new();
+        for device in devices.iter().filter(|device| device.kind() != Offer::Whole) {
+            *counts.entry(device.resource.clone()).or_default() += 1;
+        }
+        let on_bus = self.observed.machine.cards.iter().find(|card| card.address == gpu.pci);
+        let (numa_node, is_healthy) =
+            (on_bus.and_then(|card| card.numa_node), offer.is_some() && !is_shared);
+        let status = CardStatus {
+            index: gpu.index,
+            uuid: gpu.uuid.clone(),
+            name: gpu.name.clone(),
+            minor: gpu.minor,
+            memory: gpu.memory,
+            reserved: gpu.reserved,
+            pci: gpu.pci.clone(),
+            numa_node,
+            offer,
+            fault: self.checkpoint.health.faults.get(&gpu.uuid).cloned(),
+            foreign: self.observed.warnings.get(&gpu.uuid).and_then(|warnings| warnings.foreign),
+            advertised: counts,
+            instances: gpu
+                .mig_instances
+                .iter()
+                .map(|mig| (mig.uuid.clone(), mig.shape.memory))
+                .collect(),
+            unshared: !self.checkpoint.policy.offering.takes_shares(gpu),
+            excluded: self.is_excluded(gpu),
+            reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
+        };
+        (
+            status,
+            devices
+                .into_iter()
+                .map(|device| Advertised { device, numa_node, is_healthy })
+                .collect(),
+        )
+    }
+
+    fn devices_to_advertise(&self, gpu: &Gpu) -> Vec<AdvertisedDevice> {
+        let offering = &self.checkpoint.policy.offering;
+        let planned = match advertise::planned(gpu, self.gpus(), offering) {
+            _ if self.stands_back() => return Vec::new(),
+            // A card with shares is left out until it is empty.
+            _ if self.checkpoint.is_shared(&gpu.uuid) => Vec::new(),
+            Ok(planned) => planned,
+            // The card counts in the node's capacity, as an unhealthy one.
+            Err(_) if offering.mig_strategy == MigStrategy::None && !offering.excludes(gpu) => {
+                vec![AdvertisedDevice::whole(&gpu.uuid)]
+            }
+            Err(_) => Vec::new(),
+        };
+        let held =
+            self.checkpoint.allocations.iter().chain(self.observed.kubelet.handed_out.keys());
+        let held = held.filter(|it| it.card == gpu.uuid).filter_map(Allocation::advertised);
+        advertise::listed(planned, &Vec::from_iter(held))
+    }
+
+    fn may_offer(&self, gpu: &Gpu) -> bool {
+        let can_be_opened =
+            self.resources().is_some_and(|resources| check_node(resources, gpu).is_ok());
+        let is_sound = self.checkpoint.health.is_examined
+            && self.objection(gpu).is_none()
+            && self.is_tried(gpu);
+        can_be_opened && is_sound && self.is_wanted(gpu) && !self.is_changing_driver()
+    }
+
+    /// A broken driver first, unless it is only the cards' faults that break it.
+    fn findings(&self) -> Vec<Finding> {
+        let mut findings = self.node_findings();
+        let at = usize::from(
+            matches!(&self.observed.driver, Some(Err(broken)) if broken.cause != cause::GPU_HARDWARE_INIT_FAILURE.id),
+        );
+        findings.splice(at..at, self.card_findings());
+        findings
+    }
+
+    pub fn card_findings(&self) -> impl Iterator<Item = Finding> {
+        let objections = self.gpus().iter().filter_map(|gpu| self.objection(gpu));
+        let warnings = self.gpus().iter().filter_map(|gpu| self.observed.warnings.get(&gpu.uuid));
+        objections.chain(warnings.flat_map(|warnings| warnings.findings.clone()))
+    }
+
+    pub fn node_findings(&self) -> Vec<Finding> {
+        let mut findings = match (&self.observed.driver, &self.checkpoint.inventory) {
+            (Some(Err(finding)), _) => vec![finding.clone()],
+            (Some(Ok(supply)), Some(inventory)) => {
+                checks::shortcomings(supply, inventory, &self.checkpoint.policy)
+            }
+            _ => Vec::new(),
+        };
+        findings.extend(self.installation_finding());
+        findings.extend(self.checkpoint.other_plugin.iter().map(|socket| {
+            cause::ANOTHER_DEVICE_PLUGIN
+                .found(format!("{socket} serves this node's GPUs to the kubelet"))
+        }));
+        findings.extend(self.observed.reports.values().cloned());
+        findings.extend(self.sharing().and_then(Result::err));
+        findings
+    }
+}

@@ -1,0 +1,79 @@
+//! What a container with a share is given when the runtime creates it.
+
+use std::path::Path;
+
+use super::NodeState;
+use crate::{
+    container::edits::{Access, Edits, Files, container_edits},
+    model::{
+        allocation::Allocation,
+        cause::{self, Finding},
+        gpu::DeviceRef,
+        id::{PodUid, Uuid},
+        units::Mib,
+    },
+    node::resources::variables,
+};
+
+/// All but the limiter's files, which the agent makes from this.
+#[derive(Debug, PartialEq)]
+pub struct ShareSetup {
+    pub edits: Edits,
+    /// The container's memory on each of its cards.
+    pub caps: Vec<(Uuid, Mib)>,
+    /// The shares of all the pod's containers.
+    pub pod: Vec<Allocation>,
+}
+
+impl NodeState {
+    /// Nothing for a container that has no share. An error says why it cannot have its share yet.
+    pub fn share_setup(
+        &self,
+        uid: &PodUid,
+        container: &str,
+        staged: &Path,
+    ) -> Result<Option<ShareSetup>, Finding> {
+        let refusal = |evidence: &str| Err(cause::SHARE_NOT_GRANTED.found(evidence));
+        let asks = self
+            .pods()
+            .find(|pod| pod.uid == *uid)
+            .map(|pod| pod.containers.iter().any(|name| name == container));
+        let resources = match (&self.observed.driver, asks) {
+            // The container has set the marker by itself.
+            (_, Some(false)) => return Ok(None),
+            (Some(driver), _) => driver.as_ref().map_err(Finding::clone)?,
+            (None, _) => return refusal("the gpuyard agent is starting"),
+        };
+        let pod = Vec::from_iter(
+            self.checkpoint.shares().filter(|it| it.pod_uid() == Some(uid)).cloned(),
+        );
+        let own = || pod.iter().filter(|it| it.owner.container == container);
+        let caps =
+            Vec::from_iter(own().filter_map(|it| Some((it.card.clone(), it.share()?.memory))));
+        let Some(&(_, memory)) = caps.first() else {
+            return match (asks, self.sharing()) {
+                (None, _) => refusal("the gpuyard agent has not heard of this pod yet"),
+                (_, Some(Err(finding))) => Err(finding),
+                _ => refusal(
+                    "InsufficientResourceOnSingleGPU: no card of this node has room for the pod's share",
+                ),
+            };
+        };
+        if !own().all(|share| self.observed.saved.allocations.contains(share)) {
+            return refusal("the node's ledger has not been saved yet");
+        }
+        let device = |it: &Allocation| {
+            Some(DeviceRef { gpu: self.checkpoint.inventory.as_ref()?.gpu(&it.card)?, mig: None })
+        };
+        let Some(devices) = &own().map(device).collect::<Option<Vec<_>>>() else {
+            return refusal("the pod's card is not on this node any more");
+        };
+
+        let policy = &self.checkpoint.policy;
+        let access =
+            Access { devices, extras: &policy.extra_devices, files: Files::Staged(staged) };
+        let mut edits = container_edits(resources, access);
+        edits.env.extend(variables(devices[0], memory, &pod, policy.sharing.gpushare_unit));
+        Ok(Some(ShareSetup { edits, caps, pod }))
+    }
+}
