@@ -30,13 +30,13 @@ use crate::{Config, Node, state::Shared};
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// While the driver works and [`stamps`] holds still, since a whole look takes hundreds of calls.
 const SCAN_EVERY: Duration = Duration::from_secs(30);
-/// For a driver to arrive, or an order to let go of one.
+/// How often to look for a driver to arrive, or an order to let go of one.
 const GLANCE_EVERY: Duration = Duration::from_millis(50);
 const ASK_EVERY: Duration = Duration::from_secs(30);
 
 /// NVML's last answer, and the machine that it was given on.
 struct Answer {
-    supply: DriverResources,
+    resources: DriverResources,
     worker: Option<Worker>,
     inventory: Result<Inventory, Finding>,
     at: Instant,
@@ -155,34 +155,35 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     let survey = installer::survey(&config.root, config.driver_root.as_deref());
     let awaited = shared.read(|state| state.reason_to_let_go(&survey, observed.is_ok(), boot_id));
     let lets_go = awaited.is_some();
-    // Before anyone hears of it, since the modules are then unloaded.
+    // The worker ends before anyone hears of it, since the modules are then unloaded.
     if let Some(worker) = answer.take_if(|_| lets_go).and_then(|answer| answer.worker) {
         worker.stop();
     }
-    let prepared = awaited.map_or(observed, Err).and_then(|supply| prepare(config, shared, supply));
+    let prepared =
+        awaited.map_or(observed, Err).and_then(|resources| prepare(config, shared, resources));
     shared.update(|state| {
         (state.observed.machine.cards, state.observed.machine.survey) = (cards, survey);
         // After a mere restart of the agent, NVML will say what it said before: do not wait for it.
         let known = state.checkpoint.inventory.as_ref().map(|inventory| &inventory.driver_version);
-        if let (None, Ok(supply)) = (&state.observed.driver, &prepared)
+        if let (None, Ok(resources)) = (&state.observed.driver, &prepared)
             && boot_id.is_some()
             && state.checkpoint.proven_in_boot.as_ref() == boot_id
-            && known == Some(&supply.driver.version)
+            && known == Some(&resources.driver.version)
         {
-            state.observed.driver = Some(Ok(supply.clone()));
+            state.observed.driver = Some(Ok(resources.clone()));
         }
     });
 
-    // A broken driver ends the worker, whose open handles would block the cure.
+    // A broken driver ends the worker, whose open handles would block the repair.
     let last = answer.take();
-    let proven = prepared.and_then(|supply| {
-        let Answer { supply, inventory, .. } = answer.insert(ask(node, supply, last));
-        let (mut supply, inventory) = (supply.clone(), inventory.clone()?);
-        device_nodes::complete(&config.root, &mut supply, &inventory)?;
-        Ok((supply, inventory))
+    let proven = prepared.and_then(|resources| {
+        let Answer { resources, inventory, .. } = answer.insert(ask(node, resources, last));
+        let (mut resources, inventory) = (resources.clone(), inventory.clone()?);
+        device_nodes::complete(&config.root, &mut resources, &inventory)?;
+        Ok((resources, inventory))
     });
-    if let Ok((supply, inventory)) = &proven {
-        let refreshed = cdi::refresh(&config.root, supply, inventory);
+    if let Ok((resources, inventory)) = &proven {
+        let refreshed = cdi::refresh(&config.root, resources, inventory);
         shared.report(&cause::CDI_SPEC_STALE, refreshed.err().map(|error| format!("{error:#}")));
     }
     shared.update(|state| {
@@ -202,7 +203,7 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
             }
             Err(_) => {}
         }
-        state.observed.driver = Some(proven.map(|(supply, _)| supply));
+        state.observed.driver = Some(proven.map(|(resources, _)| resources));
     });
     let unloaded =
         shared.read(NodeState::is_blocked_by_nouveau).then(|| kernel::unload_nouveau(&config.root));
@@ -221,15 +222,15 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
 fn prepare(
     config: &Config,
     shared: &Shared,
-    mut supply: DriverResources,
+    mut resources: DriverResources,
 ) -> Result<DriverResources, Finding> {
     let extras = shared.read(|state| state.checkpoint.policy.extra_devices.clone());
-    supply.nodes = device_nodes::ensure(&config.root, &supply.driver.root, &extras)?;
-    resources::check_cuda(&supply)?;
-    supply.open_nodes = device_nodes::open_copies(&config.root, &supply.nodes);
-    stage(&config.root, &supply.driver, &config.staged_dir())
+    resources.nodes = device_nodes::ensure(&config.root, &resources.driver.root, &extras)?;
+    resources::check_cuda(&resources)?;
+    resources.open_nodes = device_nodes::open_copies(&config.root, &resources.nodes);
+    stage(&config.root, &resources.driver, &config.staged_dir())
         .map_err(|error| cause::STATE_DIRECTORY_UNUSABLE.found(format!("{error:#}")))?;
-    Ok(supply)
+    Ok(resources)
 }
 
 /// One card's hang must not take the others out, so it is asked again without those that are found hung.
@@ -239,9 +240,9 @@ fn inventory(node: &Node) -> Result<Inventory, Finding> {
             state.gpus().iter().filter(|gpu| state.checkpoint.health.hung.contains(&gpu.uuid));
         Vec::from_iter(hung.map(|gpu| gpu.index))
     };
-    let (mut line, start) = (node.switchboard.line(LOOK_EVERY), Instant::now());
+    let (mut nvml, start) = (node.pool.connect(LOOK_EVERY), Instant::now());
     loop {
-        match line.inventory(&node.shared.read(hung)) {
+        match nvml.inventory(&node.shared.read(hung)) {
             Err(finding) if finding.cause != cause::DRIVER_HUNG.id => return Err(finding),
             Err(_) if start.elapsed() < worker::DEADLINE => {}
             answer => {
@@ -252,9 +253,9 @@ fn inventory(node: &Node) -> Result<Inventory, Finding> {
     }
 }
 
-fn ask(node: &Node, supply: DriverResources, last: Option<Answer>) -> Answer {
+fn ask(node: &Node, resources: DriverResources, last: Option<Answer>) -> Answer {
     let (mut kept, mut retry_in) = (None, LOOK_EVERY);
-    if let Some(mut last) = last.filter(|last| last.supply == supply) {
+    if let Some(mut last) = last.filter(|last| last.resources == resources) {
         let died = last.worker.take_if(|worker| !worker.is_alive()).is_some();
         if !died && last.at.elapsed() < last.good_for {
             return last;
@@ -267,7 +268,7 @@ fn ask(node: &Node, supply: DriverResources, last: Option<Answer>) -> Answer {
     }
 
     let is_new = kept.is_none();
-    let asked = kept.map_or_else(|| Worker::start(&node.libraries(), &node.switchboard), Ok);
+    let asked = kept.map_or_else(|| Worker::start(&node.libraries(), &node.pool), Ok);
     let asked = asked.and_then(|worker| Ok((inventory(node)?, worker)));
     let at = Instant::now();
     match asked {
@@ -276,11 +277,11 @@ fn ask(node: &Node, supply: DriverResources, last: Option<Answer>) -> Answer {
                 let (count, version) = (inventory.gpus.len(), &inventory.driver_version);
                 tracing::info!(
                     "driver {version} in {} has {count} GPU(s)",
-                    supply.driver.root.display()
+                    resources.driver.root.display()
                 );
             }
             Answer {
-                supply,
+                resources,
                 worker: Some(worker),
                 inventory: Ok(inventory),
                 at,
@@ -288,7 +289,7 @@ fn ask(node: &Node, supply: DriverResources, last: Option<Answer>) -> Answer {
             }
         }
         Err(finding) => {
-            Answer { supply, worker: None, inventory: Err(finding), at, good_for: retry_in }
+            Answer { resources, worker: None, inventory: Err(finding), at, good_for: retry_in }
         }
     }
 }

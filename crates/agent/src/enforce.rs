@@ -27,12 +27,12 @@ use gpuyard_host::{
 use crate::{Node, owners::Owners, shares};
 
 const TICKS_A_CHECK: u64 = 25;
-/// Within the limiter's patience, so that a card that hangs does not let the others' shares go.
+/// The deadline is within the limiter's patience, so that a card that hangs does not let the others' shares go.
 const DEADLINE: Duration = Duration::from_millis(500);
-/// In checks: a context that turns out too large is over the limit until it has been undone.
+/// The grace is in checks: a context that turns out too large is over the limit until it has been undone.
 const OVERRUN_AFTER: u32 = 2;
 
-/// In checks: the driver's worker is away for a moment when it is replaced.
+/// The grace is in checks: the driver's worker is away for a moment when it is replaced.
 const UNHELD_AFTER: u32 = 2;
 
 const REPORT_EVERY: u32 = 180;
@@ -45,7 +45,7 @@ struct Enforced {
     /// Absent until the container has been made.
     limits: Option<Limits>,
     pacer: Pacer,
-    /// At the last check.
+    /// Whether it had any at the last check.
     has_processes: bool,
     checks_over: u32,
     /// For how many checks in a row its time has not been capped, and why.
@@ -61,20 +61,25 @@ struct Card {
 
 struct Enforcer<'a> {
     node: &'a Node,
-    line: WorkerConnection,
+    nvml: WorkerConnection,
     owners: Owners,
-    grants: Option<Vec<Allocation>>,
+    allocations: Option<Vec<Allocation>>,
     cards: BTreeMap<Uuid, Card>,
 }
 
 pub(crate) fn run(node: &Node) -> ! {
-    let line = node.switchboard.line(DEADLINE);
-    let mut enforcer =
-        Enforcer { node, line, owners: Owners::default(), grants: None, cards: BTreeMap::new() };
+    let nvml = node.pool.connect(DEADLINE);
+    let mut enforcer = Enforcer {
+        node,
+        nvml,
+        owners: Owners::default(),
+        allocations: None,
+        cards: BTreeMap::new(),
+    };
     let mut tick = 0;
     loop {
         let start = Instant::now();
-        enforcer.follow_grants();
+        enforcer.follow_allocations();
         enforcer.pace();
         tick = (tick + 1) % TICKS_A_CHECK;
         if tick == 0 {
@@ -87,16 +92,17 @@ pub(crate) fn run(node: &Node) -> ! {
 }
 
 impl Enforcer<'_> {
-    fn follow_grants(&mut self) {
+    fn follow_allocations(&mut self) {
         let root = &self.node.config.root;
         let changed = self.node.shared.read(|state| {
-            (self.grants.as_ref() != Some(&state.checkpoint.allocations))
+            (self.allocations.as_ref() != Some(&state.checkpoint.allocations))
                 .then(|| state.checkpoint.allocations.clone())
         });
-        if let Some(grants) = changed {
+        if let Some(allocations) = changed {
             let mut before = std::mem::take(&mut self.cards);
-            for (card, share) in
-                grants.iter().filter_map(|grant| Some((&grant.card, Enforced::new(grant)?)))
+            for (card, share) in allocations
+                .iter()
+                .filter_map(|allocation| Some((&allocation.card, Enforced::new(allocation)?)))
             {
                 let known = before.get_mut(card).and_then(|card| {
                     card.shares.extract_if(.., |known| known.owner == share.owner).next()
@@ -111,7 +117,7 @@ impl Enforcer<'_> {
             for (uuid, card) in before {
                 self.cards.entry(uuid).and_modify(|new| new.governor = card.governor);
             }
-            self.grants = Some(grants);
+            self.allocations = Some(allocations);
             self.remove_folders();
         }
         for (uuid, card) in &mut self.cards {
@@ -134,17 +140,15 @@ impl Enforcer<'_> {
         }
     }
 
-    /// Of pods that have ended. Until the API server has said which those are, none has.
+    /// Removes the folders of pods that have ended. Until the API server has said which those are, none has.
     fn remove_folders(&self) {
         let root = &self.node.config.root;
         // Listed first: a folder is made only for a pod that is known already.
         let listed = root.list(shares::FOLDER);
         let living = self.node.shared.read(|state| {
-            state
-                .observed
-                .pods
-                .as_ref()
-                .map(|_| BTreeSet::from_iter(state.pods().map(|tenant| tenant.uid.clone())))
+            state.observed.pods.as_ref().map(|_| {
+                BTreeSet::from_iter(state.pods().map(|pod_request| pod_request.uid.clone()))
+            })
         });
         for uid in listed
             .iter()
@@ -155,11 +159,11 @@ impl Enforcer<'_> {
     }
 
     fn pace(&mut self) {
-        let Self { node, line, owners, cards, .. } = self;
+        let Self { node, nvml, owners, cards, .. } = self;
         for (_, Card { governor, shares }) in
             cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
         {
-            // Also once more after the last share of time has gone, to let the others go.
+            // A card is stepped once more after its last share of time has gone, to let the others go.
             if shares.iter().all(|share| share.percent == 0 && share.pacer.ceiling() == u64::MAX) {
                 continue;
             }
@@ -168,7 +172,7 @@ impl Enforcer<'_> {
                     Some((&*owner, Governed { limits: limits.as_ref()?, pacer }))
                 })
                 .unzip();
-            governor.step(line, &mut governed, |pid| {
+            governor.step(nvml, &mut governed, |pid| {
                 let membership = owners.membership(&node.config.root, pid);
                 let owner = node.shared.read(|state| state.owner(membership))?;
                 names.iter().position(|&name| *name == owner)
@@ -177,10 +181,10 @@ impl Enforcer<'_> {
     }
 
     fn check_memory(&mut self) {
-        let Self { node, line, owners, cards, .. } = self;
+        let Self { node, nvml, owners, cards, .. } = self;
         for (uuid, Card { shares, .. }) in cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
         {
-            let Ok(processes) = line.processes(uuid) else { continue };
+            let Ok(processes) = nvml.processes(uuid) else { continue };
             let counters = |share: &Enforced| {
                 Some((share.owner.clone(), share.limits.as_ref()?.counters(uuid)?))
             };
@@ -198,7 +202,7 @@ impl Enforcer<'_> {
                 share.has_processes = held.contains_key(&share.owner);
                 let (bytes, cgroup) = held.remove(&share.owner).unwrap_or_default();
                 if let Some(path) = cgroup.filter(|path| share.capped.as_ref() != Some(path)) {
-                    let capped = line.cap_cgroup(
+                    let capped = nvml.cap_cgroup(
                         uuid,
                         &format!("/sys/fs/cgroup{path}"),
                         share.memory.bytes(),
@@ -224,11 +228,11 @@ impl Enforcer<'_> {
 
     /// Launches go unhindered where they cannot be paced, which the pod and the node must hear of.
     fn check_pacing(&mut self) {
-        let Self { node, line, cards, .. } = self;
+        let Self { node, nvml, cards, .. } = self;
         for (uuid, Card { shares, .. }) in cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
         {
             let mut capped = shares.iter_mut().filter(|share| share.percent > 0).peekable();
-            let blindness = capped.peek().and_then(|_| Governor::check(line, uuid).err());
+            let blindness = capped.peek().and_then(|_| Governor::check(nvml, uuid).err());
             capped.for_each(|share| share.judge_pacing(node, uuid, blindness.as_ref()));
         }
         let unheld = cards.values().flat_map(|card| &card.shares).filter_map(|share| {
@@ -250,19 +254,19 @@ fn answers(node: &Node, card: &str) -> bool {
 }
 
 impl Enforced {
-    fn new(grant: &Allocation) -> Option<Self> {
-        let slice = grant.share()?;
+    fn new(allocation: &Allocation) -> Option<Self> {
+        let share = allocation.share()?;
         let pod = PodName {
-            namespace: grant.owner.namespace.clone(),
-            name: grant.owner.pod.clone(),
-            uid: grant.pod_uid()?.clone(),
+            namespace: allocation.owner.namespace.clone(),
+            name: allocation.owner.pod.clone(),
+            uid: allocation.pod_uid()?.clone(),
         };
         Some(Self {
-            owner: ProcessOwner { pod, container: Some(grant.owner.container.clone()) },
-            memory: slice.memory,
-            percent: slice.compute,
+            owner: ProcessOwner { pod, container: Some(allocation.owner.container.clone()) },
+            memory: share.memory,
+            percent: share.compute,
             limits: None,
-            pacer: Pacer::new(slice.compute, 0),
+            pacer: Pacer::new(share.compute, 0),
             has_processes: false,
             checks_over: 0,
             unheld: None,

@@ -1,4 +1,4 @@
-//! Finds faulty cards, says so, and carries out their cures. `core::health` makes the judgements.
+//! Finds faulty cards, says so, and carries out their repairs. `core::health` makes the judgements.
 
 mod announce;
 mod examine;
@@ -18,7 +18,7 @@ pub(crate) fn start(node: &Node) -> Thread {
     node.spawn(|node| examine::run(node))
 }
 
-/// As a fault's id.
+/// The time, which serves as a fault's id.
 fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -81,7 +81,7 @@ impl Config {
 struct Node {
     config: Arc<Config>,
     shared: Shared,
-    switchboard: WorkerPool,
+    pool: WorkerPool,
     hold: driver::WorkerLock,
     meters: metrics::Meters,
     outbox: Outbox,
@@ -150,7 +150,7 @@ async fn serve(
     let node = Node {
         config: config.clone(),
         shared: shared.clone(),
-        switchboard: WorkerPool::default(),
+        pool: WorkerPool::default(),
         hold: driver::WorkerLock::default(),
         meters: metrics::Meters::default(),
         outbox,

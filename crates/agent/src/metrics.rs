@@ -25,7 +25,7 @@ use crate::Node;
 
 pub(crate) use self::sample::sample;
 
-/// By card. They lie outside the state, whose every change wakes every task.
+/// The meters, by card. They lie outside the state, whose every change wakes every task.
 #[derive(Clone, Default)]
 pub(crate) struct Meters(Arc<Mutex<BTreeMap<Uuid, Meter>>>);
 
@@ -48,7 +48,7 @@ struct Process {
     pid: u32,
     owner: Option<ProcessOwner>,
     bytes: u64,
-    /// As a sample's.
+    /// The percentages are ordered as a sample's.
     percents: [f64; 4],
 }
 
@@ -72,7 +72,7 @@ impl Meter {
     }
 }
 
-/// Also on a node with no GPU, where `node` stays empty, so that no scrape fails there.
+/// This also serves a node with no GPU, where `node` stays empty, so that no scrape fails there.
 pub(crate) async fn serve(node: Arc<OnceLock<Node>>) -> Infallible {
     match http::listen_everywhere(METRICS_PORT).await {
         Ok(listener) => {

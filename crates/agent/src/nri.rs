@@ -1,6 +1,7 @@
 //! The NRI plugin. NRI fails open, so it also stops the containers that started without it.
 
 mod adjustment;
+mod framing;
 mod ttrpc;
 
 use std::{convert::Infallible, fs, time::Duration};
@@ -29,7 +30,7 @@ const UNAVAILABLE: i32 = 14;
 /// Calls `on_ready` once the runtime sends us its containers.
 pub(crate) async fn session(
     socket: UnixStream,
-    desk: &Handler,
+    handler: &Handler,
     on_ready: impl Fn(),
 ) -> Result<Infallible> {
     let mut connection = Connection::new(socket);
@@ -68,7 +69,7 @@ pub(crate) async fn session(
                     let wire::Existing { pods, containers, .. } = std::mem::take(&mut existing);
                     for container in containers {
                         stop_if_slipped(
-                            desk,
+                            handler,
                             pods.iter().find(|pod| pod.id == container.pod_id),
                             Some(&container),
                         );
@@ -77,23 +78,23 @@ pub(crate) async fn session(
                 }
                 Ok(wire::ExistingNoted { more }.encode_to_vec())
             }
-            "CreateContainer" => create(desk, wire::Event::decode(payload)?)
+            "CreateContainer" => create(handler, wire::Event::decode(payload)?)
                 .await
                 .map_err(|reason| (UNAVAILABLE, format!("gpuyard: {reason}"))),
             "StartContainer" => {
-                before_start(desk, wire::Event::decode(payload)?.container.as_ref());
+                before_start(handler, wire::Event::decode(payload)?.container.as_ref());
                 Ok(Vec::new())
             }
             "PostStartContainer" => {
                 let wire::Event { pod, container } = Message::decode(payload)?;
-                stop_if_slipped(desk, pod.as_ref(), container.as_ref());
+                stop_if_slipped(handler, pod.as_ref(), container.as_ref());
                 Ok(Vec::new())
             }
             "StateChange" => {
                 let wire::StateChange { event, pod, container } = Message::decode(payload)?;
                 match event {
-                    wire::START_CONTAINER => before_start(desk, container.as_ref()),
-                    _ => stop_if_slipped(desk, pod.as_ref(), container.as_ref()),
+                    wire::START_CONTAINER => before_start(handler, container.as_ref()),
+                    _ => stop_if_slipped(handler, pod.as_ref(), container.as_ref()),
                 }
                 Ok(Vec::new())
             }
@@ -118,11 +119,11 @@ fn question(pod: Option<&wire::Pod>, container: &wire::Container) -> Option<Ques
     })
 }
 
-async fn create(desk: &Handler, wire::Event { pod, container }: wire::Event) -> Result<Vec<u8>> {
+async fn create(handler: &Handler, wire::Event { pod, container }: wire::Event) -> Result<Vec<u8>> {
     let container = container.unwrap_or_default();
     let edits = match question(pod.as_ref(), &container) {
         Some(question) => {
-            desk.answer(&question, ANSWER_WITHIN).await.map_err(anyhow::Error::msg)?
+            handler.answer(&question, ANSWER_WITHIN).await.map_err(anyhow::Error::msg)?
         }
         None => None,
     };
@@ -133,17 +134,21 @@ async fn create(desk: &Handler, wire::Event { pod, container }: wire::Event) -> 
         .encode_to_vec())
 }
 
-fn before_start(desk: &Handler, container: Option<&wire::Container>) {
+fn before_start(handler: &Handler, container: Option<&wire::Container>) {
     if let Some(container) =
         container.filter(|container| adjustment::has_mount(container, loader::HOOK))
-        && let Err(error) = namespaces::mask_driver_parameters(&desk.config.root, container.pid)
+        && let Err(error) = namespaces::mask_driver_parameters(&handler.config.root, container.pid)
     {
         tracing::info!("container {} sees the driver's own parameters: {error:#}", container.name);
     }
 }
 
 /// NRI's own eviction does nothing, so this kills the process; the kubelet makes the container anew.
-fn stop_if_slipped(desk: &Handler, pod: Option<&wire::Pod>, container: Option<&wire::Container>) {
+fn stop_if_slipped(
+    handler: &Handler,
+    pod: Option<&wire::Pod>,
+    container: Option<&wire::Container>,
+) {
     let Some((question, pid)) =
         container.and_then(|container| Some((question(pod, container)?, container.pid)))
     else {
@@ -156,14 +161,14 @@ fn stop_if_slipped(desk: &Handler, pod: Option<&wire::Pod>, container: Option<&w
         return;
     };
     let environment =
-        fs::read(desk.config.root.local(format!("/proc/{pid}/environ"))).unwrap_or_default();
+        fs::read(handler.config.root.local(format!("/proc/{pid}/environ"))).unwrap_or_default();
     // The shim may have served it, which NRI does not see.
     if String::from_utf8_lossy(&environment).contains(&format!("{MARKER}={GRANTED}")) {
         return;
     }
-    let desk = desk.clone();
+    let handler = handler.clone();
     tokio::spawn(async move {
-        if desk.answer(&question, Duration::from_secs(30)).await != Ok(None)
+        if handler.answer(&question, Duration::from_secs(30)).await != Ok(None)
             && pidfd_send_signal(process, Signal::KILL).is_ok()
         {
             tracing::warn!(

@@ -1,7 +1,7 @@
 //! Keeps the device plugin registered with the kubelet.
 
+mod other_plugin;
 mod replies;
-mod rival;
 mod service;
 
 use std::{
@@ -41,18 +41,18 @@ const KUBELET_SOCKET: &str = "kubelet.sock";
 const SOCKET_PREFIX: &str = "gpuyard-";
 /// Short, because a restarted kubelet fails the GPU pods that it admits before we are back.
 const RETRY: Duration = Duration::from_millis(50);
-/// For one registration, which the kubelet dials once.
+/// The limit is for one registration, which the kubelet dials once.
 const MAX_CONNECTIONS: usize = 64;
 /// An absence this long is more than a restart.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// For the first list not to be one of unhealthy cards.
+/// The wait is for the first list not to be one of unhealthy cards.
 const PROOF_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) async fn run(config: &Config, shared: &Shared, allocated: &Arc<Notify>) -> Infallible {
-    rival::look(config, shared);
+    other_plugin::look(config, shared);
     tokio::select! {
-        never = rival::watch(config, shared) => never,
+        never = other_plugin::watch(config, shared) => never,
         never = serve_all(config, shared, allocated) => never,
     }
 }
@@ -96,7 +96,7 @@ async fn serve(
 ) -> Infallible {
     let mut last_served = Instant::now();
     loop {
-        rival::look(config, shared);
+        other_plugin::look(config, shared);
         state::until(&mut shared.subscribe(), |state| !state.stands_back()).await;
         let service = Service {
             resource: resource.as_str().into(),
@@ -171,7 +171,7 @@ async fn session(folder: &Path, prefix: &str, service: Service) -> Result<()> {
         outcome = server => bail!("the plugin's server stopped: {outcome:?}"),
         outcome = register => outcome,
         () = hung_up.notified() => Ok(()),
-        () = rival::come_and_go(&shared) => Ok(()),
+        () = other_plugin::come_and_go(&shared) => Ok(()),
     }
 }
 

@@ -24,14 +24,14 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
     let mut events = pin!(events.reflect(writer));
     loop {
         match events.next().await {
-            // Half a list would end the grants of the other half.
+            // Half a list would end the allocations of the other half.
             Some(Ok(watcher::Event::Init | watcher::Event::InitApply(_))) => {}
             Some(Ok(_)) => {
                 let mut pods = store.state();
                 pods.sort_by_key(|pod| {
                     (pod.metadata.creation_timestamp.clone(), pod.metadata.uid.clone())
                 });
-                let residents = pods.iter().map(|pod| RunningPod {
+                let running = pods.iter().map(|pod| RunningPod {
                     request: pod.request(),
                     is_pending: pod.status.phase == "Pending",
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
@@ -46,7 +46,7 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                         ))
                     });
                 shared.set(|state| &mut state.observed.driver_failure, failure);
-                shared.set(|state| &mut state.observed.pods, Some(residents.collect()));
+                shared.set(|state| &mut state.observed.pods, Some(running.collect()));
             }
             Some(Err(error)) => tracing::warn!("cannot watch this node's pods: {error}"),
             None => return std::future::pending().await,

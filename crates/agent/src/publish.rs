@@ -37,7 +37,7 @@ use crate::{Config, state::Shared, watch};
 const RETRY: Duration = Duration::from_secs(2);
 /// Bounds the damage if something else keeps undoing our writes.
 const BETWEEN_WRITES: Duration = Duration::from_millis(50);
-/// For a write to reach the scheduler, and what it has bound by then to reach the kubelet.
+/// The time for a write to reach the scheduler, and what it has bound by then to reach the kubelet.
 const LAST_BINDINGS: Duration = Duration::from_millis(500);
 
 struct Publisher {

@@ -36,21 +36,21 @@ const REDIAL: Duration = Duration::from_millis(100);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const MAX_SHIMS: usize = 256;
 
-pub(crate) async fn serve(desk: Handler) -> Infallible {
+pub(crate) async fn serve(handler: Handler) -> Infallible {
     tokio::select! {
-        never = keep_a_way_in(&desk) => never,
-        never = answer_the_shim(&desk) => never,
+        never = keep_a_way_in(&handler) => never,
+        never = answer_the_shim(&handler) => never,
     }
 }
 
-async fn keep_a_way_in(desk: &Handler) -> Infallible {
-    let Handler { config, shared } = desk;
+async fn keep_a_way_in(handler: &Handler) -> Infallible {
+    let Handler { config, shared } = handler;
     let (mut may_configure, mut trouble) = (config.configures_runtime, None);
     let mut redials = 0_u32;
     loop {
         if let Ok(socket) = UnixStream::connect(config.root.local(nri::SOCKET)).await {
             (may_configure, redials) = (false, 300);
-            let Err(error) = nri::session(socket, desk, || {
+            let Err(error) = nri::session(socket, handler, || {
                 shared.update(|state| state.observed.runtime = Some(Ok(Via::Nri)))
             })
             .await;
@@ -114,8 +114,8 @@ fn set_up_the_shim(root: &Root) -> Result<()> {
     Ok(())
 }
 
-async fn answer_the_shim(desk: &Handler) -> Infallible {
-    let root = &desk.config.root;
+async fn answer_the_shim(handler: &Handler) -> Infallible {
+    let root = &handler.config.root;
     let listen = || {
         DirBuilder::new().recursive(true).mode(0o700).create(root.local(agent_socket::FOLDER))?;
         _ = fs::remove_file(root.local(agent_socket::PATH));
@@ -133,11 +133,12 @@ async fn answer_the_shim(desk: &Handler) -> Infallible {
             sleep(REDIAL).await;
             continue;
         };
-        let desk = desk.clone();
+        let handler = handler.clone();
         tokio::spawn(timeout(Duration::from_secs(10), async move {
             let (mut line, _permit) = (String::new(), permit);
             BufReader::new(&mut socket).take(4096).read_line(&mut line).await?;
-            let answer = desk.answer(&serde_json::from_str(&line)?, Duration::from_secs(5)).await;
+            let answer =
+                handler.answer(&serde_json::from_str(&line)?, Duration::from_secs(5)).await;
             socket.write_all((serde_json::to_string(&answer)? + "\n").as_bytes()).await
         }));
     }

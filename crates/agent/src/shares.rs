@@ -29,7 +29,7 @@ use crate::{
 
 /// Each share's limiter and its files. In memory, since they change all the time.
 pub(crate) const FOLDER: &str = "/run/gpuyard/shares";
-/// Within the pod's grace period.
+/// The wait ends within the pod's grace period.
 const DRAIN: Duration = Duration::from_secs(25);
 
 #[derive(Clone)]
@@ -42,22 +42,23 @@ pub(crate) fn folder(pod_uid: &str, container: &str) -> PathBuf {
     [FOLDER, pod_uid, container].iter().collect()
 }
 
-/// Each served pod's folder has a copy of its grants, which outlasts a damaged ledger.
-fn copy_of_grants(root: &Root, pod_uid: &str) -> LedgerFile {
+/// Each served pod's folder has a copy of its allocations, which outlasts a damaged ledger.
+fn copy_of_allocations(root: &Root, pod_uid: &str) -> LedgerFile {
     LedgerFile::new(root, &Path::new(FOLDER).join(pod_uid))
 }
 
-/// The grants by which containers have been started since the node booted.
+/// The allocations by which containers have been started since the node booted.
 pub(crate) fn served(root: &Root) -> impl Iterator<Item = Allocation> {
-    let copies = root.list(FOLDER).into_iter().filter_map(|uid| copy_of_grants(root, &uid).peek());
+    let copies =
+        root.list(FOLDER).into_iter().filter_map(|uid| copy_of_allocations(root, &uid).peek());
     copies.flat_map(|copy| copy.allocations)
 }
 
-/// Before the agent leaves: the controller has stopped placing shares here, and those that it has
+/// Runs before the agent leaves: the controller has stopped placing shares here, and those that it has
 /// placed should get their cards first.
 pub(crate) async fn drain(shared: &Shared) {
     if shared.read(|state| state.sharing() == Some(Ok(Via::Nri))) {
-        // For a binding that is under way.
+        // The pause is for a binding that is under way.
         sleep(Duration::from_secs(1)).await;
         let is_done = |state: &NodeState| {
             state
@@ -65,14 +66,14 @@ pub(crate) async fn drain(shared: &Shared) {
                 .pods
                 .iter()
                 .flatten()
-                .all(|resident| !resident.is_pending || resident.request.containers.is_empty())
+                .all(|pod| !pod.is_pending || pod.request.containers.is_empty())
         };
         _ = timeout(DRAIN, state::until(&mut shared.subscribe(), is_done)).await;
     }
 }
 
 impl Handler {
-    /// Waits that long for the pod to be known, and its grant to be on disk.
+    /// Waits that long for the pod to be known, and its allocation to be on disk.
     #[tracing::instrument(skip_all, fields(pod = %pod_uid, %container))]
     pub(crate) async fn answer(
         &self,
@@ -87,7 +88,7 @@ impl Handler {
         )
         .await;
         let prepare = |ShareSetup { mut edits, caps, pod }| {
-            copy_of_grants(root, pod_uid)
+            copy_of_allocations(root, pod_uid)
                 .save(&Checkpoint { allocations: pod, ..Checkpoint::default() })?;
             stage::complete(root, &edits)?;
             edits.mounts.extend(limits::prepare(root, &folder(pod_uid, container), &caps)?);

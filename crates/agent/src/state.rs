@@ -45,7 +45,7 @@ impl Shared {
         result.expect("the change is always made")
     }
 
-    /// For what is observed again and again, and is mostly the same.
+    /// Sets a field, for what is observed again and again, and is mostly the same.
     pub(crate) fn set<T: PartialEq>(&self, field: fn(&mut NodeState) -> &mut T, value: T) {
         self.update_if(|state| std::mem::replace(field(state), value) != *field(state));
     }

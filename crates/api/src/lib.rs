@@ -36,7 +36,7 @@ pub const DRIVER_LABEL: &str = gpuyard_core::driver::installer::LABEL;
 /// Owns the labels and conditions that the agent puts on its Node.
 pub const AGENT_MANAGER: &str = "gpuyard-agent";
 
-/// Without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
+/// A client without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
 pub async fn connect() -> kube::Result<kube::Client> {
     let mut config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
     config.default_retry = false;

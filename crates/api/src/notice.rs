@@ -14,9 +14,9 @@ const MAX_NOTE_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub enum Notice {
-    /// On the pod, or else on the node.
+    /// An event on the pod, or else on the node.
     Event { pod: Option<PodName>, is_warning: bool, reason: &'static str, message: String },
-    /// Of that very pod, and not of a later one with its name.
+    /// The eviction of that very pod, and not of a later one with its name.
     Evict(PodName),
 }
 

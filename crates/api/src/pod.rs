@@ -67,7 +67,7 @@ struct Condition {
     message: String,
 }
 
-/// Above all without the managed fields, which are most of a pod.
+/// Reads the metadata, above all without the managed fields, which are most of a pod.
 fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]

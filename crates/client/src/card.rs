@@ -14,7 +14,7 @@ use kube::{
 use serde_json::{Value, json};
 
 pub enum Change {
-    /// With the reason.
+    /// Isolates the card, with the reason.
     Isolate(String),
     Release,
     Reset,
@@ -81,17 +81,18 @@ fn change(
                 fault.repair != RepairAction::Reboot,
                 "a reset will not cure it; drain and reboot the node"
             );
-            if let Some(grant) = status
-                .allocations
-                .iter()
-                .find(|grant| grant.card == card.uuid || card.reset_with.contains(&grant.card))
-            {
-                let held =
-                    if grant.card == card.uuid { "it" } else { "a card that is reset with it" };
+            if let Some(allocation) = status.allocations.iter().find(|allocation| {
+                allocation.card == card.uuid || card.reset_with.contains(&allocation.card)
+            }) {
+                let held = if allocation.card == card.uuid {
+                    "it"
+                } else {
+                    "a card that is reset with it"
+                };
                 bail!(
                     "the pod {}/{} still holds {held}; delete or evict that first",
-                    grant.owner.namespace,
-                    grant.owner.pod
+                    allocation.owner.namespace,
+                    allocation.owner.pod
                 );
             }
             (

@@ -18,7 +18,7 @@ use crate::overview::{self, Node};
 const AGENTS: &str = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=agent";
 const AT_ONCE: usize = 32;
 const AGENT_PATIENCE: Duration = Duration::from_secs(3);
-/// For all agents together, so that a firewall in front of a thousand costs no minutes.
+/// The deadline is for all agents together, so that a firewall in front of a thousand costs no minutes.
 const ROUND_PATIENCE: Duration = Duration::from_secs(20);
 const EVERY: Duration = Duration::from_secs(3);
 
@@ -38,7 +38,7 @@ pub struct Waiting {
     pub reason: String,
 }
 
-/// With the caller's kubeconfig.
+/// Asks the cluster, with the caller's kubeconfig.
 pub fn load() -> Result<Live> {
     crate::block_on(async { fetch(&crate::connect().await?).await })
 }

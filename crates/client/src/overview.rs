@@ -46,7 +46,7 @@ pub struct Card {
     pub name: String,
     pub offer: Option<v1alpha1::Offer>,
     pub fault: Option<v1alpha1::Fault>,
-    /// Without the driver's reserve.
+    /// The card's memory, without the driver's reserve.
     #[serde(rename = "sellableMiB")]
     pub sellable_mib: Mib,
     #[serde(rename = "grantedMiB")]
@@ -77,12 +77,12 @@ pub struct Pod {
     pub compute_used: Option<f64>,
 }
 
-/// With the caller's kubeconfig.
+/// Asks the cluster, with the caller's kubeconfig.
 pub fn load() -> Result<Overview> {
     crate::block_on(async { fetch(&crate::connect().await?).await })
 }
 
-/// In the order of their names, without their addresses.
+/// The nodes, in the order of their names, without their addresses.
 pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
     let gpu_nodes = Api::<GpuNode>::all(client.clone())
         .list(&Default::default())
@@ -179,7 +179,7 @@ impl Card {
 }
 
 impl Overview {
-    /// In gpushare's unit, rounded down.
+    /// The memory in gpushare's unit, rounded down.
     pub fn units(&self, mib: Mib) -> u64 {
         mib.0 / self.unit.in_mib()
     }

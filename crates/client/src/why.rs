@@ -26,7 +26,7 @@ use serde_json::json;
 
 use crate::overview;
 
-/// With a line on how the pod stands. `name` may be that of a workload that could not make its pod.
+/// The findings, with a line on how the pod stands. `name` may be that of a workload that could not make its pod.
 pub fn ask(namespace: Option<&str>, name: &str) -> Result<(String, Explanation)> {
     crate::block_on(async {
         let client = crate::connect().await?;
@@ -75,14 +75,14 @@ fn settled(findings: Vec<Finding>) -> Explanation {
 
 async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     let brief: gpuyard_api::pod::Pod = serde_json::from_value(json!(pod))?;
-    let (spec, demand) = (pod.spec.clone().unwrap_or_default(), brief.request().resources);
+    let (spec, request) = (pod.spec.clone().unwrap_or_default(), brief.request().resources);
     let standing = match &spec.node_name {
         Some(node) => format!("is {} on {node}", brief.status.phase),
         None => {
             format!("has no node: {}", brief.refusal().unwrap_or("no scheduler has looked at it"))
         }
     };
-    if !demand.wants_gpus() {
+    if !request.wants_gpus() {
         let limits = spec
             .containers
             .iter()
@@ -112,7 +112,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     let gpu_nodes = overview::nodes(client).await?;
     let explanation =
         match gpu_nodes.iter().find(|node| Some(&node.name) == spec.node_name.as_ref()) {
-            _ if spec.node_name.is_none() => unplaced(client, &spec, &demand, gpu_nodes).await?,
+            _ if spec.node_name.is_none() => unplaced(client, &spec, &request, gpu_nodes).await?,
             node => placed(client, pod, &spec, node).await,
         };
     Ok((standing, explanation))
@@ -121,7 +121,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
 async fn unplaced(
     client: &Client,
     spec: &PodSpec,
-    demand: &Request,
+    request: &Request,
     gpu_nodes: Vec<overview::Node>,
 ) -> Result<Explanation> {
     let nodes = Api::<Node>::all(client.clone())
@@ -143,7 +143,7 @@ async fn unplaced(
         findings: node.findings,
         name: node.name,
     };
-    Ok(settled(why::unplaced(demand, &Vec::from_iter(gpu_nodes.into_iter().map(candidate)))))
+    Ok(settled(why::unplaced(request, &Vec::from_iter(gpu_nodes.into_iter().map(candidate)))))
 }
 
 async fn placed(

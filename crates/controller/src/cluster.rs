@@ -87,7 +87,7 @@ impl Cluster {
         self.scheduler().set_allocatable(name, node.map(capacity));
         let mut taints =
             node.and_then(|node| node.spec.as_ref()?.taints.as_ref()).into_iter().flatten();
-        self.scheduler().set_shunned(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
+        self.scheduler().set_avoided(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
         if self.nodes().set_node(name, node.map(node_summary)) {
             self.changed.notify_one();
         }

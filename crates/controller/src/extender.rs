@@ -29,9 +29,9 @@ use crate::{
 };
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
-/// For a pod that another scheduler has just heard of to reach us too.
+/// The time for a pod that another scheduler has just heard of to reach us too.
 const GLANCE: Duration = Duration::from_millis(20);
-/// For that scheduler to see a lowered count, and for us to see what it bound before that.
+/// The time for that scheduler to see a lowered count, and for us to see what it bound before that.
 const SETTLE: Duration = Duration::from_millis(300);
 
 pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
@@ -129,7 +129,7 @@ async fn bind(
         // The default scheduler may be giving the same idle card to a whole-GPU pod, which would then fail.
         lower_whole_cards(cluster, node, left).await?;
         sleep(GLANCE).await;
-        if cluster.scheduler().has_rivals() {
+        if cluster.scheduler().has_foreign_whole_pods() {
             sleep(SETTLE).await;
         }
         claimed = claim()?;
@@ -159,7 +159,7 @@ async fn lower_whole_cards(cluster: &Cluster, name: &str, left: u32) -> kube::Re
         if count.is_none_or(|milli| milli / 1000 <= left.into()) {
             return Ok(());
         }
-        // On that version only, or two bindings could raise each other's count.
+        // The patch applies on that version only, or two bindings could raise each other's count.
         let patch = json!({ "metadata": { "resourceVersion": node.resource_version() }, "status": { "allocatable": { GPU_RESOURCE: left.to_string() } } });
         match nodes.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.code == 409 => {}
@@ -175,7 +175,7 @@ pub(crate) async fn wake_pods(cluster: &Cluster) -> Infallible {
         let patch = Patch::Merge(
             json!({ "metadata": { "annotations": { WAKE_ANNOTATION: Timestamp::now().to_string() } } }),
         );
-        // Through the status, which the scheduler may write anyway, and which cannot change a pod's spec.
+        // The patch goes through the status, which the scheduler may write anyway, and which cannot change a pod's spec.
         if let Err(error) = Api::<Pod>::namespaced(cluster.client.clone(), &namespace)
             .patch_status(&name, &PatchParams::default(), &patch)
             .await

@@ -30,7 +30,7 @@ const GPUSHARE_PORT: u16 = 12345;
 
 #[derive(Debug)]
 pub struct Config {
-    /// Of the webhook's Service, Secret and configuration alike.
+    /// The name of the webhook's Service, Secret and configuration alike.
     pub name: String,
     /// Whether to serve gpushare's extender routes, to anyone who can reach the pod.
     pub serves_gpushare: bool,

@@ -1,7 +1,7 @@
 //! Carries out `core::maintenance`'s plans: repairs and driver changes, within one budget.
 //!
-//! It remembers nothing: the turns are in the policy's status, and each pass works out the next step
-//! from what stands. The turns are written only over the version that was read, and every other step
+//! It remembers nothing: the slots are in the policy's status, and each pass works out the next step
+//! from what stands. The slots are written only over the version that was read, and every other step
 //! can be repeated. So the replicas need no leader, and a restart resumes midway.
 
 mod driver;
@@ -32,7 +32,7 @@ use crate::cluster::{Cluster, node_summary, record_gpu_node};
 
 pub(crate) use self::node::Target;
 
-/// Also the time that the scheduler has to hear of a taint or a withdrawn card.
+/// This is also the time that the scheduler has to hear of a taint or a withdrawn card.
 const BETWEEN_PASSES: Duration = Duration::from_millis(500);
 /// While something is awaited of which no watch tells, such as a disruption budget's leave.
 const RETRY: Duration = Duration::from_secs(2);

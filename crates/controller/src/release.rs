@@ -60,12 +60,11 @@ pub fn leave(namespace: &str) -> Result<Vec<String>> {
             .await
             .context("cannot mark the GpuPolicy; is gpuyard installed?")?;
 
-        let (start, farewell) =
+        let (start, report) =
             (Instant::now(), |node: &GpuNode| node.status.as_ref()?.farewell.clone());
         let nodes = loop {
             let nodes = gpu_nodes.list(&ListParams::default()).await?.items;
-            if nodes.iter().all(|node| farewell(node).is_some()) || start.elapsed() > AGENT_PATIENCE
-            {
+            if nodes.iter().all(|node| report(node).is_some()) || start.elapsed() > AGENT_PATIENCE {
                 break nodes;
             }
             sleep(Duration::from_secs(1)).await;
@@ -95,7 +94,7 @@ pub fn leave(namespace: &str) -> Result<Vec<String>> {
                 .await
                 .with_context(|| format!("cannot tidy the node {name}"))?;
             gpu_nodes.delete(&name, &DeleteParams::default()).await?;
-            let note = match farewell(node).unwrap_or("its agent did not answer".into()) {
+            let note = match report(node).unwrap_or("its agent did not answer".into()) {
                 trouble if !trouble.is_empty() => format!(
                     "{trouble}; run `gpuyard runtime remove` there if it has the shim, and delete its state directory"
                 ),

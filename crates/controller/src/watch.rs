@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) enum Change<K> {
     Set(K),
-    /// With its key.
+    /// The object has gone, with its key.
     Gone(String),
     /// All that exist have been set.
     Listed,

@@ -98,7 +98,7 @@ pub(crate) fn driver(version: &str) -> Driver {
 }
 
 /// The machine of `inventory(2)`.
-pub(crate) fn supply(version: &str) -> DriverResources {
+pub(crate) fn driver_resources(version: &str) -> DriverResources {
     let nodes = "nvidiactl nvidia-uvm nvidia0 nvidia1 dri/renderD128 dri/renderD129 gdrdrv \
                  infiniband/uverbs0 infiniband/umad0";
     let node = |(name, minor)| (format!("/dev/{name}"), DeviceNumber { major: 195, minor });
@@ -117,7 +117,7 @@ pub(crate) fn supply(version: &str) -> DriverResources {
     }
 }
 
-/// From `name=value name=value`.
+/// Reads quantities from `name=value name=value`.
 pub(crate) fn quantities(text: &str) -> Quantities {
     text.split(' ')
         .filter_map(|pair| pair.split_once('='))
@@ -131,7 +131,7 @@ pub(crate) fn t4s(sizes: &[u64]) -> Vec<Device> {
 }
 
 /// T4s, each with its size and what is free of it.
-pub(crate) fn room(cards: &[(u64, u64)]) -> FreeCapacity {
+pub(crate) fn free_t4s(cards: &[(u64, u64)]) -> FreeCapacity {
     let devices = t4s(&Vec::from_iter(cards.iter().map(|card| card.0))).into_iter().zip(cards);
     let devices =
         devices.map(|(device, (size, free))| Device { foreign: Mib(size - free), ..device });
@@ -139,7 +139,7 @@ pub(crate) fn room(cards: &[(u64, u64)]) -> FreeCapacity {
 }
 
 /// Containers that run together, each with that many MiB.
-pub(crate) fn demand(mib: &[u64]) -> Request {
+pub(crate) fn shares(mib: &[u64]) -> Request {
     let part = |&mib| Part {
         share: ShareRequest { cards: 1, memory: Memory::Mib(mib), compute: 0 },
         steps: Steps { first: 0, last: 0 },
@@ -147,13 +147,13 @@ pub(crate) fn demand(mib: &[u64]) -> Request {
     Request { parts: mib.iter().map(part).collect(), ..Request::default() }
 }
 
-pub(crate) fn tenant(name: &str, demand: Request) -> PodRequest {
-    let containers = (0..demand.parts.len()).map(|number| format!("c{number}")).collect();
+pub(crate) fn pod_request(name: &str, request: Request) -> PodRequest {
+    let containers = (0..request.parts.len()).map(|number| format!("c{number}")).collect();
     PodRequest {
         uid: name.into(),
         namespace: "default".into(),
         name: name.into(),
-        resources: demand,
+        resources: request,
         containers,
         plan: Default::default(),
     }
@@ -162,7 +162,7 @@ pub(crate) fn tenant(name: &str, demand: Request) -> PodRequest {
 /// An agent that has started on `inventory(count)`, and offers all of it.
 pub(crate) fn ready_node(count: u32) -> NodeState {
     let (inventory, mut node) = (inventory(count), NodeState::default());
-    let mut resources = supply("550.163.01");
+    let mut resources = driver_resources("550.163.01");
     let number = DeviceNumber { major: 195, minor: 0 };
     resources.nodes.extend((0..count).map(|minor| (card_node(minor), number)));
     resources.cards.clear();

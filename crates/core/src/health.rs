@@ -1,4 +1,4 @@
-//! Which cards are faulty, what cures each, and when one may come back.
+//! Which cards are faulty, what repairs each, and when one may come back.
 
 pub mod burst;
 pub mod log;
@@ -20,10 +20,10 @@ use crate::model::{
 pub use self::proof::Proof;
 
 pub(crate) const MAX_TRIES: u32 = 2;
-/// A cure that lasts less than this has failed.
+/// A repair that lasts less than this has failed.
 const RELAPSE_MILLIS: u64 = 3_600_000;
 
-/// From mild to grave.
+/// The actions are ordered from mild to grave.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RepairAction {
     // The fault goes when its sign does.
@@ -38,7 +38,7 @@ pub enum Stage {
     Isolated,
     Resetting,
     Rebooting,
-    // It has had its cure, and no reading since.
+    // It has had its repair, and no reading since.
     Treated,
     Testing,
 }
@@ -51,12 +51,12 @@ pub struct Fault {
     pub cause: String,
     pub evidence: String,
     pub repair: RepairAction,
-    /// Whether the driver itself has named the cure.
+    /// Whether the driver itself has named the repair.
     pub by_driver: bool,
     pub stage: Stage,
-    /// Cures that were carried out, and did not help.
+    /// Repairs that were carried out, and did not help.
     pub failed_tries: u32,
-    /// Cures that could not be carried out, which says nothing against the card.
+    /// Repairs that could not be carried out, which says nothing against the card.
     pub hindered_tries: u32,
 }
 
@@ -99,10 +99,10 @@ pub struct Health {
     pub hung: BTreeSet<Uuid>,
     /// Each card's count of uncorrectable errors, where it has contained the latest. The log may forget that.
     pub contained: BTreeMap<Uuid, u64>,
-    /// By an admin, with the reason.
+    /// The cards that were isolated by an admin, with the reason.
     pub isolated: BTreeMap<Uuid, String>,
     /// When each card last came back, and the failed tries before that.
-    pub cured: BTreeMap<Uuid, (u64, u32)>,
+    pub repaired: BTreeMap<Uuid, (u64, u32)>,
     /// The evidence that an admin has released a card in spite of. Absent until its next reading.
     pub excused: BTreeMap<Uuid, Option<BTreeSet<String>>>,
     /// How each card did in the self-test, with the last driver that it was tried with.
@@ -142,7 +142,7 @@ impl Fault {
         *order == self.order(order.action) && self.stage == Stage::Isolated
     }
 
-    /// With the next step for its remedy. `card` is how to call the card.
+    /// The fault as a finding, with the next step for its remedy. `card` is how to call the card.
     pub fn finding(&self, card: &str) -> Finding {
         let cause = cause::by_id(&self.cause).unwrap_or(&cause::GPU_FAULT);
         let fix = match (self.stage, self.repair) {
@@ -201,7 +201,7 @@ impl Fault {
 }
 
 impl Health {
-    /// A new boot is a cure, yet to be proven. In the old one, what was under way must start again.
+    /// A new boot is a repair, yet to be proven. In the old one, what was under way must start again.
     pub fn start(&mut self, boot: Option<String>) {
         let is_new = std::mem::replace(&mut self.boot, boot) != self.boot;
         if is_new {
@@ -213,7 +213,7 @@ impl Health {
             if is_new && matches!(fault.repair, RepairAction::Reset | RepairAction::Reboot) {
                 fault.stage = Stage::Treated;
             } else if is_new && fault.stage == Stage::Rebooting {
-                // It was found beyond cure on the way down. The same order must not count again.
+                // It was found beyond repair on the way down. The same order must not count again.
                 fault.hinder("a reboot does not cure it");
             } else if matches!(fault.stage, Stage::Resetting | Stage::Rebooting) {
                 fault.stage = Stage::Isolated;
@@ -254,7 +254,7 @@ impl Health {
             failed_tries: 0,
             hindered_tries: 0,
         };
-        if let Some(&(at, tries)) = self.cured.get(card)
+        if let Some(&(at, tries)) = self.repaired.get(card)
             && repair != RepairAction::Wait
             && now.saturating_sub(at) < RELAPSE_MILLIS
         {
@@ -290,7 +290,7 @@ impl Health {
         symptoms.into_iter().for_each(|symptom| self.suffer(card, symptom, now));
     }
 
-    /// The driver has taken back its call for a cure.
+    /// The driver has taken back its call for a repair.
     pub fn relieve(&mut self, card: &Uuid) {
         if let Some(fault) = self.faults.get_mut(card)
             && fault.by_driver
@@ -306,7 +306,7 @@ impl Health {
         let testing = self.faults.get_mut(card).filter(|fault| fault.stage == Stage::Testing);
         match (testing, failure) {
             (Some(fault), None) => {
-                self.cured.insert(card.clone(), (now, fault.failed_tries));
+                self.repaired.insert(card.clone(), (now, fault.failed_tries));
                 self.faults.remove(card);
             }
             (Some(fault), Some(why)) => fault.fail(&why),
@@ -314,7 +314,7 @@ impl Health {
         }
     }
 
-    /// Until after the next reading.
+    /// Puts the card's test off until after the next reading.
     pub fn postpone_test(&mut self, card: &Uuid) {
         if let Some(fault) = self.faults.get_mut(card).filter(|fault| fault.stage == Stage::Testing)
         {
@@ -322,18 +322,18 @@ impl Health {
         }
     }
 
-    /// On an admin's word, until the card shows something new.
+    /// Ends a fault on an admin's word, until the card shows something new.
     pub fn release(&mut self, card: &Uuid, fault: u64) {
         if self.faults.get(card).is_some_and(|known| known.id == fault) {
             self.faults.remove(card);
-            self.cured.remove(card);
+            self.repaired.remove(card);
             self.excused.insert(card.clone(), None);
         }
     }
 
     pub fn forget_all_but(&mut self, is_present: impl Fn(&Uuid) -> bool) {
         self.faults.retain(|card, _| is_present(card));
-        self.cured.retain(|card, _| is_present(card));
+        self.repaired.retain(|card, _| is_present(card));
         self.hung.retain(|card| is_present(card));
         self.excused.retain(|card, _| is_present(card));
         self.proofs.retain(|card, _| is_present(card));

@@ -1,4 +1,4 @@
-//! From NVIDIA's settings to the chart's values.
+//! Translates NVIDIA's settings to the chart's values.
 //!
 //! Each reader takes out of its document what it understands. What is left has no counterpart.
 
@@ -19,7 +19,7 @@ pub struct Import {
     /// The key of the plugin's config for nodes that name none.
     #[serde(skip)]
     default_config: Option<String>,
-    /// With their keys. They are read last, since the default may be named in another file.
+    /// The plugin's configs, with their keys. They are read last, since the default may be named in another file.
     #[serde(skip)]
     configs: Vec<(String, String)>,
     #[serde(skip)]
@@ -32,7 +32,7 @@ pub struct LeftOut {
     pub reason: String,
 }
 
-/// By a setting's start. The first that matches counts.
+/// Why a setting is left out, by a setting's start. The first that matches counts.
 const REASONS: &[(&str, &str)] = &[
     ("sharing.mps", "there is no MPS; ask for a share, such as nvidia.com/gpu: 0.5"),
     ("migManager", "gpuyard offers the MIG instances that exist, and makes none"),

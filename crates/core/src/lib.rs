@@ -30,3 +30,5 @@ pub mod import;
 
 #[cfg(test)]
 mod fixtures;
+#[cfg(test)]
+mod model_based;

@@ -53,7 +53,7 @@ pub struct Readings {
     pub uncorrectable_pages: Option<f64>,
     pub is_licensed: Option<f64>,
     pub profile: Profile,
-    /// By UUID, the bytes that each MIG instance has used, free and reserved.
+    /// The bytes that each MIG instance has used, free and reserved, by UUID.
     pub instances: BTreeMap<String, [Option<f64>; 3]>,
 }
 
@@ -81,7 +81,7 @@ pub struct CardUse<'a> {
     /// Whether its MIG instances are offered in its place.
     pub is_partitioned: bool,
     pub readings: &'a Readings,
-    /// In seconds since 1970.
+    /// The time of the reading, in seconds since 1970.
     pub read_at: Option<f64>,
     pub is_stale: bool,
     pub xids: &'a BTreeMap<u32, u64>,
@@ -92,7 +92,7 @@ pub struct CardUse<'a> {
 }
 
 pub struct ContainerUse<'a> {
-    pub grant: &'a Allocation,
+    pub allocation: &'a Allocation,
     pub granted: Mib,
     /// Absent for a share that reserves none.
     pub granted_percent: Option<u32>,
@@ -105,8 +105,8 @@ pub struct ContainerUse<'a> {
 
 pub struct ProcessUse<'a> {
     pub pid: u32,
-    pub grant: Option<&'a Allocation>,
-    /// Of the time, for kernels, the encoder and the decoder; and of the card's memory.
+    pub allocation: Option<&'a Allocation>,
+    /// The percentages of the time, for kernels, the encoder and the decoder; and of the card's memory.
     pub percents: [Option<f64>; 4],
 }
 
@@ -135,11 +135,12 @@ pub struct Glance {
 impl CardUse<'_> {
     pub fn glance(&self, history: Vec<[u8; 2]>) -> Glance {
         let mut pods = BTreeMap::<_, [Option<f64>; 2]>::new();
-        for ContainerUse { grant, used_bytes, used_percent, .. } in
+        for ContainerUse { allocation, used_bytes, used_percent, .. } in
             self.containers.iter().filter(|_| !self.is_stale)
         {
-            let sums =
-                pods.entry(format!("{}/{}", grant.owner.namespace, grant.owner.pod)).or_default();
+            let sums = pods
+                .entry(format!("{}/{}", allocation.owner.namespace, allocation.owner.pod))
+                .or_default();
             for (sum, part) in
                 sums.iter_mut().zip([used_bytes.map(|bytes| bytes / MIB), *used_percent])
             {
@@ -166,9 +167,10 @@ impl Snapshot<'_> {
 }
 
 /// Empty for none: a missing label would be filled in with the agent's own pod.
-fn pod_labels(grant: Option<&Allocation>) -> [(&'static str, &str); 3] {
-    let [namespace, pod, container] = grant.map_or([""; 3], |grant| {
-        [&grant.owner.namespace, &grant.owner.pod, &grant.owner.container].map(String::as_str)
+fn pod_labels(allocation: Option<&Allocation>) -> [(&'static str, &str); 3] {
+    let [namespace, pod, container] = allocation.map_or([""; 3], |allocation| {
+        [&allocation.owner.namespace, &allocation.owner.pod, &allocation.owner.container]
+            .map(String::as_str)
     });
     [("namespace", namespace), ("pod", pod), ("container", container)]
 }

@@ -23,7 +23,7 @@ pub const GRANTED: &str = "granted";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ShareRequest {
     pub cards: u32,
-    /// On each card.
+    /// The memory on each card.
     pub memory: Memory,
     /// Percent of each card's time; 0 reserves none.
     pub compute: u32,

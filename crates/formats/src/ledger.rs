@@ -213,7 +213,7 @@ convert!(
         hung,
         contained,
         isolated,
-        cured,
+        cured: repaired,
         excused,
         proofs
     }

@@ -24,11 +24,11 @@ pub(crate) enum Command {
 }
 
 pub(crate) fn run(Command::Generate { machine, output }: Command) -> Result<()> {
-    let (supply, inventory) =
+    let (resources, inventory) =
         gpuyard_host::prepare(&machine.root, machine.driver_root.as_deref(), Capabilities::ALL)?;
-    let spec = gpuyard_host::cdi::generate(&machine.root, &supply, &inventory).unwrap_or_else(|error| {
+    let spec = gpuyard_host::cdi::generate(&machine.root, &resources, &inventory).unwrap_or_else(|error| {
         eprintln!("note: the spec has no hook, which some images need; run this as root for one ({error:#})");
-        cdi::spec(&supply, &inventory, false)
+        cdi::spec(&resources, &inventory, false)
     });
     let Some(path) = output.map(absolute).transpose()? else {
         return Ok(io::stdout().write_all(spec.as_bytes())?);

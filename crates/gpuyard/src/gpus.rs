@@ -45,7 +45,7 @@ pub(crate) fn run(Args { machine, state_dir, output }: Args) -> Result<ExitCode>
     );
     let cards = gpuyard_host::cards(&machine.root);
     let inventory = gpuyard_host::observe(&machine.root, &cards, machine.driver_root.as_deref())
-        .and_then(|supply| gpuyard_host::inventory(&machine.root, &supply.driver));
+        .and_then(|resources| gpuyard_host::inventory(&machine.root, &resources.driver));
     let (gpus, findings): (_, Vec<Finding>) = match inventory {
         Ok(inventory) => (
             inventory.gpus,

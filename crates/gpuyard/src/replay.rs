@@ -70,7 +70,7 @@ fn read<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let (nodes, mut pods) = (read(&args.nodes, trace::nodes)?, read(&args.pods, trace::pods)?);
-    let gpus: usize = nodes.iter().map(|node| node.room.devices.len()).sum();
+    let gpus: usize = nodes.iter().map(|node| node.capacity.devices.len()).sum();
     ensure!(gpus > 0, "{} lists no GPU", args.nodes.display());
     if let Some(ratio) = args.inflate {
         pods =

@@ -75,18 +75,18 @@ fn test_machine(
     names: &[String],
     report: &mut impl FnMut(Option<&Gpu>, &str, Outcome),
 ) -> Result<()> {
-    let mut supply =
+    let mut resources =
         gpuyard_host::observe(root, &gpuyard_host::cards(root), driver_root.as_deref())?;
     // Only root can, and CUDA's own helper does the same for others.
-    if let Ok(nodes) = gpuyard_host::device_nodes::ensure(root, &supply.driver.root, &[]) {
-        supply.nodes = nodes;
+    if let Ok(nodes) = gpuyard_host::device_nodes::ensure(root, &resources.driver.root, &[]) {
+        resources.nodes = nodes;
     }
-    resources::check_cuda(&supply)?;
-    let (libraries, switchboard) =
-        (stage::borrow_libraries(root, &supply.driver)?, WorkerPool::default());
-    let (_worker, mut line) =
-        (Worker::start(libraries.path(), &switchboard)?, switchboard.line(worker::DEADLINE));
-    let inventory = line.cards()?;
+    resources::check_cuda(&resources)?;
+    let (libraries, pool) =
+        (stage::borrow_libraries(root, &resources.driver)?, WorkerPool::default());
+    let (_worker, mut nvml) =
+        (Worker::start(libraries.path(), &pool)?, pool.connect(worker::DEADLINE));
+    let inventory = nvml.cards()?;
     let answers_to = |gpu: &Gpu, name: &String| {
         *name == gpu.index.to_string() || name.eq_ignore_ascii_case(&gpu.uuid)
     };
@@ -110,7 +110,7 @@ fn test_machine(
         .iter()
         .filter(|gpu| names.is_empty() || names.iter().any(|name| answers_to(gpu, name)))
     {
-        test_card(&Bench { libraries: libraries.path(), gpu }, &mut line, |check, outcome| {
+        test_card(&Bench { libraries: libraries.path(), gpu }, &mut nvml, |check, outcome| {
             report(Some(gpu), check, outcome)
         });
     }
@@ -119,11 +119,11 @@ fn test_machine(
 
 fn test_card(
     bench: &Bench<'_>,
-    line: &mut WorkerConnection,
+    nvml: &mut WorkerConnection,
     mut report: impl FnMut(&str, Outcome),
 ) {
     // The test's memory and time would come out of someone's share.
-    let is_busy = line
+    let is_busy = nvml
         .processes(&bench.gpu.uuid)
         .is_ok_and(|list| list.iter().map(|process| process.bytes).sum::<u64>() > 64 << 20);
     let kernel = match bench.gpu.mig_enabled {
@@ -135,6 +135,6 @@ fn test_card(
     report("kernel", kernel);
     if has_passed {
         report("memory-cap", bench.memory_cap().into());
-        report("compute-cap", bench.compute_cap(line).into());
+        report("compute-cap", bench.compute_cap(nvml).into());
     }
 }

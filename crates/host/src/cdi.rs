@@ -28,12 +28,12 @@ pub fn specs(root: &Root) -> Vec<(PathBuf, Author, String)> {
 }
 
 /// The spec's text, once the folder that it mounts is ready.
-pub fn generate(root: &Root, supply: &DriverResources, inventory: &Inventory) -> Result<String> {
-    stage::link(root, &supply.driver, Capabilities::ALL, &root.resolve(cdi::FOLDER))?;
-    Ok(cdi::spec(supply, inventory, true))
+pub fn generate(root: &Root, resources: &DriverResources, inventory: &Inventory) -> Result<String> {
+    stage::link(root, &resources.driver, Capabilities::ALL, &root.resolve(cdi::FOLDER))?;
+    Ok(cdi::spec(resources, inventory, true))
 }
 
-/// For an uninstall: removes the agent's own spec, and the folder unless an admin's spec needs it.
+/// Removes the agent's own spec at an uninstall, and the folder unless an admin's spec needs it.
 pub fn withdraw(root: &Root) {
     _ = fs::remove_file(root.local(AGENTS_OWN));
     if specs(root).iter().all(|(_, author, _)| *author != Author::Gpuyard) {
@@ -43,8 +43,8 @@ pub fn withdraw(root: &Root) {
 
 /// Rewrites the specs that gpuyard wrote. Keeps one of its own only where there is no other, since a
 /// name that two files of a folder have is unusable.
-pub fn refresh(root: &Root, supply: &DriverResources, inventory: &Inventory) -> Result<()> {
-    let (current, mut specs) = (generate(root, supply, inventory)?, specs(root));
+pub fn refresh(root: &Root, resources: &DriverResources, inventory: &Inventory) -> Result<()> {
+    let (current, mut specs) = (generate(root, resources, inventory)?, specs(root));
     let own = specs.extract_if(.., |(path, ..)| path == AGENTS_OWN).next();
     match own {
         Some(_) if !specs.is_empty() => fs::remove_file(root.local(AGENTS_OWN))?,

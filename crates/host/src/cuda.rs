@@ -83,7 +83,7 @@ impl Cuda {
         unsafe { self.0.get::<usize>(name.as_bytes()) }.ok().map(|symbol| *symbol)
     }
 
-    /// In bytes.
+    /// The memory, in bytes.
     pub fn free_and_total(&self) -> Result<[u64; 2]> {
         let (mut free, mut total) = (0_u64, 0_u64);
         call!(self, cuMemGetInfo_v2(&mut free, &mut total))?;

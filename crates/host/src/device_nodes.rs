@@ -74,14 +74,14 @@ pub fn ensure(
 /// Adds what only NVML can tell: exactly which cards there are, and their MIG instances.
 pub fn complete(
     root: &Root,
-    supply: &mut DriverResources,
+    resources: &mut DriverResources,
     inventory: &Inventory,
 ) -> Result<(), Finding> {
     let read = |path| root.read(path).unwrap_or_default();
     let (majors, mig_minors) =
         (read("/proc/devices"), LazyCell::new(|| read("/proc/driver/nvidia-caps/mig-minors")));
     let mig = inventory.devices().filter_map(|device| Some((device.gpu, device.mig?)));
-    supply.mig_nodes = mig
+    resources.mig_nodes = mig
         .map(|(gpu, mig)| {
             (mig.uuid.clone(), device_nodes::mig_nodes(&majors, &mig_minors, gpu, mig))
         })
@@ -92,10 +92,11 @@ pub fn complete(
         &Vec::from_iter(inventory.gpus.iter().map(|gpu| gpu.minor)),
         &[],
     );
-    wanted
-        .extend(supply.mig_nodes.values().flatten().map(|(path, &number)| (path.clone(), number)));
-    if wanted.keys().any(|path| !supply.nodes.contains_key(path)) {
-        supply.nodes = make_all(root, &wanted, supply.nodes.clone())?;
+    wanted.extend(
+        resources.mig_nodes.values().flatten().map(|(path, &number)| (path.clone(), number)),
+    );
+    if wanted.keys().any(|path| !resources.nodes.contains_key(path)) {
+        resources.nodes = make_all(root, &wanted, resources.nodes.clone())?;
     }
     Ok(())
 }

@@ -38,8 +38,8 @@ fn unchecked(what: &str) -> Finding {
 impl Subject<'_> {
     pub fn examine(self) -> Diagnosis {
         let (mut diagnosis, cards) = (Diagnosis::default(), crate::cards(self.root));
-        if let Some(supply) = self.driver(&cards, &mut diagnosis) {
-            cards::examine(self, &supply, &mut diagnosis);
+        if let Some(resources) = self.driver(&cards, &mut diagnosis) {
+            cards::examine(self, &resources, &mut diagnosis);
         }
         let system = self.system(&cards);
         diagnosis.findings =
@@ -97,23 +97,24 @@ impl Subject<'_> {
         );
         (!drives_none).then_some(())?;
 
-        let supply = observed.and_then(|supply| files::libraries(root, &supply).map(|()| supply));
-        let supply = supply.and_then(|supply| match resources::check_cuda(&supply) {
+        let resources =
+            observed.and_then(|resources| files::libraries(root, &resources).map(|()| resources));
+        let resources = resources.and_then(|resources| match resources::check_cuda(&resources) {
             Err(finding) if finding.cause == cause::LIBCUDA_MISSING_ON_HOST.id => Err(finding),
-            _ => Ok(supply),
+            _ => Ok(resources),
         });
-        let place = supply
+        let place = resources
             .as_ref()
-            .map(|supply| format!("{loaded} under {}", supply.driver.root.display()));
+            .map(|resources| format!("{loaded} under {}", resources.driver.root.display()));
         diagnosis.record(
             Link::Libraries,
             place.unwrap_or_default(),
-            supply.as_ref().err().cloned(),
+            resources.as_ref().err().cloned(),
         );
-        let supply = supply.ok()?;
+        let resources = resources.ok()?;
         diagnosis
-            .record(Link::DeviceNodes, "all there", files::device_nodes(root, &supply))
-            .then_some(supply)
+            .record(Link::DeviceNodes, "all there", files::device_nodes(root, &resources))
+            .then_some(resources)
     }
 
     fn system(self, cards: &[PciCard]) -> System {

@@ -206,7 +206,7 @@ impl<'a> Place<'a> {
         Some(DriverFile { path, role, identity: file.ino() })
     }
 
-    /// In the kernel's own search order.
+    /// The firmware is sought in the kernel's own search order.
     fn firmware(&self, version: &Version) -> Vec<DriverFile> {
         let read =
             |path| self.host.read(path).map(|text| text.trim().to_owned()).unwrap_or_default();

@@ -61,7 +61,7 @@ pub struct Change {
     pub path: PathBuf,
     pub before: Option<String>,
     pub after: Option<String>,
-    /// Only for the undo's sake.
+    /// The file is kept only for the undo's sake.
     pub is_backup: bool,
 }
 

@@ -38,15 +38,15 @@ impl Governor {
     }
 
     /// Whether the driver gives the samples that [`Self::step`] needs.
-    pub fn check(line: &mut WorkerConnection, card: &str) -> Result<(), Finding> {
-        line.samples(card, now_micros()).map(drop)
+    pub fn check(nvml: &mut WorkerConnection, card: &str) -> Result<(), Finding> {
+        nvml.samples(card, now_micros()).map(drop)
     }
 
     /// `owner` gives the place of a process's container. Where the driver gives no samples, the budgets
     /// stop beating, and work goes on.
     pub fn step(
         &mut self,
-        line: &mut WorkerConnection,
+        nvml: &mut WorkerConnection,
         containers: &mut [Governed<'_>],
         mut owner: impl FnMut(u32) -> Option<usize>,
     ) {
@@ -62,7 +62,7 @@ impl Governor {
             .zip(&readings)
             .any(|(container, reading)| container.pacer.is_active(reading.launches))
         {
-            let Ok(samples) = line.samples(&self.card, self.seen_micros) else { return };
+            let Ok(samples) = nvml.samples(&self.card, self.seen_micros) else { return };
             for (pid, seconds) in
                 usage::busy_seconds(&samples, self.seen_micros, span.as_micros() as u64)
             {

@@ -44,7 +44,7 @@ pub(crate) fn survey(root: &Root) -> Kernel {
     }
 }
 
-/// On disk, for the running kernel. Nothing where its modules cannot be listed.
+/// Whether the module is on disk, for the running kernel. Nothing where its modules cannot be listed.
 pub(crate) fn has_module(root: &Root) -> Option<bool> {
     let list = root
         .read(format!("/lib/modules/{}/modules.dep", release(root).unwrap_or_default()))

@@ -22,7 +22,7 @@ const MAX_RECORD: usize = 16 << 10;
 /// Machines that are containers have a plain file there, which is polled if inotify is used up.
 const AT_THE_END: Duration = Duration::from_millis(25);
 
-/// By the clock that stamps the lines.
+/// The time by the clock that stamps the lines.
 pub fn now_micros() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec.unsigned_abs() * 1_000_000 + time.tv_nsec.unsigned_abs() / 1000
@@ -39,7 +39,7 @@ pub fn on_nvidia(root: &Root) -> Option<String> {
     let mut text = String::new();
     let keep = |line: &str| {
         let message = Record::parse(line).map_or("", |record| record.message);
-        // By its start: the kernel's command line and audit records can name the driver, and a password.
+        // A line is judged by its start: the kernel's command line and audit records can name the driver, and a password.
         let is_meant = ["NVRM", "nvidia", "nouveau", "Loading of "]
             .iter()
             .any(|start| message.starts_with(start));

@@ -36,7 +36,7 @@ impl LedgerFile {
         self.root.exists(&self.path)
     }
 
-    /// For those who only look.
+    /// Reads the ledger for those who only look.
     pub fn peek(&self) -> Option<Checkpoint> {
         let stored: Stored =
             serde_json::from_str(self.root.read(&self.path).ok()?.trim_start_matches('\u{feff}'))

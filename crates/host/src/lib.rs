@@ -76,9 +76,9 @@ pub fn observe(
 pub fn inventory(root: &Root, driver: &Driver) -> Result<Inventory, Finding> {
     let libraries = stage::borrow_libraries(root, driver)
         .map_err(|error| cause::NVML_FAILED.found(format!("{error:#}")))?;
-    let switchboard = WorkerPool::default();
-    let _worker = Worker::start(libraries.path(), &switchboard)?;
-    switchboard.line(worker::DEADLINE).cards()
+    let pool = WorkerPool::default();
+    let _worker = Worker::start(libraries.path(), &pool)?;
+    pool.connect(worker::DEADLINE).cards()
 }
 
 /// Readies a machine that has no agent for a container with those capabilities.
@@ -87,17 +87,17 @@ pub fn prepare(
     driver_root: Option<&Path>,
     wanted: Capabilities,
 ) -> Result<(DriverResources, Inventory), Finding> {
-    let mut supply = observe(root, &cards(root), driver_root)?;
+    let mut resources = observe(root, &cards(root), driver_root)?;
     let needs_cuda = wanted.has_any(Capabilities::COMPUTE);
-    match device_nodes::ensure(root, &supply.driver.root, &[]) {
-        Ok(nodes) => supply.nodes = nodes,
+    match device_nodes::ensure(root, &resources.driver.root, &[]) {
+        Ok(nodes) => resources.nodes = nodes,
         Err(finding) if needs_cuda => return Err(finding),
         Err(_) => {}
     }
     if needs_cuda {
-        resources::check_cuda(&supply)?;
+        resources::check_cuda(&resources)?;
     }
-    let inventory = inventory(root, &supply.driver)?;
-    device_nodes::complete(root, &mut supply, &inventory)?;
-    Ok((supply, inventory))
+    let inventory = inventory(root, &resources.driver)?;
+    device_nodes::complete(root, &mut resources, &inventory)?;
+    Ok((resources, inventory))
 }

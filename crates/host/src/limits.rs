@@ -36,7 +36,7 @@ pub struct Limits {
     cards: Vec<[u8; 16]>,
 }
 
-/// Since the folder was made.
+/// The counts are since the folder was made.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Counters {
     pub launches: u64,

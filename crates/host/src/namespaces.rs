@@ -26,7 +26,7 @@ use crate::Root;
 
 const PARAMETERS: &str = "/proc/driver/nvidia/params";
 
-/// On a thread of its own, since a thread that has changed its namespace cannot be used for anything else.
+/// Works on a thread of its own, since a thread that has changed its namespace cannot be used for anything else.
 fn apart<T: Send>(flags: UnshareFlags, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let unshared = || {
         // SAFETY: only unsharing the table of descriptors is unsound, which no caller asks for.

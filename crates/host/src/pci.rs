@@ -8,7 +8,7 @@ use crate::Root;
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 
-/// In PCI order, without NVSwitches, audio functions and cards passed to virtual machines.
+/// The cards in PCI order, without NVSwitches, audio functions and cards passed to virtual machines.
 pub fn cards(root: &Root) -> Vec<PciCard> {
     all_cards(root).filter(PciCard::is_for_this_host).collect()
 }

@@ -59,7 +59,7 @@ pub(crate) fn run(root: &Root, program: &Path, arguments: &[impl AsRef<OsStr>]) 
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// For a program that calls the driver, and so may hang. Returns how it ended, and its short output.
+/// Runs a program that calls the driver, and so may hang. Returns how it ended, and its short output.
 pub(crate) fn run_within(
     mut command: Command,
     deadline: Duration,

@@ -35,7 +35,7 @@ pub fn reset(root: &Root, driver: &Driver, staged: &Path, addresses: &[&str]) ->
     Ok(())
 }
 
-/// In good order, through the machine's init. Returns once that has taken the request.
+/// Reboots in good order, through the machine's init. Returns once that has taken the request.
 pub fn reboot(root: &Root) -> Result<()> {
     ensure!(root.is_running_machine(), "the agent's root is not the running machine's");
     match programs::find(root, "systemctl") {

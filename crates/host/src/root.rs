@@ -34,7 +34,7 @@ impl Root {
         self.0 == Path::new("/")
     }
 
-    /// Also true in a container that has the host's PIDs and its root mounted here.
+    /// This is also true in a container that has the host's PIDs and its root mounted here.
     pub fn is_running_machine(&self) -> bool {
         let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
         self.is_this_machine() || identity(&self.0) == identity("/proc/1/root".as_ref())
@@ -50,7 +50,7 @@ impl Root {
         self.resolve_in("/".into(), path.as_ref())
     }
 
-    /// As [`Self::resolve`], from a folder that is resolved already.
+    /// Works as [`Self::resolve`], from a folder that is resolved already.
     pub(crate) fn resolve_in(&self, mut folder: PathBuf, path: &Path) -> PathBuf {
         self.walk(path, &mut folder, &mut 0);
         folder
@@ -83,7 +83,7 @@ impl Root {
         self.unresolved(&self.resolve(path))
     }
 
-    /// As [`Self::local`], for a path that is resolved already.
+    /// Works as [`Self::local`], for a path that is resolved already.
     pub fn unresolved(&self, path: &Path) -> PathBuf {
         self.0.join(path.strip_prefix("/").unwrap_or(path))
     }

@@ -75,11 +75,11 @@ impl Bench<'_> {
         Ok(format!("a share of {share} MiB gave {got} MiB beside its context, and no more"))
     }
 
-    pub fn compute_cap(&self, line: &mut WorkerConnection) -> Result<String> {
+    pub fn compute_cap(&self, nvml: &mut WorkerConnection) -> Result<String> {
         let blind = |finding: Finding| {
             anyhow!("the driver does not report each process's use: {}", finding.evidence)
         };
-        Governor::check(line, &self.gpu.uuid).map_err(blind)?;
+        Governor::check(nvml, &self.gpu.uuid).map_err(blind)?;
         let [free] = run(self.command(Probe::Load { millis: 1000 })?, || {})?;
         let (folder, command) =
             self.limited(Probe::Load { millis: 5000 }, self.gpu.sellable().0)?;
@@ -91,7 +91,7 @@ impl Bench<'_> {
         let [held] = run(command, || {
             if stepped.elapsed() >= TICK {
                 stepped += TICK;
-                governor.step(line, &mut [Governed { limits: &limits, pacer: &mut pacer }], |_| {
+                governor.step(nvml, &mut [Governed { limits: &limits, pacer: &mut pacer }], |_| {
                     Some(0)
                 });
             }

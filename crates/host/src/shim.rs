@@ -28,7 +28,7 @@ use crate::{
     namespaces, programs,
 };
 
-/// At a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
+/// The mark lies at a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
 /// before the agent does.
 pub const SERVED: &str = "/var/lib/gpuyard/served";
 /// CRI-O's packages keep their runtimes off the `PATH`.

@@ -37,7 +37,7 @@ pub fn stage(root: &Root, driver: &Driver, folder: &Path) -> Result<()> {
     fill(root, driver, folder, &driver.staging_plan())
 }
 
-/// As [`stage`], for containers that have the driver's files from where they are installed.
+/// Works as [`stage`], for containers that have the driver's files from where they are installed.
 pub fn link(root: &Root, driver: &Driver, wanted: Capabilities, folder: &Path) -> Result<()> {
     fill(root, driver, folder, &link_plan(driver, wanted))
 }
@@ -132,7 +132,7 @@ fn place(
     replace(&draft, &local)
 }
 
-/// In pieces, since after one large block glibc's allocator keeps megabytes that it would have given back.
+/// Compares in pieces, since after one large block glibc's allocator keeps megabytes that it would have given back.
 fn holds(path: &Path, bytes: &[u8]) -> bool {
     let (Ok(mut file), mut piece) = (File::open(path), [0; 16 << 10]) else { return false };
     file.metadata().is_ok_and(|file| file.len() == bytes.len() as u64)
@@ -165,7 +165,7 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     copy.sync_all()
 }
 
-/// As a rename, which on ext4 would wait for the new file to be written out and the old one freed.
+/// Works as a rename, which on ext4 would wait for the new file to be written out and the old one freed.
 fn replace(draft: &Path, local: &Path) -> io::Result<()> {
     if renameat_with(CWD, draft, CWD, local, RenameFlags::EXCHANGE).is_err() {
         return fs::rename(draft, local);

@@ -1,7 +1,7 @@
 //! The driver worker: a child process that holds NVML, so that a call that hangs or crashes costs
 //! only the child. Each caller has a [`WorkerConnection`] of its own to it, so that none waits for another.
 
-mod line;
+mod connection;
 mod serve;
 
 use std::{
@@ -21,7 +21,7 @@ use gpuyard_core::model::cause::{self, Finding};
 use crate::programs;
 
 pub use self::{
-    line::{WorkerConnection, WorkerPool},
+    connection::{WorkerConnection, WorkerPool},
     serve::serve,
 };
 
@@ -45,18 +45,18 @@ pub(crate) fn own_program(subcommand: &str, libraries: &Path) -> Command {
 }
 
 impl Worker {
-    /// From now on, the switchboard's lines lead to this one.
-    pub fn start(libraries: &Path, switchboard: &WorkerPool) -> Result<Self, Finding> {
-        Self::start_as(own_program(SUBCOMMAND, libraries), libraries, switchboard)
+    /// From now on, the pool's connections lead to this one.
+    pub fn start(libraries: &Path, pool: &WorkerPool) -> Result<Self, Finding> {
+        Self::start_as(own_program(SUBCOMMAND, libraries), libraries, pool)
     }
 
-    /// For a caller that is not the `gpuyard` binary. `command` must lead to [`serve`].
+    /// Starts a worker for a caller that is not the `gpuyard` binary. `command` must lead to [`serve`].
     pub fn start_as(
         mut command: Command,
         libraries: &Path,
-        switchboard: &WorkerPool,
+        pool: &WorkerPool,
     ) -> Result<Self, Finding> {
-        if Arc::weak_count(&switchboard.census) >= MAX_STUCK {
+        if Arc::weak_count(&pool.census) >= MAX_STUCK {
             return Err(cause::DRIVER_HUNG
                 .found("earlier calls to NVML are stuck in the kernel, and cannot be ended"));
         }
@@ -69,15 +69,15 @@ impl Worker {
                 .stdout(Stdio::null())
                 .stderr(Stdio::null())
                 .spawn()?;
-            switchboard.connect(ours);
-            io::Result::Ok(Self(Some(child), Arc::downgrade(&switchboard.census)))
+            pool.attach(ours);
+            io::Result::Ok(Self(Some(child), Arc::downgrade(&pool.census)))
         };
         start().map_err(|error| {
             cause::NVML_FAILED.found(format!("cannot start the driver worker: {error}"))
         })
     }
 
-    /// As dropping it, but waits a while for its handles to close.
+    /// Works like dropping it, but waits a while for its handles to close.
     pub fn stop(mut self) {
         if let Some(mut child) = self.0.take() {
             _ = child.kill();

@@ -28,7 +28,7 @@ use tokio::{
 
 const MAX_HEAD: usize = 64 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(30);
-/// So that no other site's page can embed or run what is served.
+/// These headers are set so that no other site's page can embed or run what is served.
 const HEADERS: [(&str, &str); 4] = [
     ("cache-control", "no-store"),
     ("content-security-policy", "default-src 'self'; frame-ancestors 'none'"),
@@ -44,7 +44,7 @@ pub struct Limits {
     life: Duration,
 }
 
-/// For the control plane's calls. A body can be twice the largest object, since a review has the old
+/// The limits for the control plane's calls. A body can be twice the largest object, since a review has the old
 /// one too. Go's clients close an idle connection before we do.
 pub const CALLS: Limits = Limits {
     connections: 1024,
@@ -52,7 +52,7 @@ pub const CALLS: Limits = Limits {
     idle: Duration::from_secs(120),
     life: Duration::from_secs(3600),
 };
-/// For what is only read.
+/// The limits for what is only read.
 pub const PAGES: Limits = Limits {
     connections: 64,
     body: 0,
@@ -83,7 +83,7 @@ pub fn json(value: &impl serde::Serialize) -> Reply {
     page("application/json", serde_json::to_vec(value)?)
 }
 
-/// For the kubelet's probes. `awaited` is what the service still waits for.
+/// The answer for the kubelet's probes. `awaited` is what the service still waits for.
 pub fn probe(awaited: Option<&str>) -> Reply {
     Ok(Some(match awaited {
         Some(what) => text(StatusCode::SERVICE_UNAVAILABLE, &format!("waiting for {what}")),
@@ -95,14 +95,14 @@ fn text(status: StatusCode, line: &str) -> Page {
     Page { status, content_type: "text/plain", body: format!("{line}\n").into() }
 }
 
-/// On both address families, where the node has both.
+/// Listens on both address families, where the node has both.
 pub async fn listen_everywhere(port: u16) -> Result<TcpListener> {
     let addresses: [SocketAddr; 2] =
         [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
     TcpListener::bind(&addresses[..]).await.with_context(|| format!("cannot listen on port {port}"))
 }
 
-/// For a listener without TLS.
+/// Opens a connection, for a listener without TLS.
 pub fn plain(socket: TcpStream) -> future::Ready<io::Result<TcpStream>> {
     future::ready(Ok(socket))
 }

@@ -64,18 +64,18 @@ pub(crate) struct Plan {
 pub(crate) fn check(machine: &Machine, gpu: &Gpu, recorder: &Recorder) {
     let host = &Root::this_machine();
     let with_edits = |is_staged: bool, check: &dyn Fn(Edits) -> Result<String>| {
-        let (folder, mut supply) = (tempfile::tempdir()?, machine.supply.clone());
+        let (folder, mut resources) = (tempfile::tempdir()?, machine.resources.clone());
         // The first CUDA program on a machine makes the UVM nodes.
-        supply.nodes = present(host);
+        resources.nodes = present(host);
         let files = if is_staged {
-            stage::stage(host, &supply.driver, folder.path())?;
+            stage::stage(host, &resources.driver, folder.path())?;
             Files::Staged(folder.path())
         } else {
-            stage::link(host, &supply.driver, Capabilities::DEFAULT, folder.path())?;
+            stage::link(host, &resources.driver, Capabilities::DEFAULT, folder.path())?;
             Files::Installed(Capabilities::DEFAULT, folder.path())
         };
         let devices = &[DeviceRef { gpu, mig: None }];
-        let edits = container_edits(&supply, Access { devices, extras: &[], files });
+        let edits = container_edits(&resources, Access { devices, extras: &[], files });
         stage::complete(host, &edits)?;
         check(edits)
     };

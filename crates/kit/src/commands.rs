@@ -106,7 +106,7 @@ pub(crate) fn compare(machine: &Machine, recorder: &Recorder) {
 
 fn nvidia_smi(machine: &Machine, arguments: &[&str]) -> Result<String> {
     let is_it = |role: &Role| matches!(role, Role::Program { name } if *name == "nvidia-smi");
-    match machine.supply.driver.files.iter().find(|file| is_it(&file.role)) {
+    match machine.resources.driver.files.iter().find(|file| is_it(&file.role)) {
         Some(file) => program::run(
             Command::new(&file.path).args(arguments).env("LD_LIBRARY_PATH", machine.libraries()),
         ),
@@ -174,7 +174,7 @@ fn metrics_page(machine: &Machine, gpu: &Gpu) -> Result<String> {
         is_faulty: false,
         is_offered: true,
         is_partitioned: false,
-        readings: &machine.line().meter(&gpu.uuid).context("cannot read the metrics")?,
+        readings: &machine.connect().meter(&gpu.uuid).context("cannot read the metrics")?,
         read_at: None,
         is_stale: false,
         xids: &Default::default(),

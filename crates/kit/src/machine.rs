@@ -21,23 +21,23 @@ use crate::{Child, report::Recorder};
 pub(crate) struct Machine {
     /// The binary under test.
     pub(crate) gpuyard: PathBuf,
-    pub(crate) supply: DriverResources,
+    pub(crate) resources: DriverResources,
     pub(crate) inventory: Inventory,
     libraries: TempDir,
-    switchboard: WorkerPool,
+    pool: WorkerPool,
     _worker: Worker,
 }
 
 impl Machine {
     pub(crate) fn open(gpuyard: PathBuf) -> Result<Self> {
-        let (root, switchboard) = (&Root::this_machine(), WorkerPool::default());
-        let supply = gpuyard_host::observe(root, &gpuyard_host::cards(root), None)?;
-        let libraries = stage::borrow_libraries(root, &supply.driver)?;
+        let (root, pool) = (&Root::this_machine(), WorkerPool::default());
+        let resources = gpuyard_host::observe(root, &gpuyard_host::cards(root), None)?;
+        let libraries = stage::borrow_libraries(root, &resources.driver)?;
         let mut command = Command::new(&gpuyard);
         command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", libraries.path());
-        let _worker = Worker::start_as(command, libraries.path(), &switchboard)?;
-        let inventory = switchboard.line(worker::DEADLINE).inventory(&[])?;
-        Ok(Self { gpuyard, supply, inventory, libraries, switchboard, _worker })
+        let _worker = Worker::start_as(command, libraries.path(), &pool)?;
+        let inventory = pool.connect(worker::DEADLINE).inventory(&[])?;
+        Ok(Self { gpuyard, resources, inventory, libraries, pool, _worker })
     }
 
     /// A folder that holds the driver's libraries alone.
@@ -45,14 +45,14 @@ impl Machine {
         self.libraries.path()
     }
 
-    pub(crate) fn line(&self) -> WorkerConnection {
-        self.switchboard.line(worker::DEADLINE)
+    pub(crate) fn connect(&self) -> WorkerConnection {
+        self.pool.connect(worker::DEADLINE)
     }
 
     /// The first card whose time and memory belong to nobody.
     pub(crate) fn idle_gpu(&self) -> Result<&Gpu> {
         let is_idle = |gpu: &&Gpu| {
-            let used = self.line().processes(&gpu.uuid).unwrap_or_default();
+            let used = self.connect().processes(&gpu.uuid).unwrap_or_default();
             used.iter().map(|process| process.bytes).sum::<u64>() <= 64 << 20
         };
         (self.inventory.gpus.iter())
@@ -73,14 +73,14 @@ impl Machine {
     }
 
     pub(crate) fn describe(&self, recorder: &Recorder) {
-        let (root, driver) = (Root::this_machine(), &self.supply.driver);
+        let (root, driver) = (Root::this_machine(), &self.resources.driver);
         let system = root.read("/etc/os-release").unwrap_or_default();
         let system = system.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
         let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
         let user = if rustix::process::geteuid().is_root() { "root" } else { "not root" };
         let module = root.read("/proc/driver/nvidia/version").unwrap_or_default();
         let files = Vec::from_iter(driver.files.iter().filter_map(|file| file.path.to_str()));
-        let nodes = Vec::from_iter(self.supply.nodes.keys().map(String::as_str));
+        let nodes = Vec::from_iter(self.resources.nodes.keys().map(String::as_str));
         let facts = [
             ("system", format!("{}, Linux {kernel}, {user}", system.unwrap_or("unknown"))),
             ("kernel module", module.lines().next().unwrap_or("unknown").into()),

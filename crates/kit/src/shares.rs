@@ -140,7 +140,7 @@ impl Bench<'_> {
     }
 
     fn listed_pids(&self) -> Result<BTreeSet<u32>> {
-        Ok(self.machine.line().processes(&self.gpu.uuid)?.iter().map(|used| used.pid).collect())
+        Ok(self.machine.connect().processes(&self.gpu.uuid)?.iter().map(|used| used.pid).collect())
     }
 
     fn compute(&self, percents: &[Option<u32>], full_speed: f64) -> Result<String> {
@@ -160,13 +160,13 @@ impl Bench<'_> {
             }
         }
 
-        let (mut governor, mut line) = (Governor::new(&self.gpu.uuid), self.machine.line());
+        let (mut governor, mut nvml) = (Governor::new(&self.gpu.uuid), self.machine.connect());
         let mut governed = Vec::from_iter(
             shares.iter_mut().map(|(share, pacer)| Governed { limits: &share.limits, pacer }),
         );
         let mut next_step = Instant::now();
         while programs.iter_mut().any(|program| matches!(program.status(), Ok(None))) {
-            governor.step(&mut line, &mut governed, |pid| owners.get(&pid).copied());
+            governor.step(&mut nvml, &mut governed, |pid| owners.get(&pid).copied());
             programs.iter_mut().for_each(Program::close_input);
             next_step += TICK;
             thread::sleep(next_step.saturating_duration_since(Instant::now()));

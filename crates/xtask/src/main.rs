@@ -1,6 +1,7 @@
 //! `cargo xtask`: arguments in, one library call out.
 
 mod demo;
+mod fuzz;
 mod test;
 
 use std::{ffi::OsString, fs, path::PathBuf, process::ExitCode};
@@ -27,6 +28,8 @@ enum Task {
     },
     /// Check format and lints, and run every test
     Test,
+    /// Run libFuzzer on the parsers
+    Fuzz(fuzz::Options),
     /// A real Kubernetes cluster on this machine, with simulated GPUs. GPUYARD_CLUSTER names another
     #[command(subcommand)]
     Cluster(ClusterTask),
@@ -121,6 +124,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo { keep } => demo::run(keep),
         Task::Test => test::run(),
+        Task::Fuzz(options) => fuzz::run(options),
         Task::Cluster(task) => run_on(&Cluster::chosen()?, task),
         Task::Sim { spec, dir, layout } => {
             testbed::sim::lay_out(

@@ -12,7 +12,7 @@ use crate::{Node, state};
 
 #[derive(PartialEq)]
 struct Told {
-    /// By card: the cause, and for a fault, its cure and its failed tries.
+    /// What has been announced, by card: the cause, and for a fault, its repair and its failed tries.
     isolated: BTreeMap<Uuid, (String, Option<(RepairAction, u32)>)>,
     /// Cards and causes.
     warned: BTreeSet<(Uuid, String)>,

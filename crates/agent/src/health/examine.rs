@@ -1,4 +1,4 @@
-//! Polls each card, on a line of its own, so that one that hangs holds up no other.
+//! Polls each card, on a connection of its own, so that one that hangs holds up no other.
 
 use std::{
     collections::BTreeMap,
@@ -32,7 +32,7 @@ const HOPELESS_AFTER: Duration = Duration::from_secs(120);
 const SLOWDOWN_LASTS: Duration = Duration::from_secs(60);
 
 struct Watched {
-    line: WorkerConnection,
+    nvml: WorkerConnection,
     /// Since when it has given no vitals.
     unread_since: Option<Instant>,
     most_nvlinks: u32,
@@ -77,9 +77,9 @@ pub(super) fn run(node: &Node) -> ! {
 
 impl Watched {
     fn new(node: &Node) -> Self {
-        let line = node.switchboard.line(WAIT);
+        let nvml = node.pool.connect(WAIT);
         Self {
-            line,
+            nvml,
             unread_since: None,
             most_nvlinks: 0,
             memory_errors: None,
@@ -110,10 +110,10 @@ impl Watched {
             }
             Some(id) if id == cause::DRIVER_HUNG.id => Some(Reading::Silent),
             Some(_) => None,
-            None => match self.line.reading(gpu) {
+            None => match self.nvml.reading(gpu) {
                 // A new worker says nothing until NVML has started, which can be slow.
                 Err(finding) => (finding.cause == cause::DRIVER_HUNG.id
-                    && node.switchboard.has_answered())
+                    && node.pool.has_answered())
                 .then_some(Reading::Silent),
                 reading => reading.ok(),
             },
@@ -166,7 +166,7 @@ impl Watched {
         let mut foreign = None;
         if let Reading::Vitals(vitals) = reading {
             self.most_nvlinks = self.most_nvlinks.max(vitals.nvlinks);
-            foreign = self.strangers.look(node, &mut self.line, gpu);
+            foreign = self.strangers.look(node, &mut self.nvml, gpu);
         }
         warnings.extend(foreign.iter().map(|(_, finding)| finding.clone()));
         for warning in &mut warnings {

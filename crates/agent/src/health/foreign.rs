@@ -1,4 +1,4 @@
-//! Finds the processes that hold a card's memory without a grant.
+//! Finds the processes that hold a card's memory without an allocation.
 
 use std::cmp::Reverse;
 
@@ -17,7 +17,7 @@ use crate::{Node, owners::Owners};
 
 const MAX_NAMED: usize = 3;
 
-/// Those of the last look. One counts from its second on, since grants and processes never start or
+/// Those of the last look. One counts from its second on, since allocations and processes never start or
 /// end at quite the same moment.
 #[derive(Default)]
 pub(super) struct ForeignProcesses {
@@ -30,13 +30,13 @@ impl ForeignProcesses {
     pub(super) fn look(
         &mut self,
         node: &Node,
-        line: &mut WorkerConnection,
+        nvml: &mut WorkerConnection,
         gpu: &Gpu,
     ) -> Option<(Mib, Finding)> {
         let root = &node.config.root;
         let entitled = node.shared.read(|state| state.entitled(gpu))?;
         let mut strangers = Vec::new();
-        for process in line.processes(&gpu.uuid).unwrap_or_default() {
+        for process in nvml.processes(&gpu.uuid).unwrap_or_default() {
             let membership = self.owners.membership(root, process.pid);
             if !membership.pod_uid.as_ref().is_some_and(|uid| entitled.contains(uid)) {
                 strangers.push((

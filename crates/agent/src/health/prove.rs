@@ -88,10 +88,7 @@ fn try_card(node: &Node, gpu: &Gpu) -> Result<()> {
         (state.checkpoint.is_held(&gpu.uuid), state.checkpoint.health.has_failed_proof(&gpu.uuid))
     });
     let has_processes = || {
-        node.switchboard
-            .line(worker::DEADLINE)
-            .processes(&gpu.uuid)
-            .is_ok_and(|all| !all.is_empty())
+        node.pool.connect(worker::DEADLINE).processes(&gpu.uuid).is_ok_and(|all| !all.is_empty())
     };
     if !has_failed && (is_granted || has_processes()) {
         return Ok(());

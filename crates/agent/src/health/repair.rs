@@ -1,4 +1,4 @@
-//! Carries out orders, and tests the cards that have had their cure. One thing at a time.
+//! Carries out orders, and tests the cards that have had their repair. One thing at a time.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -72,8 +72,8 @@ async fn treat(node: &Node, gpu: &Gpu, stage: Stage, treatment: impl Future<Outp
 async fn reset(node: &Node, gpu: &Gpu) -> Result<()> {
     blocking(node, gpu, |Node { hold, config, shared, .. }, gpu| {
         let state = shared.read(NodeState::clone);
-        // With every card unreadable, the state has no driver, and yet a reset may be the cure.
-        let supply = gpuyard_host::observe(
+        // With every card unreadable, the state has no driver, and yet a reset may be the repair.
+        let resources = gpuyard_host::observe(
             &config.root,
             &state.observed.machine.cards,
             config.driver_root.as_deref(),
@@ -81,7 +81,7 @@ async fn reset(node: &Node, gpu: &Gpu) -> Result<()> {
         let cards = [gpu].into_iter().chain(state.reset_peers(gpu));
         let addresses = Vec::from_iter(cards.map(|gpu| &*gpu.pci));
         hold.without_nvml(|| {
-            remedy::reset(&config.root, &supply.driver, &config.staged_dir(), &addresses)
+            remedy::reset(&config.root, &resources.driver, &config.staged_dir(), &addresses)
         })
     })
     .await

@@ -25,7 +25,7 @@ use crate::{Node, owners::Owners};
 
 /// A storm waits in the kernel's buffer, and costs one change of the state for each batch.
 const BATCH: usize = 256;
-/// On a node that is new to us, older faults may have been cured by hand.
+/// On a node that is new to us, older faults may have been repaired by hand.
 const RECENT_MICROS: u64 = 3_600_000_000;
 /// An older line's PID may be someone else's by now.
 const FRESH_MICROS: u64 = 60_000_000;
@@ -36,7 +36,7 @@ const RETRY: Duration = Duration::from_secs(1);
 struct Heard {
     report: Report,
     micros: u64,
-    /// In the kernel log.
+    /// The line's number in the kernel log.
     line: Option<u64>,
 }
 
@@ -65,9 +65,9 @@ fn read_log(node: &Node, sender: &SyncSender<Heard>) {
 }
 
 fn hear_nvml(node: &Node, sender: &SyncSender<Heard>) -> ! {
-    let mut line = node.switchboard.line(worker::DEADLINE);
+    let mut nvml = node.pool.connect(worker::DEADLINE);
     loop {
-        let Ok(xids) = line.xids() else {
+        let Ok(xids) = nvml.xids() else {
             sleep(RETRY);
             continue;
         };
@@ -158,7 +158,7 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
     }
 }
 
-/// On the pod that caused it, or else on the node.
+/// Puts an event on the pod that caused it, or else on the node.
 fn tell(node: &Node, gpu: Option<&Gpu>, mut finding: Finding, pid: Option<u32>) {
     let is_alive = |pid: &u32| gpuyard_host::process::name(&node.config.root, *pid).is_some();
     let membership = pid

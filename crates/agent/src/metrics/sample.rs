@@ -1,4 +1,4 @@
-//! Reads each card in the background, on a line of its own.
+//! Reads each card in the background, on a connection of its own.
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +16,7 @@ use gpuyard_host::worker::WorkerConnection;
 use super::{Meter, Process};
 use crate::{Node, owners::Owners};
 
-/// Within the few seconds of samples that the driver keeps.
+/// The interval is within the few seconds of samples that the driver keeps.
 const EVERY: Duration = Duration::from_secs(5);
 /// While no card does any work.
 const AT_REST: Duration = Duration::from_secs(10);
@@ -26,15 +26,16 @@ const WAIT: Duration = Duration::from_millis(500);
 const HISTORY: usize = 60;
 
 pub(crate) fn sample(node: &Node) -> ! {
-    let (mut lines, mut owners, mut is_kept) = (BTreeMap::new(), Owners::default(), false);
+    let (mut connections, mut owners, mut is_kept) = (BTreeMap::new(), Owners::default(), false);
     loop {
         let (start, gpus) = (Instant::now(), node.shared.read(|state| state.gpus().to_vec()));
         let is_known = |uuid: &Uuid| gpus.iter().any(|gpu| gpu.uuid == *uuid);
-        lines.retain(|uuid, _| is_known(uuid));
+        connections.retain(|uuid, _| is_known(uuid));
         node.meters.lock().retain(|uuid, _| is_known(uuid));
         for gpu in &gpus {
-            let line = lines.entry(gpu.uuid.clone()).or_insert_with(|| node.switchboard.line(WAIT));
-            read(node, line, &mut owners, gpu, is_kept);
+            let nvml =
+                connections.entry(gpu.uuid.clone()).or_insert_with(|| node.pool.connect(WAIT));
+            read(node, nvml, &mut owners, gpu, is_kept);
         }
         owners.age();
         // The first readings should not wait for a whole round.
@@ -54,10 +55,10 @@ fn micros(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }
 
-fn read(node: &Node, line: &mut WorkerConnection, owners: &mut Owners, gpu: &Gpu, is_kept: bool) {
-    let Ok(readings) = line.meter(&gpu.uuid) else { return };
+fn read(node: &Node, nvml: &mut WorkerConnection, owners: &mut Owners, gpu: &Gpu, is_kept: bool) {
+    let Ok(readings) = nvml.meter(&gpu.uuid) else { return };
     let now = SystemTime::now();
-    let samples = line.samples(&gpu.uuid, micros(now - EVERY)).ok();
+    let samples = nvml.samples(&gpu.uuid, micros(now - EVERY)).ok();
     let percents = node.meters.change(&gpu.uuid, |meter| {
         usage::mean_percents(
             samples.as_deref().unwrap_or_default(),
@@ -65,7 +66,7 @@ fn read(node: &Node, line: &mut WorkerConnection, owners: &mut Owners, gpu: &Gpu
             &mut meter.is_by_period,
         )
     });
-    let processes = line.processes(&gpu.uuid).ok().map(|processes| {
+    let processes = nvml.processes(&gpu.uuid).ok().map(|processes| {
         Vec::from_iter(processes.into_iter().map(|usage::Process { pid, bytes }| {
             let membership = owners.membership(&node.config.root, pid);
             let owner = node.shared.read(|state| state.owner(membership));

@@ -1,4 +1,4 @@
-//! Joins the meters with the grants as they are now, so that an ended pod's series go at once.
+//! Joins the meters with the allocations as they are now, so that an ended pod's series go at once.
 
 use std::{
     collections::BTreeMap,
@@ -44,10 +44,10 @@ fn is_within(time: Option<SystemTime>, span: Duration) -> bool {
     time.is_some_and(|time| time.elapsed().unwrap_or_default() < span)
 }
 
-fn is_of(owner: &ProcessOwner, grant: &Allocation) -> bool {
-    owner.pod.name == grant.owner.pod
-        && owner.pod.namespace == grant.owner.namespace
-        && owner.container.as_ref() == Some(&grant.owner.container)
+fn is_of(owner: &ProcessOwner, allocation: &Allocation) -> bool {
+    owner.pod.name == allocation.owner.pod
+        && owner.pod.namespace == allocation.owner.namespace
+        && owner.container.as_ref() == Some(&allocation.owner.container)
 }
 
 fn card<'a>(
@@ -58,35 +58,37 @@ fn card<'a>(
 ) -> CardUse<'a> {
     let recent = if is_within(meter.read_at, DROPPED_AFTER) { meter } else { unread };
     let is_faulty = state.checkpoint.health.faults.contains_key(&gpu.uuid);
-    let grants = state.checkpoint.allocations.iter().filter(|grant| grant.card == gpu.uuid);
-    // A container may hold several pieces of one card, and has one series for it.
-    let by_container =
-        BTreeMap::from_iter(grants.clone().map(|grant| {
-            ((&grant.owner.namespace, &grant.owner.pod, &grant.owner.container), grant)
-        }));
-    let container = |grant: &'a Allocation| {
+    let grants =
+        state.checkpoint.allocations.iter().filter(|allocation| allocation.card == gpu.uuid);
+    // A container may hold several replicas or MIG instances of one card, and has one series for it.
+    let by_container = BTreeMap::from_iter(grants.clone().map(|allocation| {
+        (
+            (&allocation.owner.namespace, &allocation.owner.pod, &allocation.owner.container),
+            allocation,
+        )
+    }));
+    let container = |allocation: &'a Allocation| {
         let sum = |amount: fn(&Process) -> f64| {
-            let own =
-                recent.processes.as_ref()?.iter().filter(|process| {
-                    process.owner.as_ref().is_some_and(|owner| is_of(owner, grant))
-                });
+            let own = recent.processes.as_ref()?.iter().filter(|process| {
+                process.owner.as_ref().is_some_and(|owner| is_of(owner, allocation))
+            });
             Some(own.fold(0.0, |sum, process| sum + amount(process)))
         };
         let counters = meter
             .shares
             .iter()
-            .find(|(owner, _)| is_of(owner, grant))
+            .find(|(owner, _)| is_of(owner, allocation))
             .map(|(_, counters)| counters);
         ContainerUse {
-            grant,
-            granted: match (grant.share(), gpu.instance(&grant.device)) {
+            allocation,
+            granted: match (allocation.share(), gpu.instance(&allocation.device)) {
                 (Some(share), _) => share.memory,
                 (_, Some(mig)) => mig.shape.memory,
                 _ => gpu.sellable(),
             },
-            granted_percent: match grant.share() {
+            granted_percent: match allocation.share() {
                 Some(share) => Some(share.compute).filter(|&percent| percent > 0),
-                None => (grant.kind() == Offer::Whole).then_some(100),
+                None => (allocation.kind() == Offer::Whole).then_some(100),
             },
             used_bytes: sum(|process| process.bytes as f64),
             used_percent: sum(|process| process.percents[0]).filter(|_| recent.has_samples),
@@ -99,10 +101,10 @@ fn card<'a>(
             let [kernels, encoder, decoder] =
                 [*kernels, *encoder, *decoder].map(|percent| recent.has_samples.then_some(percent));
             let memory = recent.readings.total_bytes.map(|total| 100.0 * *bytes as f64 / total);
-            let grant = grants
+            let allocation = grants
                 .clone()
-                .find(|grant| owner.as_ref().is_some_and(|owner| is_of(owner, grant)));
-            ProcessUse { pid: *pid, grant, percents: [kernels, encoder, decoder, memory] }
+                .find(|allocation| owner.as_ref().is_some_and(|owner| is_of(owner, allocation)));
+            ProcessUse { pid: *pid, allocation, percents: [kernels, encoder, decoder, memory] }
         };
     CardUse {
         gpu,

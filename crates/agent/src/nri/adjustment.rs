@@ -17,7 +17,7 @@ pub(super) fn variable<'a>(container: &'a wire::Container, name: &str) -> Option
     container.env.iter().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// With the hook and its search paths, which every GPU container gets.
+/// The adjustment, with the hook and its search paths, which every GPU container gets.
 pub(super) fn of(
     Edits { devices, mut mounts, mut env, .. }: Edits,
     container: &wire::Container,

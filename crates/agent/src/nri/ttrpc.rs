@@ -1,20 +1,14 @@
-//! ttrpc, over NRI's multiplexer: two connections in one socket, one for each side's calls.
+//! NRI's calls and replies, over the runtime's socket.
 
 use anyhow::{Result, ensure};
 use gpuyard_api::nri::{Call, Reply};
-use prost::Message;
+use prost::Message as _;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
 };
 
-const THEIR_CALLS: u32 = 1;
-const OUR_CALLS: u32 = 2;
-/// Length, stream, kind and flags.
-const HEADER: usize = 10;
-const MAX_MESSAGE: usize = 4 << 20;
-/// The runtime hangs up on a frame that is larger than its read buffer.
-const MAX_FRAME: usize = 4096;
+use super::framing::{Channel, Decoder, Message};
 
 pub(super) enum Incoming {
     Call(u32, Call),
@@ -23,73 +17,36 @@ pub(super) enum Incoming {
 
 pub(super) struct Connection {
     socket: UnixStream,
-    /// What has come of their calls, and of their replies. A frame need not hold a whole message.
-    pending: [Vec<u8>; 2],
+    decoder: Decoder,
 }
 
 impl Connection {
     pub(super) fn new(socket: UnixStream) -> Self {
-        Self { socket, pending: Default::default() }
+        Self { socket, decoder: Decoder::default() }
     }
 
     /// A session has one call of ours.
     pub(super) async fn call(&mut self, call: &Call) -> Result<()> {
-        self.send(OUR_CALLS, 1, 1, call).await
+        let message = Message { channel: Channel::OurCalls, stream: 1, body: call.encode_to_vec() };
+        Ok(self.socket.write_all(&message.encode()).await?)
     }
 
     pub(super) async fn reply(&mut self, stream: u32, reply: &Reply) -> Result<()> {
-        self.send(THEIR_CALLS, stream, 2, reply).await
-    }
-
-    async fn send(
-        &mut self,
-        connection: u32,
-        stream: u32,
-        kind: u8,
-        message: &impl Message,
-    ) -> Result<()> {
-        let length = message.encoded_len() as u32;
-        let whole = [
-            [length, stream].map(u32::to_be_bytes).as_flattened(),
-            &[kind, 0],
-            &message.encode_to_vec(),
-        ]
-        .concat();
-        for frame in whole.chunks(MAX_FRAME) {
-            let head = [connection, frame.len() as u32].map(u32::to_be_bytes);
-            self.socket.write_all(&[head.as_flattened(), frame].concat()).await?;
-        }
-        Ok(())
+        let message = Message { channel: Channel::TheirCalls, stream, body: reply.encode_to_vec() };
+        Ok(self.socket.write_all(&message.encode()).await?)
     }
 
     pub(super) async fn receive(&mut self) -> Result<Incoming> {
         loop {
-            if let Some((stream, body)) = take_message(&mut self.pending[0])? {
-                return Ok(Incoming::Call(stream, Call::decode(&*body)?));
+            if let Some(Message { channel, stream, body }) = self.decoder.decode()? {
+                return Ok(match channel {
+                    Channel::TheirCalls => Incoming::Call(stream, Call::decode(&*body)?),
+                    Channel::OurCalls => Incoming::Reply(Reply::decode(&*body)?),
+                });
             }
-            if let Some((_, body)) = take_message(&mut self.pending[1])? {
-                return Ok(Incoming::Reply(Reply::decode(&*body)?));
-            }
-            let (connection, length) =
-                (self.socket.read_u32().await?, self.socket.read_u32().await? as usize);
-            ensure!(
-                [THEIR_CALLS, OUR_CALLS].contains(&connection) && length <= HEADER + MAX_MESSAGE,
-                "it sent a malformed frame"
-            );
-            let pending = &mut self.pending[connection as usize - 1];
-            let start = pending.len();
-            pending.resize(start + length, 0);
-            self.socket.read_exact(&mut pending[start..]).await?;
+            ensure!(self.socket.read_buf(&mut self.decoder.input).await? > 0, "it hung up");
         }
     }
-}
-
-fn take_message(pending: &mut Vec<u8>) -> Result<Option<(u32, Vec<u8>)>> {
-    let [length, stream, ..] = pending.as_chunks().0[..] else { return Ok(None) };
-    let (length, stream) = (u32::from_be_bytes(length) as usize, u32::from_be_bytes(stream));
-    ensure!(length <= MAX_MESSAGE, "it sent a message of {length} bytes");
-    Ok((pending.len() >= HEADER + length)
-        .then(|| (stream, pending.drain(..HEADER + length).skip(HEADER).collect())))
 }
 
 #[cfg(test)]
@@ -105,12 +62,18 @@ mod tests {
         let head = [call().encoded_len() as u32, 7].map(u32::to_be_bytes);
         let message = [head.as_flattened(), &[1, 0], &call().encode_to_vec()].concat();
         let frame = |piece: &[u8]| {
-            [[THEIR_CALLS, piece.len() as u32].map(u32::to_be_bytes).as_flattened(), piece].concat()
+            [
+                [Channel::TheirCalls as u32, piece.len() as u32]
+                    .map(u32::to_be_bytes)
+                    .as_flattened(),
+                piece,
+            ]
+            .concat()
         };
         message.chunks(size).flat_map(frame).collect()
     }
 
-    /// With a runtime that sends `bytes` and hangs up.
+    /// A connection with a runtime that sends `bytes` and hangs up.
     async fn connected(bytes: &[u8]) -> Connection {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(bytes).await.unwrap();
@@ -123,13 +86,13 @@ mod tests {
 
     #[tokio::test]
     async fn a_call_arrives_however_it_is_cut_into_frames() {
-        for size in 1..=HEADER + call().encoded_len() {
+        for size in 1..=10 + call().encoded_len() {
             assert!(is_the_call(connected(&framed(size)).await.receive().await));
         }
     }
 
     #[tokio::test]
-    async fn damage_costs_no_earlier_call_and_no_unbounded_memory() {
+    async fn damage_costs_no_earlier_call() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {
             let mut damaged = framed(random.usize(1..30));
@@ -140,9 +103,6 @@ mod tests {
             let mut connection = connected(&[framed(5), damaged].concat()).await;
             assert!(is_the_call(connection.receive().await));
             while connection.receive().await.is_ok() {}
-            assert!(
-                connection.pending.iter().all(|bytes| bytes.len() < 2 * (HEADER + MAX_MESSAGE))
-            );
         }
     }
 }

@@ -73,7 +73,7 @@ impl Service {
         Ok(wire::Allocations { containers: edits.into_iter().map(reply).collect() })
     }
 
-    /// Only changes, since each list makes the kubelet rewrite its checkpoint.
+    /// The stream has only changes, since each list makes the kubelet rewrite its checkpoint.
     fn lists(&self) -> impl Stream<Item = Result<wire::DeviceList, Status>> + use<> {
         let resource = self.resource.clone();
         self.shared

@@ -15,12 +15,12 @@ pub(super) fn changed(
     current: &[NodeCondition],
     now: Timestamp,
 ) -> Option<[NodeCondition; 2]> {
-    let (supply, count) =
+    let (resources, count) =
         (state.observed.driver.as_ref().filter(|_| state.is_examined())?, state.gpus().len());
-    let driver = match supply {
-        Ok(supply) => Verdict::Fine(
+    let driver = match resources {
+        Ok(resources) => Verdict::Fine(
             "DriverReady",
-            format!("driver {} has {count} GPU(s)", supply.driver.version),
+            format!("driver {} has {count} GPU(s)", resources.driver.version),
         ),
         Err(finding) => Verdict::Broken(finding.cause.clone()),
     };
@@ -30,7 +30,7 @@ pub(super) fn changed(
         .node_findings()
         .into_iter()
         .find(|finding| finding.cause == cause::GPU_HARDWARE_INIT_FAILURE.id);
-    let health = match (fault, supply) {
+    let health = match (fault, resources) {
         (Some(fault), _) => Verdict::Broken(fault.cause.clone()),
         _ if let Some(finding) = &unknown => Verdict::Broken(finding.cause.clone()),
         (None, Ok(_)) => Verdict::Fine("NoFault", "no GPU has a fault".into()),
@@ -50,9 +50,9 @@ pub(super) fn changed(
 }
 
 enum Verdict {
-    /// With the reason and the message's start.
+    /// All is well, with the reason and the message's start.
     Fine(&'static str, String),
-    /// With the cause's id.
+    /// Something is broken, with the cause's id.
     Broken(String),
     Unknown,
 }

@@ -9,7 +9,7 @@ use gpuyard_core::{
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
-/// By resource, the devices that are listed, and those of them that are healthy.
+/// The devices that are listed, and those of them that are healthy, by resource.
 pub(super) type Counts = BTreeMap<String, (u64, u64)>;
 
 /// Nothing of what the kubelet does not hear from us, since it would fail the pods that came.

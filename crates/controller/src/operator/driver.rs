@@ -16,7 +16,7 @@ use serde_json::json;
 use super::Target;
 
 impl Target<'_> {
-    pub(super) async fn take(&self, step: &Step, member: &DriverState) -> kube::Result<()> {
+    pub(super) async fn take(&self, step: &Step, driver: &DriverState) -> kube::Result<()> {
         let order = match step {
             Step::Listen | Step::Wait => return Ok(()),
             Step::Evict => return self.evict(has_gpus).await.map(drop),
@@ -29,7 +29,7 @@ impl Target<'_> {
         let fresh = gpu_nodes.get(self.name).await?;
         let installation =
             fresh.status.as_ref().and_then(|status| status.installation.clone().convert());
-        if fresh.spec.driver != member.ordered || installation != Some(member.installation.clone())
+        if fresh.spec.driver != driver.ordered || installation != Some(driver.installation.clone())
         {
             return Ok(());
         }

@@ -45,8 +45,8 @@ pub(super) async fn reconcile(client: &Client, release: &str, plan: &Plan) -> ku
     }
     let sets = Api::<DaemonSet>::default_namespaced(client.clone());
     let existing = sets.list(&ListParams::default().labels(DRIVER_LABEL)).await?;
-    let named = drivers.flat_map(|member| {
-        [member.target(), member.ordered.as_deref(), member.assigned.as_deref()]
+    let named = drivers.flat_map(|driver| {
+        [driver.target(), driver.ordered.as_deref(), driver.assigned.as_deref()]
     });
     let mut needed = BTreeSet::from_iter(named.flatten());
     for set in &existing {
@@ -70,7 +70,7 @@ fn manifest(
     id: &str,
     Recipe { image, pull_secrets, env, needs_entitlement }: &Recipe,
 ) -> Value {
-    // Without the release's instance label, by which the metrics' Service selects.
+    // The pods go without the release's instance label, by which the metrics' Service selects.
     let labels = json!({ "app.kubernetes.io/name": "gpuyard", "app.kubernetes.io/component": "driver", DRIVER_LABEL: id });
     let fields = [("NODE_NAME", "spec.nodeName"), ("NODE_IP", "status.hostIP")].map(
         |(name, path)| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } }),

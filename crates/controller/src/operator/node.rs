@@ -21,7 +21,7 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 const COMPONENT: &str = "gpuyard-controller";
-/// A whole card's grant has no UID and ends a little late, so a younger pod may only have its name.
+/// A whole card's allocation has no UID and ends a little late, so a younger pod may only have its name.
 const GRANT_LAG_SECONDS: i64 = 8;
 /// Past its grace period. A process that hangs in the driver ends only with the reboot.
 const STUCK_SECONDS: i64 = 120;
@@ -36,7 +36,7 @@ impl Target<'_> {
         &self,
         gpu_node: &TroubledNode,
         need: &Need,
-        turn: &MaintenanceSlot,
+        slot: &MaintenanceSlot,
     ) -> kube::Result<()> {
         // The scheduler must have heard of the taint before the pods that it would put back are gone.
         if self.set_taint(need.wants_taint()).await? {
@@ -45,13 +45,13 @@ impl Target<'_> {
         match need {
             Need::Evict(cards) => {
                 let grants = gpu_node.status.allocations.iter();
-                let grants = grants.filter(|grant| cards.contains(&grant.card));
+                let grants = grants.filter(|allocation| cards.contains(&allocation.card));
                 let holds = |pod: &Pod| {
-                    grants.clone().any(|grant| match grant.pod_uid() {
+                    grants.clone().any(|allocation| match allocation.pod_uid() {
                         Some(uid) => pod.metadata.uid.as_deref() == Some(uid),
                         None => {
-                            pod.namespace().as_ref() == Some(&grant.owner.namespace)
-                                && pod.name_any() == grant.owner.pod
+                            pod.namespace().as_ref() == Some(&allocation.owner.namespace)
+                                && pod.name_any() == allocation.owner.pod
                                 && created(pod) + GRANT_LAG_SECONDS < Timestamp::now().as_second()
                         }
                     })
@@ -59,7 +59,7 @@ impl Target<'_> {
                 self.evict(holds).await.map(drop)
             }
             Need::Reset(card, order) => self.order(gpu_node, card, order).await,
-            Need::Reboot(card, order) if self.evict(|pod| is_drained(pod, turn)).await? => {
+            Need::Reboot(card, order) if self.evict(|pod| is_drained(pod, slot)).await? => {
                 self.order(gpu_node, card, order).await
             }
             Need::Reboot(..) | Need::Down | Need::Driver | Need::Outcome => Ok(()),
@@ -134,7 +134,7 @@ impl Target<'_> {
         Ok(())
     }
 
-    /// So that an agent that was away does not act outside the node's turn.
+    /// Withdraws the orders, so that an agent that was away does not act outside the node's slot.
     pub(super) async fn withdraw_orders(&self, gpu_node: &TroubledNode) -> kube::Result<()> {
         let ours = gpu_node.spec.orders.iter().filter(|(_, order)| order.action != Action::Release);
         let nulls = Map::from_iter(ours.map(|(card, _)| (card.to_string(), Value::Null)));
@@ -160,8 +160,8 @@ fn created(pod: &Pod) -> i64 {
     pod.creation_timestamp().map_or(0, |time| time.0.as_second())
 }
 
-/// As by `kubectl drain`. One that has come in spite of the taint would only come again.
-fn is_drained(pod: &Pod, turn: &MaintenanceSlot) -> bool {
+/// Whether the pod is evicted, as by `kubectl drain`. One that has come in spite of the taint would only come again.
+fn is_drained(pod: &Pod, slot: &MaintenanceSlot) -> bool {
     let is_ours = |toleration: &Toleration| {
         toleration.key.as_deref().is_none_or(|key| ["", REPAIR_TAINT].contains(&key))
             && toleration.effect.as_deref() != Some("NoExecute")
@@ -169,5 +169,5 @@ fn is_drained(pod: &Pod, turn: &MaintenanceSlot) -> bool {
     let tolerates = pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).any(is_ours);
     let stays =
         pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&&*owner.kind));
-    !(stays || (tolerates && created(pod).unsigned_abs() >= turn.since))
+    !(stays || (tolerates && created(pod).unsigned_abs() >= slot.since))
 }

@@ -12,7 +12,7 @@ const MAX_NAMED: usize = 5;
 
 /// `obstacle` is why the DaemonSets cannot be made.
 pub(super) fn of(policy: &GpuPolicy, plan: &Plan, obstacle: Option<String>) -> GpuPolicyStatus {
-    let Progress { drivers: members, rollout, unaware, .. } = &plan.progress;
+    let Progress { drivers, rollout, unaware, .. } = &plan.progress;
     let condition = |name: &str, holds: bool, reason: &str, message: String| {
         let status = if holds { "True" } else { "False" };
         let mut known = policy.status.iter().flat_map(|status| &status.conditions);
@@ -28,12 +28,12 @@ pub(super) fn of(policy: &GpuPolicy, plan: &Plan, obstacle: Option<String>) -> G
             last_transition_time: since.unwrap_or_else(|| format!("{:.0}", Timestamp::now())),
         }
     };
-    let unready = members.iter().filter(|(name, member)| {
-        !member.is_up || member.installation.phase != Phase::Ready || unaware.contains(*name)
+    let unready = drivers.iter().filter(|(name, driver)| {
+        !driver.is_up || driver.installation.phase != Phase::Ready || unaware.contains(*name)
     });
     let unready = Vec::from_iter(unready.map(|(name, _)| name));
     let is_unheard = |name: &&String| {
-        members[*name].target().is_some() || members[*name].installation.phase == Phase::Missing
+        drivers[*name].target().is_some() || drivers[*name].installation.phase == Phase::Missing
     };
     let moving =
         rollout.steps.keys().chain(&rollout.behind).chain(unaware.iter().filter(is_unheard));
@@ -65,7 +65,7 @@ pub(super) fn of(policy: &GpuPolicy, plan: &Plan, obstacle: Option<String>) -> G
     };
     GpuPolicyStatus {
         turns: plan.slots.clone().convert(),
-        nodes: format!("{}/{}", members.len() - unready.len(), members.len()),
+        nodes: format!("{}/{}", drivers.len() - unready.len(), drivers.len()),
         conditions: vec![
             nodes_ready,
             condition("DriversCurrent", reason == "Current", reason, message),

@@ -76,7 +76,7 @@ impl Capabilities {
             }
             "api" | "present" => Self::GRAPHICS,
             name if FOR_DRAWING.iter().any(|part| name.contains(part)) => Self::GRAPHICS,
-            // Also whatever a later driver adds, since a missing library is the worse mistake.
+            // Compute also gets whatever a later driver adds, since a missing library is the worse mistake.
             _ => Self::COMPUTE,
         }
     }

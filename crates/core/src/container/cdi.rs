@@ -82,10 +82,11 @@ struct Hook {
 }
 
 /// JSON, which is YAML too, so it serves under either file name. Without [`FOLDER`] it has no hook.
-pub fn spec(supply: &DriverResources, inventory: &Inventory, has_folder: bool) -> String {
+pub fn spec(resources: &DriverResources, inventory: &Inventory, has_folder: bool) -> String {
     let files = Files::Installed(Capabilities::ALL, FOLDER.as_ref());
-    let edits =
-        |devices: &[DeviceRef<'_>]| container_edits(supply, Access { devices, extras: &[], files });
+    let edits = |devices: &[DeviceRef<'_>]| {
+        container_edits(resources, Access { devices, extras: &[], files })
+    };
     let shared = edits(&[]);
     // No numbers: the engine reads them from the host, where `nvidia-uvm`'s changes between boots.
     // The mode stands in for `additionalGids`, which only engines with version 0.7.0 know.
@@ -94,7 +95,7 @@ pub fn spec(supply: &DriverResources, inventory: &Inventory, has_folder: bool) -
         permissions: "rw",
         file_mode: 0o666,
         // Engines do not follow udev's links.
-        host_path: supply
+        host_path: resources
             .cards
             .iter()
             .flat_map(PciCard::drm_paths)
@@ -190,11 +191,11 @@ pub fn host_paths(text: &str) -> impl Iterator<Item = &str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{inventory, supply};
+    use crate::fixtures::{driver_resources, inventory};
 
     #[test]
     fn names_each_card_twice_and_all_once() {
-        let text = spec(&supply("550.1"), &inventory(2), true);
+        let text = spec(&driver_resources("550.1"), &inventory(2), true);
         let spec: Value = serde_json::from_str(&text).unwrap();
         let devices = spec["devices"].as_array().unwrap();
         assert!(

@@ -20,7 +20,7 @@ use crate::{
 
 /// Where the loader and the linker look with no `ldconfig` run, in Debian-style and RHEL-style images.
 const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
-/// Also in the library folder itself: for linkers, for a CPU below x86-64-v2, and because the RHEL
+/// These libraries go also in the library folder itself: for linkers, for a CPU below x86-64-v2, and because the RHEL
 /// family's Vulkan file names its library by an absolute path.
 const UNNESTED: [&str; 6] = [
     files::CUDA,
@@ -67,7 +67,7 @@ impl Mount {
             || is_optional && (self.target.starts_with(own) || own.starts_with(&self.target))
     }
 
-    /// As the OCI runtime takes them.
+    /// The mount's options, as the OCI runtime takes them.
     pub fn options(&self) -> [&'static str; 5] {
         ["bind", "rprivate", "nosuid", "nodev", if self.writable { "rw" } else { "ro" }]
     }
@@ -104,13 +104,13 @@ pub enum Files<'a> {
     Installed(Capabilities, &'a Path),
 }
 
-pub fn container_edits(supply: &DriverResources, request: Access<'_>) -> Edits {
+pub fn container_edits(resources: &DriverResources, request: Access<'_>) -> Edits {
     let (mut mounts, capabilities, folder, libcuda_folder) = match request.files {
         Files::Staged(staged) => {
-            (staged_mounts(&supply.driver, staged), Capabilities::ALL, staged, CLOUD_LIBRARIES)
+            (staged_mounts(&resources.driver, staged), Capabilities::ALL, staged, CLOUD_LIBRARIES)
         }
         Files::Installed(wanted, links) => {
-            (installed_mounts(&supply.driver, wanted), wanted, links, LIBRARY_FOLDERS[1])
+            (installed_mounts(&resources.driver, wanted), wanted, links, LIBRARY_FOLDERS[1])
         }
     };
     let gpus = || request.devices.iter().map(|device| device.gpu);
@@ -121,13 +121,13 @@ pub fn container_edits(supply: &DriverResources, request: Access<'_>) -> Edits {
     );
     let draws = capabilities.has_any(Capabilities::GRAPHICS);
 
-    let mut devices = supply.nodes.clone();
+    let mut devices = resources.nodes.clone();
     devices.retain(|node, _| {
         [device_nodes::CONTROL, device_nodes::UVM, device_nodes::UVM_TOOLS].contains(&&**node)
             || (draws && node == device_nodes::MODESET)
             || request.extras.iter().any(|extra| extra.owns(node))
     });
-    devices.extend(request.devices.iter().flat_map(|device| own_nodes(supply, device, draws)));
+    devices.extend(request.devices.iter().flat_map(|device| own_nodes(resources, device, draws)));
 
     let egl_profile = draws.then(|| {
         let mask = egl::mask(gpus().map(|gpu| gpu.minor));
@@ -136,7 +136,7 @@ pub fn container_edits(supply: &DriverResources, request: Access<'_>) -> Edits {
     mounts.extend(egl_profile.iter().map(|(source, _)| Mount::read_only(source, egl::PROFILE)));
 
     // Folders, since a daemon that restarts makes a new socket.
-    mounts.extend(supply.driver.sockets.iter().map(|folder| Mount {
+    mounts.extend(resources.driver.sockets.iter().map(|folder| Mount {
         source: folder.path.clone(),
         target: folder.target.into(),
         writable: folder.writable,
@@ -152,7 +152,7 @@ pub fn container_edits(supply: &DriverResources, request: Access<'_>) -> Edits {
     Edits { devices, mounts, env, egl_profile }
 }
 
-/// As the staged folder, but with links to where the container has each library and program.
+/// The folder is laid out as the staged folder, but with links to where the container has each library and program.
 pub fn link_plan(driver: &Driver, wanted: Capabilities) -> BTreeMap<PathBuf, Staged> {
     let link = |file: &DriverFile| {
         let target = match &file.role {
@@ -170,14 +170,14 @@ pub fn link_plan(driver: &Driver, wanted: Capabilities) -> BTreeMap<PathBuf, Sta
     plan
 }
 
-fn own_nodes(supply: &DriverResources, device: &DeviceRef<'_>, draws: bool) -> DeviceNodes {
-    let cards = supply.cards.iter().filter(|card| draws && card.address == device.gpu.pci);
+fn own_nodes(resources: &DriverResources, device: &DeviceRef<'_>, draws: bool) -> DeviceNodes {
+    let cards = resources.cards.iter().filter(|card| draws && card.address == device.gpu.pci);
     let drm = cards.flat_map(PciCard::drm_paths).flatten();
     let names = drm.chain([device_nodes::card_node(device.gpu.minor)]);
     let mig =
-        device.mig.and_then(|mig| supply.mig_nodes.get(&mig.uuid)).cloned().unwrap_or_default();
+        device.mig.and_then(|mig| resources.mig_nodes.get(&mig.uuid)).cloned().unwrap_or_default();
     names
-        .filter_map(|name| supply.nodes.get(&name).map(|&number| (name, number)))
+        .filter_map(|name| resources.nodes.get(&name).map(|&number| (name, number)))
         .chain(mig)
         .collect()
 }
@@ -207,7 +207,7 @@ fn installed_mounts(driver: &Driver, wanted: Capabilities) -> Vec<Mount> {
 fn staged_mounts(driver: &Driver, staged: &Path) -> Vec<Mount> {
     let libraries = Path::new(files::STAGED_LIBRARIES);
     let plan = driver.staging_plan();
-    // Only for pods: `docker commit` would keep the mount point, as an ldconfig that does nothing.
+    // The mount is only for pods: `docker commit` would keep the mount point, as an ldconfig that does nothing.
     let mut pairs: Vec<(PathBuf, PathBuf)> =
         vec![(files::STAGED_HOOK.into(), loader::LDCONFIG.into())];
     for folder in LIBRARY_FOLDERS.map(Path::new) {
@@ -241,13 +241,13 @@ fn gbm_backend() -> PathBuf {
 mod tests {
     use super::*;
     use crate::{
-        fixtures::{inventory, supply},
+        fixtures::{driver_resources, inventory},
         model::gpu::Gpu,
     };
 
     fn edits_from(version: &str, extras: &[ExtraDevice], files: Files<'_>) -> Edits {
         let devices = &[DeviceRef { gpu: &inventory(2).gpus[0], mig: None }];
-        container_edits(&supply(version), Access { devices, extras, files })
+        container_edits(&driver_resources(version), Access { devices, extras, files })
     }
 
     fn edits(version: &str, extras: &[ExtraDevice]) -> Edits {
@@ -298,7 +298,8 @@ mod tests {
             let gpu = &Gpu { brand: Some(brand.into()), ..inventory(2).gpus.remove(0) };
             let (devices, files) =
                 (&[DeviceRef { gpu, mig: None }], Files::Staged("/staged".as_ref()));
-            let edits = container_edits(&supply("550.1"), Access { devices, extras: &[], files });
+            let edits =
+                container_edits(&driver_resources("550.1"), Access { devices, extras: &[], files });
             edits.mounts.iter().any(|mount| mount.target == *gpuyard_hook::FORWARD_COMPATIBLE)
         };
         assert_eq!(
@@ -309,7 +310,7 @@ mod tests {
 
     #[test]
     fn every_link_of_a_container_leads_to_what_it_has_mounted() {
-        let (wanted, driver) = (Capabilities::DEFAULT, supply("550.1").driver);
+        let (wanted, driver) = (Capabilities::DEFAULT, driver_resources("550.1").driver);
         let mounts = edits_from("550.1", &[], Files::Installed(wanted, "/links".as_ref())).mounts;
         let links =
             Vec::from_iter(link_plan(&driver, wanted).into_values().filter_map(
@@ -336,7 +337,7 @@ mod tests {
 
     #[test]
     fn every_source_is_staged_and_read_only() {
-        let plan = supply("550.107.02").driver.staging_plan();
+        let plan = driver_resources("550.107.02").driver.staging_plan();
         let Edits { mounts, egl_profile, .. } = edits("550.107.02", &[]);
         let (profile, text) = egl_profile.unwrap();
         assert!(text.contains(r#"["EGLVisibleDGPUDevices", 0x2]"#), "{text}");

@@ -11,7 +11,7 @@ use crate::driver::files::{STAGED_CONFIG, STAGED_HOOK, STAGED_VERSION};
 
 pub use gpuyard_hook::{PATH as HOOK, SCRATCH};
 
-/// For a tmpfs that the hook writes to, as whichever user the container has.
+/// These options are for a tmpfs that the hook writes to, as whichever user the container has.
 pub const SCRATCH_OPTIONS: [&str; 5] = ["nosuid", "nodev", "noexec", "mode=1777", "size=64k"];
 /// Ahead of the image's own on the usual `PATH`.
 pub(crate) const LDCONFIG: &str = "/usr/local/sbin/ldconfig";

@@ -114,11 +114,11 @@ impl Spec {
     /// The cards and MIG instances whose nodes it has.
     pub fn devices<'a>(
         &self,
-        supply: &DriverResources,
+        resources: &DriverResources,
         inventory: &'a Inventory,
     ) -> Vec<DeviceRef<'a>> {
         let has = |device: &DeviceRef<'_>| {
-            let own = device.mig.and_then(|mig| supply.mig_nodes.get(&mig.uuid));
+            let own = device.mig.and_then(|mig| resources.mig_nodes.get(&mig.uuid));
             self.has_device(&device_nodes::card_node(device.gpu.minor))
                 && own.is_none_or(|nodes| nodes.keys().all(|node| self.has_device(node)))
         };
@@ -181,7 +181,7 @@ impl Spec {
         DeviceRequest::from_env(&env)
     }
 
-    /// By signs that a pod's author cannot remove. cri-dockerd leaves no annotation, so the kubelet's
+    /// This goes by signs that a pod's author cannot remove. cri-dockerd leaves no annotation, so the kubelet's
     /// cgroup and its mounts count too.
     pub fn is_in_a_pod(&self) -> bool {
         let annotated = ["io.kubernetes.cri.sandbox-id", "io.kubernetes.pod.uid"]

@@ -83,7 +83,7 @@ mod tests {
     use super::*;
     use crate::fixtures::{inventory, seeded};
 
-    /// On an H100 with driver 550.163.01 and CUDA 12.4.
+    /// The cause of a refusal on an H100 with driver 550.163.01 and CUDA 12.4.
     fn cause_of(expression: &str) -> Option<String> {
         let inventory = inventory(1);
         check("X", expression, &inventory, &Vec::from_iter(inventory.devices()))

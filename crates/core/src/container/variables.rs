@@ -78,7 +78,7 @@ impl DeviceRequest {
     }
 
     /// The devices that it names, if they exist and meet its requirements.
-    pub fn grant<'a>(&self, inventory: &'a Inventory) -> Result<Vec<DeviceRef<'a>>, Finding> {
+    pub fn resolve<'a>(&self, inventory: &'a Inventory) -> Result<Vec<DeviceRef<'a>>, Finding> {
         let mut granted = Vec::new();
         for name in &self.names {
             let bare = name
@@ -124,7 +124,7 @@ mod tests {
     use super::*;
     use crate::{fixtures::inventory, model::gpu::MigInstance};
 
-    /// On two cards, of which the second has one MIG instance.
+    /// Checks a request on two cards, of which the second has one MIG instance.
     #[track_caller]
     fn check(env: &str, expected: &str) {
         let mut inventory = inventory(2);
@@ -140,7 +140,7 @@ mod tests {
         let wish = DeviceRequest::from_env(
             &env.split(';').filter_map(|pair| pair.split_once('=')).collect(),
         );
-        let outcome = match wish.map(|wish| wish?.grant(&inventory)) {
+        let outcome = match wish.map(|wish| wish?.resolve(&inventory)) {
             None => "untouched".into(),
             Some(Err(finding)) => finding.cause,
             Some(Ok(devices)) => {

@@ -54,7 +54,7 @@ pub struct System {
     pub engine: &'static str,
 }
 
-/// From `/etc/os-release`.
+/// Reads the distribution's family from `/etc/os-release`.
 pub fn family(os_release: &str) -> Option<&'static str> {
     let names = os_release
         .lines()
@@ -118,7 +118,7 @@ impl Diagnosis {
         result != Outcome::Broken
     }
 
-    /// For every link up to `last` that has not been looked at.
+    /// Records a skip for every link up to `last` that has not been looked at.
     pub fn skip_to(&mut self, last: Link) {
         use Link::*;
         let all = [

@@ -1,6 +1,6 @@
 //! Names the cause in text that people paste, however it was escaped, coloured or wrapped.
 //!
-//! The text and the catalogue's signs are both squashed to little but letters and digits, and compared so.
+//! The text and the catalogue's signs are both normalized to little but letters and digits, and compared so.
 
 mod normalize;
 #[cfg(test)]
@@ -11,7 +11,7 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::LazyLock};
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use serde::Serialize;
 
-use self::normalize::Squasher;
+use self::normalize::Normalizer;
 use crate::{
     health::{
         log::Report,
@@ -24,7 +24,7 @@ use crate::{
 };
 
 const MAX_CAUSES: usize = 5;
-/// In squashed bytes: what `…` may stand for, and how much of an Xid's line is read.
+/// Two lengths, in normalized bytes: what `…` may stand for, and how much of an Xid's line is read.
 const GAP: usize = 200;
 /// What `~` may stand for.
 const SHORT_GAP: usize = 60;
@@ -67,7 +67,7 @@ impl From<&'static Cause> for Suspect {
 /// Every sign of the catalogue, cut into its parts.
 struct Signs {
     searcher: AhoCorasick,
-    /// By pattern. The last one is the start of an Xid.
+    /// The signs' parts, by pattern. The last one is the start of an Xid.
     parts: Vec<Part>,
     /// How many parts there are, without the forms that `#` makes of each.
     steps: usize,
@@ -78,7 +78,7 @@ struct Part {
     step: usize,
     /// How far it may be from the one before. Absent for a sign's first.
     gap: Option<usize>,
-    /// For a sign's last part, with the cause's place in the catalogue.
+    /// This is set for a sign's last part, with the cause's place in the catalogue.
     proves: Option<(usize, Weight)>,
 }
 
@@ -111,17 +111,17 @@ static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
 
 /// Takes text of any length in pieces, in constant memory.
 pub struct Explainer {
-    squasher: Squasher,
-    /// The end of the squashed text, which starts at `offset` in all of it.
+    normalizer: Normalizer,
+    /// The end of the normalized text, which starts at `offset` in all of it.
     window: Vec<u8>,
     offset: usize,
     /// Matches that end up to here have been counted.
     searched: usize,
-    /// By step: where it last ended, with all parts before it.
+    /// The progress of each sign, by step: where it last ended, with all parts before it.
     ends: Vec<Option<usize>>,
-    /// By step, so that a sign counts once however often it comes.
+    /// The proven signs, by step, so that a sign counts once however often it comes.
     proven: BTreeMap<usize, (usize, Weight)>,
-    /// By device: the first error that calls for a cure, or else the first of all.
+    /// The blame, by device: the first error that calls for a repair, or else the first of all.
     blamed: BTreeMap<String, (bool, &'static Cause)>,
     xids: Vec<XidCount>,
 }
@@ -129,7 +129,7 @@ pub struct Explainer {
 impl Default for Explainer {
     fn default() -> Self {
         Self {
-            squasher: Squasher::default(),
+            normalizer: Normalizer::default(),
             window: Vec::new(),
             offset: 0,
             searched: 0,
@@ -149,7 +149,7 @@ pub fn explain(text: &str) -> Explanation {
 
 impl Explainer {
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.squasher.feed(bytes, &mut self.window);
+        self.normalizer.feed(bytes, &mut self.window);
         // An Xid needs the rest of its line, and a sign may have begun before.
         self.search(self.window.len().saturating_sub(GAP));
         let done =

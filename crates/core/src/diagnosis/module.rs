@@ -79,7 +79,7 @@ pub fn absent(cards: &[PciCard], installed: &[Version], kernel: &Kernel) -> Find
     }
 }
 
-/// From what the kubelet says of the driver's container, which ends with its last output.
+/// Finds the cause from what the kubelet says of the driver's container, which ends with its last output.
 pub fn container_failure(text: &str) -> Finding {
     const SHOWN_CHARS: usize = 300;
     let end: String = text.chars().skip(text.chars().count().saturating_sub(SHOWN_CHARS)).collect();

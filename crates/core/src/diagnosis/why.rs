@@ -52,8 +52,8 @@ impl Candidate {
     }
 
     /// What stands between the pod and room that this node has.
-    fn hindrance(&self, demand: &Request) -> Option<Finding> {
-        let fits = |room: FreeCapacity| !room.fits(demand).is_empty();
+    fn hindrance(&self, request: &Request) -> Option<Finding> {
+        let fits = |capacity: FreeCapacity| !capacity.fits(request).is_empty();
         let is_grave = |finding: &Finding| {
             finding.severity == Severity::Error
                 || [
@@ -71,7 +71,7 @@ impl Candidate {
             None if !fits(self.as_offered()) => self
                 .blame(is_grave)
                 .filter(|_| self.devices.is_empty() || fits(self.if_all_were_offered())),
-            None if !demand.parts.is_empty() && !self.takes_shares => {
+            None if !request.parts.is_empty() && !self.takes_shares => {
                 let causes = [cause::SHARING_UNAVAILABLE.id, cause::SHARING_NOT_SELECTED.id];
                 self.blame(|finding| causes.contains(&&*finding.cause))
             }
@@ -81,20 +81,20 @@ impl Candidate {
 }
 
 /// Nothing where a node has the GPUs for it, so that the cause lies elsewhere.
-pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
+pub fn unplaced(request: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     if nodes.is_empty() {
         return vec![cause::NO_GPU_NODES.found("no node has a GpuNode")];
     }
-    let fits = |room: FreeCapacity| !room.fits(demand).is_empty();
+    let fits = |capacity: FreeCapacity| !capacity.fits(request).is_empty();
     let open = Vec::from_iter(nodes.iter().filter(|node| node.barrier.is_none()));
     if open
         .iter()
-        .any(|node| fits(node.as_offered()) && (node.takes_shares || demand.parts.is_empty()))
+        .any(|node| fits(node.as_offered()) && (node.takes_shares || request.parts.is_empty()))
     {
         return Vec::new();
     }
     let mut findings = Vec::new();
-    for finding in nodes.iter().filter_map(|node| node.hindrance(demand)) {
+    for finding in nodes.iter().filter_map(|node| node.hindrance(request)) {
         if findings.iter().all(|known: &Finding| known.cause != finding.cause) {
             findings.push(finding);
         }
@@ -107,7 +107,7 @@ pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
             .filter(|node| fits(node.if_emptied()) && !fits(node.if_all_were_offered())),
     );
     if !full.is_empty() {
-        findings.push(crowded(demand, &full));
+        findings.push(crowded(request, &full));
     }
     if findings.is_empty() {
         findings.push(
@@ -126,7 +126,7 @@ pub fn unplaced(demand: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     findings
 }
 
-fn crowded(demand: &Request, nodes: &[&Candidate]) -> Finding {
+fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
     let owners = nodes.iter().flat_map(|node| &node.allocations).map(|it| &it.owner);
     let holders = Vec::from_iter(BTreeSet::from_iter(
         owners.map(|owner| format!("{}/{}", owner.namespace, owner.pod)),
@@ -134,22 +134,22 @@ fn crowded(demand: &Request, nodes: &[&Candidate]) -> Finding {
     let more = holders.len().saturating_sub(MAX_NAMED);
     let mut names = holders[..holders.len() - more].join(", ");
     names.extend((more > 0).then(|| format!(" and {more} more")));
-    let rooms = Vec::from_iter(nodes.iter().map(|node| node.as_offered()));
-    let cards = rooms.iter().flat_map(|room| &room.devices);
+    let capacities = Vec::from_iter(nodes.iter().map(|node| node.as_offered()));
+    let cards = capacities.iter().flat_map(|capacity| &capacity.devices);
     // Memory that only replicas or MIG instances could use is no room for a share.
-    let cards = cards.filter(|card| demand.whole > 0 || card.free_compute > 0);
+    let cards = cards.filter(|card| request.whole > 0 || card.free_compute > 0);
     let (free, largest) = (
         cards.clone().map(|card| card.free.0).sum::<u64>(),
         cards.clone().map(|card| card.free.0).max().unwrap_or(0),
     );
     let size = cards.map(|card| card.size).min().unwrap_or_default();
-    let asked = demand
+    let asked = request
         .parts
         .iter()
         .map(|part| part.share.memory.on_card_of(size).0 * u64::from(part.share.cards))
         .sum::<u64>()
-        + u64::from(demand.whole) * size.0;
-    if free > 0 && free >= asked && (demand.whole > 0 || largest < asked) {
+        + u64::from(request.whole) * size.0;
+    if free > 0 && free >= asked && (request.whole > 0 || largest < asked) {
         cause::ROOM_ONLY_ACROSS_CARDS.found(format!("it asks for {asked} MiB; {free} are free in all, and at most {largest} on one card. The rest is held by {names}"))
     } else {
         cause::ALL_GPUS_IN_USE.found(format!("the cards that it could use are held by {names}"))
@@ -159,7 +159,7 @@ fn crowded(demand: &Request, nodes: &[&Candidate]) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{demand, t4s};
+    use crate::fixtures::{shares, t4s};
 
     fn node(free: &[u64]) -> Candidate {
         let cards = t4s(&vec![1000; free.len()]).into_iter().zip(free);
@@ -192,7 +192,7 @@ mod tests {
         ] {
             assert_eq!(
                 Vec::from_iter(
-                    unplaced(&demand(&[mib]), &nodes).into_iter().map(|finding| finding.cause)
+                    unplaced(&shares(&[mib]), &nodes).into_iter().map(|finding| finding.cause)
                 )
                 .join(" "),
                 wanted

@@ -19,7 +19,7 @@ pub const ROOT: &str = "/run/nvidia/driver";
 pub const VARIABLE: &str = "GPUYARD_DRIVER";
 /// The label that puts a recipe's driver pod on a node. The pods and their DaemonSet have it too.
 pub const LABEL: &str = "gpuyard.io/driver";
-/// In place of a recipe's id: the node is to have no driver of ours.
+/// This stands in place of a recipe's id: the node is to have no driver of ours.
 pub const NONE: &str = "none";
 /// The systems that NVIDIA publishes images for.
 const PUBLISHED: [&str; 9] = [
@@ -36,7 +36,7 @@ const PUBLISHED: [&str; 9] = [
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Platform {
-    /// As the images' tags have it: ubuntu24.04, rhel9.
+    /// The system's name, as the images' tags have it: ubuntu24.04, rhel9.
     pub os: String,
     pub kernel: String,
 }
@@ -49,7 +49,7 @@ pub struct Survey {
     pub has_own: bool,
     /// Another operator's container runs, or a module is loaded that may be the machine's own.
     pub is_taken: bool,
-    /// On disk, for the running kernel.
+    /// Whether the module is on disk, for the running kernel.
     pub has_module: bool,
     /// A driver container has ended, and could not unload its modules.
     pub is_abandoned: bool,
@@ -95,7 +95,7 @@ pub struct Recipe {
 }
 
 impl Platform {
-    /// From the texts of `/etc/os-release` and `uname -r`.
+    /// Reads the system from the texts of `/etc/os-release` and `uname -r`.
     pub fn parse(os_release: &str, kernel: &str) -> Self {
         let field = |name: &str| {
             let value = os_release

@@ -44,12 +44,12 @@ pub fn no_libraries(
 }
 
 /// A working `nvidia-smi` proves little: this checks what CUDA needs beyond NVML.
-pub fn check_cuda(supply: &DriverResources) -> Result<(), Finding> {
-    let Driver { version, .. } = &supply.driver;
-    if supply.driver.library(files::CUDA).is_none() {
+pub fn check_cuda(resources: &DriverResources) -> Result<(), Finding> {
+    let Driver { version, .. } = &resources.driver;
+    if resources.driver.library(files::CUDA).is_none() {
         return Err(cause::LIBCUDA_MISSING_ON_HOST.found(missing(files::CUDA, version)));
     }
-    if !supply.nodes.contains_key(device_nodes::UVM) {
+    if !resources.nodes.contains_key(device_nodes::UVM) {
         return Err(cause::UVM_DEVICE_NODES_MISSING
             .found(format!("{} is missing on this host", device_nodes::UVM)));
     }
@@ -61,9 +61,9 @@ fn missing(soname: &str, version: &Version) -> String {
 }
 
 /// Whether a container could open the card.
-pub fn check_node(supply: &DriverResources, gpu: &Gpu) -> Result<(), Finding> {
+pub fn check_node(resources: &DriverResources, gpu: &Gpu) -> Result<(), Finding> {
     let node = device_nodes::card_node(gpu.minor);
-    match supply.nodes.contains_key(&node) {
+    match resources.nodes.contains_key(&node) {
         true => Ok(()),
         false => Err(cause::DEVICE_NODES_MISSING.found(format!("{node} is missing on this host"))),
     }

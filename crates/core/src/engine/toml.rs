@@ -12,7 +12,7 @@ use super::marks;
 pub struct TomlFile {
     pub path: PathBuf,
     text: String,
-    /// Of the text with any template masked, which leaves every position as it is.
+    /// The parse of the text with any template masked, which leaves every position as it is.
     document: Document<String>,
 }
 

@@ -13,7 +13,7 @@ use crate::model::{
 };
 
 const GAP: u64 = 10_000_000;
-/// So that an endless storm is spoken of now and then.
+/// A burst ends after this long, so that an endless storm is spoken of now and then.
 const LONGEST: u64 = 600_000_000;
 /// The line that names the process often comes last.
 pub const PID_PATIENCE: u64 = 500_000;
@@ -24,11 +24,11 @@ pub enum Verdict {
     Isolate(Symptom),
     /// The driver needs no more recovery.
     Relieve,
-    /// Only worth telling, to that process's pod.
+    /// The error is only worth telling, to that process's pod.
     Tell(Finding, Option<u32>),
 }
 
-/// By device. Switches count as one.
+/// The open bursts, by device. Switches count as one.
 #[derive(Debug, Default)]
 pub struct Bursts(BTreeMap<String, Burst>);
 
@@ -141,7 +141,7 @@ impl Bursts {
         self.0.values().any(|burst| !burst.is_told)
     }
 
-    /// For the bursts that have named no process in time, with their keys.
+    /// The verdicts for the bursts that have named no process in time, with their keys.
     pub fn overdue(&mut self, now: u64) -> Vec<(String, Verdict)> {
         let late = (self.0.iter_mut())
             .filter(|(_, burst)| !burst.is_told && now >= burst.start + PID_PATIENCE);

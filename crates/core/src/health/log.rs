@@ -9,7 +9,7 @@ const MAX_TEXT_CHARS: usize = 200;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Record<'a> {
     pub number: u64,
-    /// Since the boot.
+    /// The time since the boot.
     pub micros: u64,
     pub message: &'a str,
 }
@@ -17,7 +17,7 @@ pub struct Record<'a> {
 /// One error that the driver has reported.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Report {
-    /// As sysfs spells it, but without the function.
+    /// The PCI address, as sysfs spells it, but without the function.
     pub device: String,
     /// An SXid, whose device is an NVSwitch.
     pub is_switch: bool,
@@ -82,7 +82,7 @@ impl Report {
     }
 }
 
-/// From any spelling of a PCI address.
+/// Makes a device's key from any spelling of a PCI address.
 pub fn device(address: &str) -> Option<String> {
     let parts = address.trim_start_matches("PCI:").split([':', '.']);
     let mut numbers = parts.map(|part| u32::from_str_radix(part, 16).ok());

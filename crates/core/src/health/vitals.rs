@@ -12,7 +12,7 @@ use crate::model::{
 pub enum Reading {
     Vitals(Vitals),
     Lost,
-    /// With NVML's error.
+    /// The card cannot be read, with NVML's error.
     Unreadable(String),
     /// NVML has been asked, and has not answered.
     Silent,
@@ -69,7 +69,7 @@ impl Counts {
 }
 
 impl Examination {
-    /// With no cure, it only warns.
+    /// With no repair, it only warns.
     fn note(
         &mut self,
         cause: &Cause,
@@ -176,7 +176,7 @@ pub fn examine(reading: &Reading, history: History, rules: &HealthRules) -> Exam
     seen
 }
 
-/// Memory that processes outside every grant hold, in steps so coarse that it seldom changes.
+/// Memory that processes outside every allocation hold, in steps so coarse that it seldom changes.
 pub fn foreign_mib(bytes: u64) -> u64 {
     const STEP_MIB: u64 = 128;
     // A display server holds a few MiB of every card.

@@ -1,4 +1,4 @@
-//! What each Xid means, whose fault it is, and what cures it. The actions follow NVIDIA's catalogue.
+//! What each Xid means, whose fault it is, and what repairs it. The actions follow NVIDIA's catalogue.
 
 use super::RepairAction;
 use crate::model::cause::{self, Cause};
@@ -21,7 +21,7 @@ pub struct Xid {
     pub repair: Option<RepairAction>,
 }
 
-/// An unknown one isolates nothing: a driver new enough to have it also names its own cures.
+/// An unknown one isolates nothing: a driver new enough to have it also names its own repairs.
 pub fn describe(code: u32) -> Xid {
     use Blame::{Application, Driver, Hardware};
     const RESET: Option<RepairAction> = Some(RepairAction::Reset);
@@ -76,7 +76,7 @@ pub fn describe(code: u32) -> Xid {
 /// The memory error that the card has confined to the program which met it.
 pub const CONTAINED: u32 = 94;
 
-/// Of one that isolates.
+/// The cause of an Xid that isolates.
 pub fn cause(code: u32) -> &'static Cause {
     match code {
         79 => &cause::GPU_FALLEN_OFF_BUS,
@@ -87,12 +87,12 @@ pub fn cause(code: u32) -> &'static Cause {
     }
 }
 
-/// By NVML's number for the action, which the line of an Xid 154 has too.
+/// The repair, by NVML's number for the action, which the line of an Xid 154 has too.
 pub fn recovery(action: u64) -> Option<RepairAction> {
     match action {
         // None, or one that is the IMEX daemon's business.
         0 | 5 => None,
-        // Of the node, and of the whole system.
+        // These are reboots of the node, and of the whole system.
         2 | 7 => Some(RepairAction::Reboot),
         // Peer-to-peer traffic must stop, after which the driver says more.
         3 => Some(RepairAction::Wait),

@@ -1,4 +1,4 @@
-//! From how the nodes stand to what the operator does next, within the budget.
+//! Plans what the operator does next, from how the nodes stand and within the budget.
 
 use std::collections::{BTreeMap, BTreeSet};
 

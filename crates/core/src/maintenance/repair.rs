@@ -1,4 +1,4 @@
-//! What a node with faults needs next, and whose turn it is to be disturbed.
+//! What a node with faults needs next, and which nodes get the maintenance slots.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,13 +18,13 @@ pub(crate) const PATIENCE: u64 = 900;
 pub enum Need {
     Evict(Vec<Uuid>),
     Reset(Uuid, Order),
-    /// Once it is tainted and drained.
+    /// The node is rebooted once it is tainted and drained.
     Reboot(Uuid, Order),
     /// It has been told to reboot, and is not back.
     Down,
     /// It is to let go of its driver, for another.
     Driver,
-    /// A cure or a new driver is under way, or being proven.
+    /// A repair or a new driver is under way, or being proven.
     Outcome,
 }
 
@@ -32,7 +32,7 @@ pub enum Need {
 #[derive(Debug, Clone, PartialEq)]
 pub struct MaintenanceSlot {
     pub node: String,
-    /// In seconds since 1970.
+    /// The slot's start, in seconds since 1970.
     pub since: u64,
 }
 
@@ -46,7 +46,7 @@ pub struct FaultyGpu<'a> {
 }
 
 impl FaultyGpu<'_> {
-    /// The cards whose pods must go before its cure.
+    /// The cards whose pods must go before its repair.
     fn occupied(&self, allowed: Remediation) -> Vec<Uuid> {
         let is_reset = self.fault.action(allowed) == Some(Action::Reset);
         let peers = self.busy_peers.iter().copied().filter(|_| is_reset);
@@ -87,25 +87,22 @@ impl fmt::Display for Need {
     }
 }
 
-pub fn need(patients: &[FaultyGpu], allowed: Remediation) -> Option<Need> {
+pub fn need(faulty: &[FaultyGpu], allowed: Remediation) -> Option<Need> {
     if allowed == Remediation::Isolate {
         return None;
     }
-    if allowed == Remediation::Reboot && patients.iter().any(FaultyGpu::is_going_down) {
+    if allowed == Remediation::Reboot && faulty.iter().any(FaultyGpu::is_going_down) {
         return Some(Need::Down);
     }
-    let untreated = patients.iter().filter(|patient| {
-        patient.fault.stage == Stage::Isolated && patient.fault.repair != RepairAction::Wait
-    });
+    let untreated = faulty
+        .iter()
+        .filter(|gpu| gpu.fault.stage == Stage::Isolated && gpu.fault.repair != RepairAction::Wait);
     let due = |action| {
-        let mut due =
-            untreated.clone().filter(|patient| patient.fault.action(allowed) == Some(action));
-        let patient =
-            due.find(|patient| action == Action::Reboot || patient.occupied(allowed).is_empty())?;
-        Some((patient.card.clone(), patient.fault.order(action)))
+        let mut due = untreated.clone().filter(|gpu| gpu.fault.action(allowed) == Some(action));
+        let gpu = due.find(|gpu| action == Action::Reboot || gpu.occupied(allowed).is_empty())?;
+        Some((gpu.card.clone(), gpu.fault.order(action)))
     };
-    let occupied =
-        BTreeSet::from_iter(untreated.clone().flat_map(|patient| patient.occupied(allowed)));
+    let occupied = BTreeSet::from_iter(untreated.clone().flat_map(|gpu| gpu.occupied(allowed)));
     if let Some((card, order)) = due(Action::Reboot) {
         Some(Need::Reboot(card, order))
     } else if let Some((card, order)) = due(Action::Reset) {
@@ -113,10 +110,7 @@ pub fn need(patients: &[FaultyGpu], allowed: Remediation) -> Option<Need> {
     } else if !occupied.is_empty() {
         Some(Need::Evict(occupied.into_iter().collect()))
     } else {
-        patients
-            .iter()
-            .any(|patient| patient.fault.stage != Stage::Isolated)
-            .then_some(Need::Outcome)
+        faulty.iter().any(|gpu| gpu.fault.stage != Stage::Isolated).then_some(Need::Outcome)
     }
 }
 
@@ -129,7 +123,7 @@ pub fn budget(max_unavailable: &str, nodes: usize) -> usize {
     count.unwrap_or(1).max(1)
 }
 
-/// A turn ends with its node's need, whatever the budget. A node that is down, or not yet proven,
+/// A slot ends with its node's need, whatever the budget. A node that is down, or not yet proven,
 /// keeps it however long that takes, so that reboots which break nodes stop after the first few.
 pub fn slots(
     current: &[MaintenanceSlot],
@@ -138,21 +132,21 @@ pub fn slots(
     now: u64,
 ) -> Vec<MaintenanceSlot> {
     let mut slots = current.to_vec();
-    slots.retain(|turn| needs.contains_key(&turn.node));
+    slots.retain(|slot| needs.contains_key(&slot.node));
     let is_waiting = |(node, need): &(&String, &Need)| {
-        **need != Need::Outcome && current.iter().all(|turn| turn.node != **node)
+        **need != Need::Outcome && current.iter().all(|slot| slot.node != **node)
     };
     let mut waiting = Vec::from_iter(needs.iter().filter(is_waiting).map(|(node, _)| node.clone()));
-    let room = budget.saturating_sub(slots.len()).min(waiting.len());
-    let admitted = Vec::from_iter(waiting.drain(..room));
-    for turn in &mut slots {
-        if now > turn.since + PATIENCE
-            && !matches!(needs[&turn.node], Need::Down | Need::Outcome)
+    let capacity = budget.saturating_sub(slots.len()).min(waiting.len());
+    let admitted = Vec::from_iter(waiting.drain(..capacity));
+    for slot in &mut slots {
+        if now > slot.since + PATIENCE
+            && !matches!(needs[&slot.node], Need::Down | Need::Outcome)
             && !waiting.is_empty()
         {
             // Round and round by name, so that each gets its chance.
-            let next = waiting.iter().position(|node| *node > turn.node).unwrap_or(0);
-            *turn = MaintenanceSlot { node: waiting.remove(next), since: now };
+            let next = waiting.iter().position(|node| *node > slot.node).unwrap_or(0);
+            *slot = MaintenanceSlot { node: waiting.remove(next), since: now };
         }
     }
     slots.extend(admitted.into_iter().map(|node| MaintenanceSlot { node, since: now }));
@@ -246,7 +240,7 @@ mod tests {
                 let needs = BTreeMap::from_iter(nodes.map(|node| (node.to_string(), Need::Evict(Vec::new()))));
                 now += u64::from(seconds % 2000);
                 current = slots(&current, &needs, budget, now);
-                let holders = BTreeSet::from_iter(current.iter().map(|turn| &turn.node));
+                let holders = BTreeSet::from_iter(current.iter().map(|slot| &slot.node));
                 prop_assert_eq!([holders.len(), current.len()], [budget.min(needs.len()); 2]);
             }
         }

@@ -24,15 +24,15 @@ pub struct DriverState {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Step {
-    /// Disturbs nothing, so it needs no turn.
+    /// Disturbs nothing, so it needs no slot.
     Order(Option<String>),
     Assign(Option<String>),
-    /// As `Order`, for a node that works.
+    /// This is the same as `Order`, for a node that works.
     Begin(String),
     Evict,
-    /// For the agent to hear of its order.
+    /// The operator waits for the agent to hear of its order.
     Listen,
-    /// For the driver to come up and be proven, or for an admin.
+    /// The operator waits for the driver to come up and be proven, or for an admin.
     Wait,
 }
 
@@ -69,7 +69,7 @@ impl DriverState {
         self.installation.ordered.as_deref() == Some(target) && self.installation.phase == phase
     }
 
-    fn step(&self, has_turn: bool) -> Option<Step> {
+    fn step(&self, has_slot: bool) -> Option<Step> {
         let (target, Installation { phase, ordered: heard, running, .. }) =
             (self.target()?, &self.installation);
         let Some(ordered) = &self.ordered else {
@@ -87,9 +87,9 @@ impl DriverState {
                 Step::Order(Some(target.into()))
             }
             _ if ordered != target => Step::Begin(target.into()),
-            // Its turn has gone to another, so it serves on.
+            // Its slot has gone to another, so it serves on.
             _ if !has_let_go
-                && !has_turn
+                && !has_slot
                 && running.is_some()
                 && *running == self.assigned
                 && self.assigned != assignment =>
@@ -98,7 +98,7 @@ impl DriverState {
             }
             _ if heard.as_ref() != Some(ordered) && running.is_none() => Step::Wait,
             _ if heard.as_ref() != Some(ordered) => {
-                if has_turn {
+                if has_slot {
                     Step::Listen
                 } else {
                     Step::Wait
@@ -115,7 +115,7 @@ impl DriverState {
 
 /// A recipe goes to one node alone until it is proven there, and to no more once it has failed.
 pub fn plan(
-    members: &BTreeMap<String, DriverState>,
+    drivers: &BTreeMap<String, DriverState>,
     slots: &[MaintenanceSlot],
     now: u64,
 ) -> Rollout {
@@ -123,44 +123,44 @@ pub fn plan(
     struct Record<'a> {
         is_proven: bool,
         has_failed: bool,
-        pioneer: Option<&'a str>,
+        canary: Option<&'a str>,
     }
-    let has_turn = |name: &str| slots.iter().any(|turn| turn.node == name);
+    let has_slot = |name: &str| slots.iter().any(|slot| slot.node == name);
     let (mut rollout, mut records) = (Rollout::default(), BTreeMap::<&str, Record>::new());
-    for (name, member) in members {
-        let Some(target) = member.target() else { continue };
+    for (name, driver) in drivers {
+        let Some(target) = driver.target() else { continue };
         let record = records.entry(target).or_default();
-        record.is_proven |= member.is_on(target, Phase::Ready);
-        if member.is_on(target, Phase::Failed) {
+        record.is_proven |= driver.is_on(target, Phase::Ready);
+        if driver.is_on(target, Phase::Failed) {
             record.has_failed = true;
             rollout.failed.push(name.clone());
         }
         // One that cannot be drained has tried nothing, and lets another be first.
-        let is_stuck = |turn: &MaintenanceSlot| {
-            now > turn.since + PATIENCE
-                && member.step(true).is_some_and(|step| step.need() == Need::Driver)
+        let is_stuck = |slot: &MaintenanceSlot| {
+            now > slot.since + PATIENCE
+                && driver.step(true).is_some_and(|step| step.need() == Need::Driver)
         };
-        if slots.iter().any(|turn| turn.node == *name && !is_stuck(turn))
-            && member.step(true).is_some()
+        if slots.iter().any(|slot| slot.node == *name && !is_stuck(slot))
+            && driver.step(true).is_some()
         {
-            record.pioneer.get_or_insert(name);
+            record.canary.get_or_insert(name);
         }
     }
-    let is_halted = rollout.failed.iter().any(|name| has_turn(name));
-    for (name, member) in members {
-        let Some(step) = member.step(has_turn(name)) else { continue };
-        let phase = member.installation.phase;
-        // One that is out of service on its turn may always go on, or back.
-        let is_midway = has_turn(name) && phase != Phase::Ready;
-        let may_go = match (&step, member.target().and_then(|target| records.get_mut(target))) {
+    let is_halted = rollout.failed.iter().any(|name| has_slot(name));
+    for (name, driver) in drivers {
+        let Some(step) = driver.step(has_slot(name)) else { continue };
+        let phase = driver.installation.phase;
+        // One that is out of service in its slot may always go on, or back.
+        let is_midway = has_slot(name) && phase != Phase::Ready;
+        let may_go = match (&step, driver.target().and_then(|target| records.get_mut(target))) {
             (Step::Begin(_), Some(record)) => {
-                let is_next = member.is_up
-                    && (record.is_proven || record.pioneer.get_or_insert(name) == name);
+                let is_next =
+                    driver.is_up && (record.is_proven || record.canary.get_or_insert(name) == name);
                 is_next && !is_halted && !record.has_failed
             }
             // It may only have rebooted, and its own recipe is known to work.
             (Step::Order(new @ Some(_)), Some(record))
-                if member.assigned.is_some() && *new != member.assigned =>
+                if driver.assigned.is_some() && *new != driver.assigned =>
             {
                 !record.has_failed && (record.is_proven || phase == Phase::Failed)
             }
@@ -183,7 +183,7 @@ mod tests {
     /// A controller, and agents that each take one step a round. The recipe `bad` never comes up.
     #[derive(Default)]
     struct World {
-        members: BTreeMap<String, DriverState>,
+        drivers: BTreeMap<String, DriverState>,
         slots: Vec<MaintenanceSlot>,
         most_out: usize,
         now: u64,
@@ -194,9 +194,9 @@ mod tests {
     impl World {
         fn bare(count: u32) -> Self {
             let installation = Installation { phase: Phase::Missing, ..Installation::default() };
-            let member = DriverState { installation, is_up: true, ..DriverState::default() };
+            let driver = DriverState { installation, is_up: true, ..DriverState::default() };
             Self {
-                members: (0..count).map(|n| (format!("n{n}"), member.clone())).collect(),
+                drivers: (0..count).map(|n| (format!("n{n}"), driver.clone())).collect(),
                 ..Self::default()
             }
         }
@@ -204,37 +204,37 @@ mod tests {
         /// Returns what each node then runs.
         fn want(&mut self, recipe: &str, budget: usize) -> String {
             self.most_out = 0;
-            self.members.values_mut().for_each(|member| member.wanted = Some(recipe.into()));
+            self.drivers.values_mut().for_each(|driver| driver.wanted = Some(recipe.into()));
             (0..60).for_each(|_| self.round(budget));
             Vec::from_iter(
-                self.members
+                self.drivers
                     .values()
-                    .map(|member| member.installation.running.as_deref().unwrap_or("-")),
+                    .map(|driver| driver.installation.running.as_deref().unwrap_or("-")),
             )
             .join(" ")
         }
 
         fn round(&mut self, budget: usize) {
-            let Rollout { steps, .. } = plan(&self.members, &self.slots, self.now);
+            let Rollout { steps, .. } = plan(&self.drivers, &self.slots, self.now);
             let needs = steps.iter().map(|(name, step)| (name.clone(), step.need())).collect();
             let before = self.slots.clone();
             self.slots = slots(&before, &needs, budget, self.now);
             for (name, step) in steps {
-                let (has_turn, member) = (
-                    before.iter().any(|turn| turn.node == name),
-                    self.members.get_mut(&name).unwrap(),
+                let (has_slot, driver) = (
+                    before.iter().any(|slot| slot.node == name),
+                    self.drivers.get_mut(&name).unwrap(),
                 );
                 match step {
-                    Step::Order(recipe) => member.ordered = recipe,
-                    Step::Assign(recipe) => member.assigned = recipe,
-                    Step::Begin(recipe) if has_turn => member.ordered = Some(recipe),
-                    Step::Evict if has_turn && name != self.guarded => member.has_pods = false,
+                    Step::Order(recipe) => driver.ordered = recipe,
+                    Step::Assign(recipe) => driver.assigned = recipe,
+                    Step::Begin(recipe) if has_slot => driver.ordered = Some(recipe),
+                    Step::Evict if has_slot && name != self.guarded => driver.has_pods = false,
                     _ => {}
                 }
             }
-            self.members.values_mut().filter(|member| member.is_up).for_each(Self::act);
-            let is_out = |member: &&DriverState| member.installation.phase != Phase::Ready;
-            self.most_out = self.most_out.max(self.members.values().filter(is_out).count());
+            self.drivers.values_mut().filter(|driver| driver.is_up).for_each(Self::act);
+            let is_out = |driver: &&DriverState| driver.installation.phase != Phase::Ready;
+            self.most_out = self.most_out.max(self.drivers.values().filter(is_out).count());
         }
 
         fn act(
@@ -272,8 +272,8 @@ mod tests {
         let mut world = World::bare(3);
         world.want("a", 3);
         assert_eq!(world.want("bad", 3), "- a a");
-        assert_eq!(plan(&world.members, &world.slots, 0).failed, ["n0"]);
-        let rebooted = world.members.get_mut("n1").unwrap();
+        assert_eq!(plan(&world.drivers, &world.slots, 0).failed, ["n0"]);
+        let rebooted = world.drivers.get_mut("n1").unwrap();
         (rebooted.installation.running, rebooted.installation.phase, rebooted.has_pods) =
             (None, Phase::Installing, false);
         assert_eq!(world.want("bad", 3), "- a a");
@@ -284,7 +284,7 @@ mod tests {
     fn a_node_that_is_down_holds_up_no_other() {
         let mut world = World::bare(3);
         world.want("a", 1);
-        world.members.get_mut("n0").unwrap().is_up = false;
+        world.drivers.get_mut("n0").unwrap().is_up = false;
         assert_eq!(world.want("b", 1), "a b b");
     }
 
@@ -302,11 +302,11 @@ mod tests {
     #[test]
     fn a_hosts_own_driver_wins() {
         let mut world = World::bare(2);
-        let own = &mut world.members.get_mut("n0").unwrap().installation;
+        let own = &mut world.drivers.get_mut("n0").unwrap().installation;
         (own.has_own, own.phase) = (true, Phase::Failed);
         assert_eq!(world.want("a", 1), "- a");
-        world.members.get_mut("n1").unwrap().installation.has_own = true;
+        world.drivers.get_mut("n1").unwrap().installation.has_own = true;
         assert_eq!(world.want("a", 1), "- -");
-        assert_eq!(plan(&world.members, &world.slots, 0), Rollout::default());
+        assert_eq!(plan(&world.drivers, &world.slots, 0), Rollout::default());
     }
 }

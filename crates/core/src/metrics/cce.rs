@@ -35,7 +35,7 @@ const CARD: &[(&str, &str, OfCard)] = &[
     ("xgpu_device_health", "0 healthy, 1 not.", |c| flag(c.is_faulty)),
 ];
 
-/// In the order of a process's percents.
+/// The names are in the order of a process's percents.
 const PROCESS: [(&str, &str); 4] = [
     ("cce_gpu_utilization_process", "Percent of the time that its kernels ran."),
     ("cce_gpu_encoder_utilization_process", "Percent of the time that it used the encoder."),
@@ -52,7 +52,7 @@ const SHARE: &[(&str, &str, OfContainer)] = &[
 ];
 
 fn policy(card: &CardUse) -> f64 {
-    let shares = card.containers.iter().filter_map(|container| container.grant.share());
+    let shares = card.containers.iter().filter_map(|container| container.allocation.share());
     shares.map(|share| share.compute > 0).max().map_or(2.0, Into::into)
 }
 
@@ -61,17 +61,17 @@ pub(super) fn write(text: &mut Text, snapshot: &Snapshot) {
     for card in &snapshot.cards {
         let labels =
             Labels::default().with("gpu_index", card.gpu.index).with("node", snapshot.node);
-        let of_pod = |grant| labels.clone().and(pod_labels(grant));
+        let of_pod = |allocation| labels.clone().and(pod_labels(allocation));
         processes.extend(
             card.processes
                 .iter()
-                .map(|process| (of_pod(process.grant).with("pid", process.pid), process)),
+                .map(|process| (of_pod(process.allocation).with("pid", process.pid), process)),
         );
-        let shared = card.containers.iter().filter(|container| container.grant.is_share());
+        let shared = card.containers.iter().filter(|container| container.allocation.is_share());
         shares.extend(
             shared
                 .enumerate()
-                .map(|(at, share)| (of_pod(Some(share.grant)).with("xgpu_index", at), share)),
+                .map(|(at, share)| (of_pod(Some(share.allocation)).with("xgpu_index", at), share)),
         );
         cards.push((labels, card));
     }

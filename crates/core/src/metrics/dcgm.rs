@@ -81,10 +81,11 @@ fn labels(
     CardUse { gpu, containers, .. }: &CardUse,
     mig: Option<&MigInstance>,
 ) -> Labels {
-    let holder = containers.iter().map(|container| container.grant).find(|grant| match mig {
-        Some(mig) => grant.device == mig.uuid && grant.kind() == Offer::Mig,
-        None => grant.kind() == Offer::Whole,
-    });
+    let holder =
+        containers.iter().map(|container| container.allocation).find(|allocation| match mig {
+            Some(mig) => allocation.device == mig.uuid && allocation.kind() == Offer::Mig,
+            None => allocation.kind() == Offer::Whole,
+        });
     Labels::default()
         .with("gpu", gpu.index)
         .with("UUID", &gpu.uuid)

@@ -39,13 +39,16 @@ pub(super) fn write(text: &mut Text, snapshot: &Snapshot) {
             card.xids.iter().map(|(code, &count)| (labels.clone().with("xid", code), count)),
         );
         containers.extend(card.containers.iter().map(|container| {
-            let kind = match container.grant.kind() {
+            let kind = match container.allocation.kind() {
                 Offer::Whole => "whole",
                 Offer::Shared => "share",
                 Offer::TimeSliced => "time-sliced",
                 Offer::Mig => "mig",
             };
-            (labels.clone().and(pod_labels(Some(container.grant))).with("grant", kind), container)
+            (
+                labels.clone().and(pod_labels(Some(container.allocation))).with("grant", kind),
+                container,
+            )
         }));
         cards.push((labels, card));
     }

@@ -10,7 +10,8 @@ fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
     gpu.name = "a\"b\\\nc".into();
     let [namespace, pod, container] = ["ml", "train", "main"].map(String::from);
     let owner = Owner { namespace, pod, container };
-    let grant = Allocation::by_kubelet(owner, gpu.uuid.clone(), AdvertisedDevice::whole(&gpu.uuid));
+    let allocation =
+        Allocation::by_kubelet(owner, gpu.uuid.clone(), AdvertisedDevice::whole(&gpu.uuid));
     let readings = Readings {
         milliwatts: Some(70_250.0),
         total_bytes: Some(0.0),
@@ -18,7 +19,7 @@ fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
         ..Readings::default()
     };
     let holder = ContainerUse {
-        grant: &grant,
+        allocation: &allocation,
         granted: Mib(1),
         granted_percent: Some(100),
         used_bytes: None,

@@ -22,7 +22,7 @@ pub struct Cause {
     /// What tells it from causes with the same signs.
     pub check: &'static str,
     pub fix: &'static str,
-    /// By the distribution's family, or for `any`.
+    /// The commands, by the distribution's family, or for `any`.
     pub commands: &'static [(&'static str, &'static str)],
     pub signs: &'static [(Weight, &'static str)],
     pub example: &'static str,
@@ -32,7 +32,7 @@ pub struct Cause {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Weight {
     Decides,
-    /// With its rank among the causes that have this sign.
+    /// The sign suggests the cause, with its rank among the causes that have this sign.
     Suggests(u32),
     /// Counts only beside a sign that suggests it.
     Supports,

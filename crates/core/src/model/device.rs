@@ -10,7 +10,7 @@ pub struct Device {
     pub uuid: Uuid,
     /// The card's name, in lower case.
     pub model: Arc<str>,
-    /// Without the driver's reserve.
+    /// Its memory, without the driver's reserve.
     pub memory: Mib,
     /// What processes outside all allocations hold.
     pub foreign: Mib,

@@ -34,7 +34,7 @@ pub struct Gpu {
     pub mig_enabled: Option<bool>,
     /// `<cluster UUID>.<clique id>`, on a multi-node NVLink fabric.
     pub clique: Option<String>,
-    /// As `NVIDIA_REQUIRE_*` spells it: `tesla`, `geforce`, `nvidiartx`.
+    /// The brand, as `NVIDIA_REQUIRE_*` spells it: `tesla`, `geforce`, `nvidiartx`.
     pub brand: Option<String>,
     pub mig_instances: Vec<MigInstance>,
     pub compute_mode: ComputeMode,
@@ -144,7 +144,7 @@ impl Gpu {
 }
 
 impl MigShape {
-    /// As NVIDIA's tools name it, by eighths of the card's memory. `name` is NVML's for the instance.
+    /// The profile, as NVIDIA's tools name it, by eighths of the card's memory. `name` is NVML's for the instance.
     pub fn profile(&self, Mib(card_mib): Mib, name: &str) -> String {
         let Self { memory: Mib(memory_mib), gpu_slices, compute_slices, .. } = *self;
         let eighths = (memory_mib * 8).div_ceil(card_mib.max(1));
@@ -162,7 +162,7 @@ impl MigShape {
 }
 
 impl DeviceRef<'_> {
-    /// By index, then by UUID.
+    /// The card's two names: its index and its UUID.
     pub fn names(&self) -> [String; 2] {
         match self.mig {
             Some(mig) => [format!("{}:{}", self.gpu.index, mig.index), mig.uuid.to_string()],

@@ -6,7 +6,7 @@ pub const WHOLE: &str = "nvidia.com/gpu";
 pub const MILLI: &str = "gpuyard.io/gpu-milli";
 pub const MEMORY: &str = "gpuyard.io/gpu-memory";
 pub const COMPUTE: &str = "gpuyard.io/gpu-compute";
-/// Only where it is more than one.
+/// A Pod has this only where it is more than one.
 pub const CARDS: &str = "gpuyard.io/gpu-cards";
 
 pub const GPUSHARE_MEMORY: &str = "aliyun.com/gpu-mem";

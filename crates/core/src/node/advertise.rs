@@ -77,15 +77,15 @@ fn profiles<'a>(gpus: &'a [Gpu], offering: &Offering) -> Vec<&'a str> {
 /// their pods; and a planned one waits while it would intrude on what a pod has to itself.
 pub fn listed(planned: Vec<AdvertisedDevice>, held: &[&AdvertisedDevice]) -> Vec<AdvertisedDevice> {
     let goes_with = |new: &AdvertisedDevice, old: &AdvertisedDevice| {
-        let are_replicas = [new, old].iter().all(|listing| listing.kind() == Offer::TimeSliced);
-        let are_instances = [new, old].iter().all(|listing| listing.is_on_instance());
+        let are_replicas = [new, old].iter().all(|device| device.kind() == Offer::TimeSliced);
+        let are_instances = [new, old].iter().all(|device| device.is_on_instance());
         are_replicas || (are_instances && new.target() != old.target())
     };
     let free = planned.into_iter().filter(|new| held.iter().all(|old| goes_with(new, old)));
     Vec::from_iter(BTreeSet::from_iter(free.chain(held.iter().copied().cloned())))
 }
 
-/// Whole cards that lie close, where there are enough. Else pieces: of as many different cards as can
+/// Whole cards that lie close, where there are enough. Otherwise, replicas and instances of as many different cards as can
 /// be, from those with the most replicas left.
 pub fn preferred(
     inventory: &Inventory,
@@ -126,8 +126,8 @@ mod tests {
     fn plan(inventory: &Inventory, offering: Value) -> Vec<String> {
         let offering = from_value(offering).unwrap();
         let describe = |gpu| match planned(gpu, &inventory.gpus, &offering) {
-            Ok(listings) => Vec::from_iter(
-                listings
+            Ok(devices) => Vec::from_iter(
+                devices
                     .iter()
                     .map(|AdvertisedDevice { resource, id }| format!("{}={id}", &resource[11..])),
             )

@@ -15,7 +15,7 @@ use crate::{
 
 /// What is amiss on a machine whose driver works.
 pub fn shortcomings(
-    supply: &DriverResources,
+    resources: &DriverResources,
     inventory: &Inventory,
     policy: &NodePolicy,
 ) -> Vec<Finding> {
@@ -24,19 +24,19 @@ pub fn shortcomings(
     let withheld = inventory.gpus.iter().filter_map(|gpu| {
         advertise::planned(gpu, &inventory.gpus, &policy.offering)
             .err()
-            .or(check_node(supply, gpu).err())
+            .or(check_node(resources, gpu).err())
             .map(|finding| finding.about(&gpu.uuid))
     });
     let absent = (policy.extra_devices.iter())
-        .filter(|extra| !supply.nodes.keys().any(|node| extra.owns(node)))
+        .filter(|extra| !resources.nodes.keys().any(|node| extra.owns(node)))
         .map(|extra| {
             cause::EXTRA_DEVICE_MISSING.found(format!("this host has no {extra:?} device"))
         });
     // An unreadable card has no address to match.
-    let unlisted = (supply.cards.iter().filter(|_| inventory.unreadable.is_empty()))
+    let unlisted = (resources.cards.iter().filter(|_| inventory.unreadable.is_empty()))
         .filter(|card| card.driver.as_ref().is_none_or(|driver| driver == "nvidia"))
         .filter(|card| {
-            module::last_branch(card).is_none_or(|last| last >= supply.driver.version.number(0))
+            module::last_branch(card).is_none_or(|last| last >= resources.driver.version.number(0))
         })
         .filter(|card| inventory.gpus.iter().all(|gpu| gpu.pci != card.address))
         .map(|card| {
@@ -64,19 +64,19 @@ pub fn shortcomings(
 mod tests {
     use super::*;
     use crate::{
-        fixtures::{inventory, supply},
+        fixtures::{driver_resources, inventory},
         model::policy::ExtraDevice,
     };
 
     #[test]
     fn a_card_in_mig_mode_is_withheld_alone() {
-        let (supply, mut inventory) = (supply("550.1"), inventory(2));
+        let (resources, mut inventory) = (driver_resources("550.1"), inventory(2));
         inventory.gpus[0].mig_enabled = Some(true);
         let policy = NodePolicy {
             extra_devices: vec![ExtraDevice::Gdrcopy, ExtraDevice::Imex],
             ..NodePolicy::default()
         };
-        let findings = shortcomings(&supply, &inventory, &policy);
+        let findings = shortcomings(&resources, &inventory, &policy);
         assert!(
             findings.iter().map(|f| &f.cause).eq(["mig-mode-not-offered", "extra-device-missing"])
         );

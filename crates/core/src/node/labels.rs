@@ -136,14 +136,14 @@ mod tests {
 
     use super::*;
     use crate::{
-        fixtures::{inventory, seeded, supply},
+        fixtures::{driver_resources, inventory, seeded},
         model::policy::Labels,
     };
 
     #[test]
     fn matches_feature_discovery_on_eight_h100s() {
         let labels = node_labels(
-            &supply("550.1").cards,
+            &driver_resources("550.1").cards,
             Some(&inventory(8)),
             Some("Standard PC (Q35, 2009)\n"),
             &Offering::default(),
@@ -165,7 +165,7 @@ mod tests {
     #[test]
     fn without_a_driver_only_presence_is_known() {
         assert!(
-            node_labels(&supply("550.1").cards, None, None, &Offering::default())
+            node_labels(&driver_resources("550.1").cards, None, None, &Offering::default())
                 .keys()
                 .eq(["nvidia.com/gpu.present"])
         );

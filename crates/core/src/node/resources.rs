@@ -16,7 +16,7 @@ use crate::{
 
 pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
 
-/// Over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
+/// The totals are over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
 pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {
     let count = gpus.len() as u64;
     let memory = |unit: Unit| gpus.iter().map(|gpu| gpu.sellable().0 / unit.in_mib()).sum();

@@ -65,7 +65,7 @@ impl PodSpec {
         )
     }
 
-    /// By the limits that admission left, which nobody can change afterwards. Also gives the name of
+    /// The pod's request, by the limits that admission left, which nobody can change afterwards. Also gives the name of
     /// each part's container.
     pub fn request(&self, annotations: &BTreeMap<String, String>) -> (Request, Vec<String>) {
         let (mut parts, mut names, mut wholes) = (Vec::new(), Vec::new(), Vec::new());
@@ -92,14 +92,14 @@ impl PodSpec {
         // The controller keeps them for every pod.
         parts.shrink_to_fit();
         names.shrink_to_fit();
-        let demand = Request {
+        let request = Request {
             cpu_milli: requested("cpu"),
             ram_mib: (requested("memory") / 1000).div_ceil(1 << 20),
             whole: Steps::peak(wholes.iter().copied()).try_into().unwrap_or(u32::MAX),
             parts,
             selector: selector(annotations),
         };
-        (demand, names)
+        (request, names)
     }
 }
 
@@ -132,7 +132,7 @@ mod tests {
         let mut sidecar = container("1", "1");
         sidecar["restartPolicy"] = "Always".into();
         let spec = json!({ "initContainers": [container("3", "1"), sidecar, container("1", "4")], "containers": [container("1", "500m"), container("0", "1")] });
-        let (demand, _) = PodSpec::deserialize(spec).unwrap().request(&BTreeMap::new());
-        assert_eq!((demand.whole, demand.cpu_milli), (3, 5000));
+        let (request, _) = PodSpec::deserialize(spec).unwrap().request(&BTreeMap::new());
+        assert_eq!((request.whole, request.cpu_milli), (3, 5000));
     }
 }

@@ -1,6 +1,6 @@
 //! Kubernetes quantities.
 
-/// In thousandths, rounded up as Kubernetes does. Nothing for a negative or unreadable one.
+/// A quantity in thousandths, rounded up as Kubernetes does. Nothing for a negative or unreadable one.
 pub fn milli(text: &str) -> Option<u64> {
     let text = text.trim().trim_start_matches('+');
     let (number, suffix) =

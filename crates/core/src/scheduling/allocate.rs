@@ -1,4 +1,4 @@
-//! From a node's devices, its allocations and its pods to who holds what. The agent records the result
+//! Works out who holds what from a node's devices, its allocations and its pods. The agent records the result
 //! in its checkpoint; the controller works out the same one ahead of it.
 
 use std::collections::BTreeSet;
@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Allocated {
-    /// With no CPU or RAM.
+    /// What is left, with no CPU or RAM.
     pub capacity: FreeCapacity,
     /// Those that stood, and those of new pods that fit.
     pub shares: Vec<Allocation>,
@@ -73,31 +73,35 @@ pub fn allocate(
 mod tests {
     use super::*;
     use crate::{
-        fixtures::{demand, t4s, tenant},
+        fixtures::{pod_request, shares, t4s},
         model::device::AdvertisedDevice,
         request::PodRequest,
     };
 
     fn cards_of(allocated: &Allocated) -> Vec<(&str, &str)> {
-        allocated.shares.iter().map(|grant| (&*grant.owner.pod, &*grant.card)).collect()
+        allocated
+            .shares
+            .iter()
+            .map(|allocation| (&*allocation.owner.pod, &*allocation.card))
+            .collect()
     }
 
     fn planned(name: &str, mib: u64, card: &str) -> PodRequest {
         PodRequest {
             plan: [("c0".into(), vec![card.into()])].into(),
-            ..tenant(name, demand(&[mib]))
+            ..pod_request(name, shares(&[mib]))
         }
     }
 
     #[test]
     fn a_plan_counts_only_where_there_is_room() {
-        let tenants = [
+        let requests = [
             planned("a", 600, "GPU-1"),
             planned("b", 600, "GPU-1"),
             planned("c", 600, "GPU-1"),
             planned("d", 400, "elsewhere"),
         ];
-        let allocated = allocate(&t4s(&[1000; 2]), &[], &[], &tenants.each_ref());
+        let allocated = allocate(&t4s(&[1000; 2]), &[], &[], &requests.each_ref());
         assert_eq!(cards_of(&allocated), [("a", "GPU-1"), ("b", "GPU-0"), ("d", "GPU-0")]);
     }
 
@@ -118,8 +122,10 @@ mod tests {
 
     #[test]
     fn a_share_makes_way_for_a_whole_pod_that_took_its_card() {
-        let (whole, share) =
-            (tenant("w", Request { whole: 1, ..Request::default() }), planned("a", 1, "GPU-0"));
+        let (whole, share) = (
+            pod_request("w", Request { whole: 1, ..Request::default() }),
+            planned("a", 1, "GPU-0"),
+        );
         assert_eq!(
             cards_of(&allocate(
                 &t4s(&[9; 2]),

@@ -98,7 +98,7 @@ impl FreeDevice {
         }
     }
 
-    /// In thousandths of a card. Each free unit counts as a card, as it does for the pods that ask.
+    /// What is free, in thousandths of a card. Each free unit counts as a card, as it does for the pods that ask.
     pub fn free_milli(&self) -> f64 {
         match self.units {
             0 => (self.free.0 * 1000) as f64 / self.size.0 as f64,
@@ -108,7 +108,7 @@ impl FreeDevice {
 }
 
 impl FreeCapacity {
-    /// With no CPU or RAM, and nothing pending.
+    /// The free capacity, with no CPU or RAM, and nothing pending.
     pub fn new(devices: &[Device], allocations: &[Allocation]) -> Self {
         let devices = devices.iter().map(|device| FreeDevice::new(device, allocations)).collect();
         Self { devices, ..Self::default() }

@@ -42,10 +42,10 @@ impl FreeDevice {
 impl Fit {
     fn parts_on<'a>(
         &'a self,
-        demand: &'a Request,
+        request: &'a Request,
         card: usize,
     ) -> impl Iterator<Item = &'a Part> + Clone {
-        demand
+        request
             .parts
             .iter()
             .zip(&self.parts)
@@ -59,12 +59,12 @@ impl Fit {
 }
 
 impl FreeCapacity {
-    pub fn has_cpu_and_ram_for(&self, demand: &Request) -> bool {
-        demand.cpu_milli <= self.cpu_milli && demand.ram_mib <= self.ram_mib
+    pub fn has_cpu_and_ram_for(&self, request: &Request) -> bool {
+        request.cpu_milli <= self.cpu_milli && request.ram_mib <= self.ram_mib
     }
 
     /// The most memory that a share could get on one card.
-    pub fn largest_room(&self, selector: &Selector) -> Mib {
+    pub fn largest_free(&self, selector: &Selector) -> Mib {
         let has_spare = self.units() > self.pending;
         self.devices
             .iter()
@@ -77,46 +77,46 @@ impl FreeCapacity {
     }
 
     /// Whether there is any fit. It is asked of thousands of nodes at once, so the usual pods need no search.
-    pub fn admits(&self, demand: &Request) -> bool {
+    pub fn admits(&self, request: &Request) -> bool {
         let spare = self.units().saturating_sub(self.pending);
         let mut cards = self
             .devices
             .iter()
-            .filter(|card| card.free > Mib::ZERO && card.suits(&demand.selector));
-        match (demand.whole, &demand.parts[..]) {
+            .filter(|card| card.free > Mib::ZERO && card.suits(&request.selector));
+        match (request.whole, &request.parts[..]) {
             (whole, []) => spare.min(cards.map(|card| card.units).sum()) >= whole,
             (0, [part]) if part.share.cards == 1 => cards.any(|card| {
                 let held = (part.share.memory.on_card_of(card.size), part.share.compute);
                 (spare > 0 || card.units == 0) && card.has_room_for(held)
             }),
-            _ => !self.fits(demand).is_empty(),
+            _ => !self.fits(request).is_empty(),
         }
     }
 
     /// The fits that are worth comparing: one for each kind of card that the pod could start on.
     /// They speak of GPUs only.
-    pub fn fits(&self, demand: &Request) -> Vec<Fit> {
-        if demand.parts.is_empty() {
-            return Vec::from_iter(self.fit(demand, |_, _| false));
+    pub fn fits(&self, request: &Request) -> Vec<Fit> {
+        if request.parts.is_empty() {
+            return Vec::from_iter(self.fit(request, |_, _| false));
         }
         let takes_a_part = |card: &FreeDevice| {
-            demand.parts.iter().any(|part| part.share.memory.on_card_of(card.size) <= card.free)
+            request.parts.iter().any(|part| part.share.memory.on_card_of(card.size) <= card.free)
         };
         let mut fits = Vec::new();
         for (first, card) in self
             .devices
             .iter()
             .enumerate()
-            .filter(|(_, card)| takes_a_part(card) && card.suits(&demand.selector))
+            .filter(|(_, card)| takes_a_part(card) && card.suits(&request.selector))
         {
             let is_alike = |other: &FreeDevice| {
                 (other.size, other.free, other.free_compute)
                     == (card.size, card.free, card.free_compute)
-                    && other.suits(&demand.selector)
+                    && other.suits(&request.selector)
             };
             if !self.devices[..first].iter().any(is_alike) {
                 fits.extend(
-                    self.fit(demand, |_, card| card == first).filter(|fit| !fits.contains(fit)),
+                    self.fit(request, |_, card| card == first).filter(|fit| !fits.contains(fit)),
                 );
             }
         }
@@ -125,16 +125,16 @@ impl FreeCapacity {
 
     /// Puts each part, largest first, on the cards that `prefers` names for it where they have room,
     /// else on those that the pod has already, else on the tightest.
-    pub fn fit(&self, demand: &Request, prefers: impl Fn(usize, usize) -> bool) -> Option<Fit> {
-        let mut fit = Fit { parts: vec![Vec::new(); demand.parts.len()], whole: Vec::new() };
-        let mut spare = self.units().saturating_sub(self.pending).checked_sub(demand.whole)?;
+    pub fn fit(&self, request: &Request, prefers: impl Fn(usize, usize) -> bool) -> Option<Fit> {
+        let mut fit = Fit { parts: vec![Vec::new(); request.parts.len()], whole: Vec::new() };
+        let mut spare = self.units().saturating_sub(self.pending).checked_sub(request.whole)?;
         let suitable = || {
             (0..self.devices.len()).filter(|&at| {
-                self.devices[at].free > Mib::ZERO && self.devices[at].suits(&demand.selector)
+                self.devices[at].free > Mib::ZERO && self.devices[at].suits(&request.selector)
             })
         };
 
-        let mut order: Vec<_> = demand.parts.iter().enumerate().collect();
+        let mut order: Vec<_> = request.parts.iter().enumerate().collect();
         order.sort_by_key(|(_, part)| {
             Reverse(
                 part.share
@@ -147,7 +147,7 @@ impl FreeCapacity {
                 let opens = |at: usize| self.devices[at].units > 0 && !fit.uses(at);
                 let has_room = |&at: &usize| {
                     let card = &self.devices[at];
-                    card.has_room_for(card.held_by(fit.parts_on(demand, at).chain([part])))
+                    card.has_room_for(card.held_by(fit.parts_on(request, at).chain([part])))
                 };
                 let candidates = suitable()
                     .filter(|&at| !fit.parts[number].contains(&at) && (spare > 0 || !opens(at)));
@@ -161,18 +161,18 @@ impl FreeCapacity {
         fit.whole = suitable()
             .filter(|&at| !fit.uses(at))
             .flat_map(|at| std::iter::repeat_n(at, self.devices[at].units as usize))
-            .take(demand.whole as usize)
+            .take(request.whole as usize)
             .collect();
-        (fit.whole.len() == demand.whole as usize).then_some(fit)
+        (fit.whole.len() == request.whole as usize).then_some(fit)
     }
 
-    pub fn take(&mut self, demand: &Request, fit: &Fit) {
-        self.cpu_milli = self.cpu_milli.saturating_sub(demand.cpu_milli);
-        self.ram_mib = self.ram_mib.saturating_sub(demand.ram_mib);
+    pub fn take(&mut self, request: &Request, fit: &Fit) {
+        self.cpu_milli = self.cpu_milli.saturating_sub(request.cpu_milli);
+        self.ram_mib = self.ram_mib.saturating_sub(request.ram_mib);
         for (at, card) in self.devices.iter_mut().enumerate().filter(|(at, _)| fit.uses(*at)) {
             match fit.whole.iter().filter(|&&whole| whole == at).count() {
                 0 => {
-                    let (memory, compute) = card.held_by(fit.parts_on(demand, at));
+                    let (memory, compute) = card.held_by(fit.parts_on(request, at));
                     card.take_share(memory, compute);
                 }
                 count => card.take_units(count as u32),
@@ -187,64 +187,64 @@ mod tests {
 
     use super::*;
     use crate::{
-        fixtures::{demand, room, seeded},
+        fixtures::{free_t4s, seeded, shares},
         request::{Memory, ShareRequest},
     };
 
-    fn cards_for(room: &FreeCapacity, demand: &Request) -> Option<Vec<Vec<usize>>> {
-        room.fit(demand, |_, _| false).map(|fit| fit.parts)
+    fn cards_for(capacity: &FreeCapacity, request: &Request) -> Option<Vec<Vec<usize>>> {
+        capacity.fit(request, |_, _| false).map(|fit| fit.parts)
     }
 
     #[test]
     fn a_share_is_never_split() {
-        assert_eq!(cards_for(&room(&[(1000, 400), (1000, 400)]), &demand(&[500])), None);
+        assert_eq!(cards_for(&free_t4s(&[(1000, 400), (1000, 400)]), &shares(&[500])), None);
         assert_eq!(
-            cards_for(&room(&[(1000, 400), (1000, 400)]), &demand(&[300, 400])),
+            cards_for(&free_t4s(&[(1000, 400), (1000, 400)]), &shares(&[300, 400])),
             Some(vec![vec![1], vec![0]])
         );
     }
 
     #[test]
     fn a_fraction_is_of_the_card_that_it_lands_on() {
-        let mut half = demand(&[0]);
+        let mut half = shares(&[0]);
         half.parts[0].share.memory = Memory::Milli(500);
-        assert_eq!(cards_for(&room(&[(8000, 3000), (4000, 3500)]), &half), Some(vec![vec![1]]));
+        assert_eq!(cards_for(&free_t4s(&[(8000, 3000), (4000, 3500)]), &half), Some(vec![vec![1]]));
     }
 
     #[test]
     fn an_init_container_reuses_its_pods_room_and_a_sidecar_does_not() {
-        let mut pod = demand(&[900, 600, 300]);
+        let mut pod = shares(&[900, 600, 300]);
         for (part, first) in pod.parts.iter_mut().zip([0, 1, 1]) {
             part.steps = Steps { first, last: first };
         }
-        assert_eq!(cards_for(&room(&[(1000, 1000)]), &pod), Some(vec![vec![0]; 3]));
+        assert_eq!(cards_for(&free_t4s(&[(1000, 1000)]), &pod), Some(vec![vec![0]; 3]));
         pod.parts[0].steps.last = 1;
-        assert_eq!(cards_for(&room(&[(1000, 1000)]), &pod), None);
+        assert_eq!(cards_for(&free_t4s(&[(1000, 1000)]), &pod), None);
     }
 
     #[test]
     fn cards_that_whole_pods_are_owed_stay_idle() {
-        let room = FreeCapacity { pending: 1, ..room(&[(1000, 1000), (1000, 100)]) };
+        let capacity = FreeCapacity { pending: 1, ..free_t4s(&[(1000, 1000), (1000, 100)]) };
         assert_eq!(
-            (cards_for(&room, &demand(&[200])), room.largest_room(&Selector::default())),
+            (cards_for(&capacity, &shares(&[200])), capacity.largest_free(&Selector::default())),
             (None, Mib(100))
         );
     }
 
     #[test]
     fn selectors_compute_and_card_counts_bind() {
-        let mut room = room(&[(1000, 500), (1000, 600), (1000, 700), (1000, 800)]);
-        room.devices[1].free_compute = 29;
-        let mut pod = demand(&[0]);
+        let mut capacity = free_t4s(&[(1000, 500), (1000, 600), (1000, 700), (1000, 800)]);
+        capacity.devices[1].free_compute = 29;
+        let mut pod = shares(&[0]);
         pod.parts[0].share = ShareRequest { cards: 2, memory: Memory::Mib(100), compute: 30 };
         pod.selector = Selector {
             models: vec!["t4".into()],
             not_uuids: vec!["gpu-0".into()],
             ..Selector::default()
         };
-        assert_eq!(cards_for(&room, &pod), Some(vec![vec![2, 3]]));
+        assert_eq!(cards_for(&capacity, &pod), Some(vec![vec![2, 3]]));
         pod.selector.not_models = vec!["tesla".into()];
-        assert_eq!(cards_for(&room, &pod), None);
+        assert_eq!(cards_for(&capacity, &pod), None);
     }
 
     proptest! {
@@ -256,12 +256,12 @@ mod tests {
             mib in vec(1..=5_u64, 0..2),
             (pending, whole, compute, barred) in (0..2_u32, 0..3_u32, 0..3_u32, 0..4_u8),
         ) {
-            let mut room = FreeCapacity { pending, ..room(&Vec::from_iter(cards.iter().map(|card| (4, card.0)))) };
-            room.devices.iter_mut().zip(cards).for_each(|(card, (_, free))| card.free_compute = free);
-            let mut pod = Request { whole, ..demand(&mib) };
+            let mut capacity = FreeCapacity { pending, ..free_t4s(&Vec::from_iter(cards.iter().map(|card| (4, card.0)))) };
+            capacity.devices.iter_mut().zip(cards).for_each(|(card, (_, free))| card.free_compute = free);
+            let mut pod = Request { whole, ..shares(&mib) };
             pod.parts.iter_mut().for_each(|part| part.share.compute = compute);
             pod.selector.not_uuids = vec![format!("gpu-{barred}")];
-            prop_assert_eq!(room.admits(&pod), !room.fits(&pod).is_empty());
+            prop_assert_eq!(capacity.admits(&pod), !capacity.fits(&pod).is_empty());
         }
     }
 }

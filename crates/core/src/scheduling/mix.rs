@@ -48,24 +48,24 @@ pub struct Mix {
     seen: u64,
     revise_at: u64,
     shapes: Vec<(Shape, Vec<Weighed>)>,
-    /// For each model, whether each shape may use it.
+    /// Whether each shape may use a model, by model.
     allowed: HashMap<Arc<str>, Arc<[bool]>>,
 }
 
 impl Mix {
     /// Tells whether the measure has changed. It does so in growing steps, so that scores stay cached.
-    pub fn learn(&mut self, demand: &Request) -> bool {
-        let (cards, memory) = match demand.parts.first() {
-            Some(part) if demand.whole == 0 => (part.share.cards, part.share.memory),
-            None if demand.whole == 0 => return false,
-            _ => (demand.whole, Memory::Milli(1000)),
+    pub fn learn(&mut self, request: &Request) -> bool {
+        let (cards, memory) = match request.parts.first() {
+            Some(part) if request.whole == 0 => (part.share.cards, part.share.memory),
+            None if request.whole == 0 => return false,
+            _ => (request.whole, Memory::Milli(1000)),
         };
         let selector =
-            Selector { uuids: Vec::new(), not_uuids: Vec::new(), ..demand.selector.clone() };
+            Selector { uuids: Vec::new(), not_uuids: Vec::new(), ..request.selector.clone() };
         let class = Class {
             shape: Shape { cards, memory, selector },
-            cpu_milli: demand.cpu_milli,
-            ram_mib: demand.ram_mib,
+            cpu_milli: request.cpu_milli,
+            ram_mib: request.ram_mib,
         };
         self.seen += 1;
         self.counts.entry(class).or_insert((0, self.seen)).0 += 1;
@@ -109,10 +109,10 @@ impl Mix {
     }
 
     /// The thousandths of a card that the next pod can be expected to find of no use on this node.
-    pub fn waste(&mut self, room: &FreeCapacity) -> f64 {
-        let mut pending = room.pending;
+    pub fn waste(&mut self, capacity: &FreeCapacity) -> f64 {
+        let mut pending = capacity.pending;
         let mut cards = Vec::new();
-        for card in room.devices.iter().filter(|card| card.free > Mib::ZERO) {
+        for card in capacity.devices.iter().filter(|card| card.free > Mib::ZERO) {
             let taken = card.units.min(pending);
             pending -= taken;
             if taken > 0 && taken == card.units {
@@ -134,11 +134,11 @@ impl Mix {
         }
         let free: f64 = cards.iter().map(|card| card.1).sum();
         // Never quite nothing, so that a class which asks for none always has enough.
-        let (cpu, ram) = (room.cpu_milli as f64 + 0.5, room.ram_mib as f64 + 0.5);
+        let (cpu, ram) = (capacity.cpu_milli as f64 + 0.5, capacity.ram_mib as f64 + 0.5);
 
         let mut usable = 0.0;
         for (number, (shape, classes)) in self.shapes.iter().enumerate() {
-            // Over the cards that can take it: their number, their room, and what its pods would fill.
+            // These sums go over the cards that can take it: their number, their room, and what its pods would fill.
             let (mut count, mut reachable, mut slots, mut filled) = (0, 0.0, 0, 0.0);
             for (card, free_milli, _, copies) in cards.iter().filter(|card| card.2[number]) {
                 let need = shape.memory.on_card_of(card.size);

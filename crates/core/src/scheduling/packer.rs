@@ -16,7 +16,7 @@ pub struct Score(i32, i32);
 /// A room, and a key that is the same for rooms that are alike.
 #[derive(Debug, Clone, Default)]
 pub struct KeyedCapacity {
-    room: FreeCapacity,
+    capacity: FreeCapacity,
     key: u64,
 }
 
@@ -31,8 +31,8 @@ pub struct Packer {
 }
 
 impl KeyedCapacity {
-    pub fn new(room: FreeCapacity) -> Self {
-        let mut cards: Vec<_> = room
+    pub fn new(capacity: FreeCapacity) -> Self {
+        let mut cards: Vec<_> = capacity
             .devices
             .iter()
             .map(|card| (card.free, card.free_compute, card.units, card.size, &card.model))
@@ -41,21 +41,21 @@ impl KeyedCapacity {
         Self {
             key: FixedState::default().hash_one((
                 cards,
-                room.pending,
-                room.cpu_milli,
-                room.ram_mib,
+                capacity.pending,
+                capacity.cpu_milli,
+                capacity.ram_mib,
             )),
-            room,
+            capacity,
         }
     }
 
-    pub fn room(&self) -> &FreeCapacity {
-        &self.room
+    pub fn capacity(&self) -> &FreeCapacity {
+        &self.capacity
     }
 
     /// The worst score, if the pod fits at all.
-    pub fn last_resort(&self, demand: &Request) -> Option<Score> {
-        self.room.admits(demand).then_some(Score(i32::MAX, i32::MAX))
+    pub fn last_resort(&self, request: &Request) -> Option<Score> {
+        self.capacity.admits(request).then_some(Score(i32::MAX, i32::MAX))
     }
 }
 
@@ -66,18 +66,18 @@ impl Packer {
     }
 
     /// Call it once for each pod.
-    pub fn learn(&mut self, demand: &Request) {
-        if self.mix.learn(demand) {
+    pub fn learn(&mut self, request: &Request) {
+        if self.mix.learn(request) {
             self.forget();
         }
     }
 
-    /// In thousandths of a card. Before any pod has been seen, nothing is.
-    pub fn waste_of<'a>(&mut self, sites: impl Iterator<Item = &'a KeyedCapacity>) -> f64 {
+    /// The waste, in thousandths of a card. Before any pod has been seen, nothing is.
+    pub fn waste_of<'a>(&mut self, capacities: impl Iterator<Item = &'a KeyedCapacity>) -> f64 {
         if self.mix.is_empty() {
             0.0
         } else {
-            sites.fold(0.0, |sum, site| sum + self.mix.waste(&site.room))
+            capacities.fold(0.0, |sum, keyed| sum + self.mix.waste(&keyed.capacity))
         }
     }
 
@@ -90,18 +90,18 @@ impl Packer {
     /// Each site's best score, or nothing where the pod's GPUs do not fit.
     pub fn scores<'a>(
         &mut self,
-        demand: &Request,
-        sites: impl Iterator<Item = &'a KeyedCapacity>,
+        request: &Request,
+        capacities: impl Iterator<Item = &'a KeyedCapacity>,
     ) -> Vec<Option<Score>> {
-        self.scores_within(usize::MAX, demand, sites, KeyedCapacity::last_resort)
+        self.scores_within(usize::MAX, request, capacities, KeyedCapacity::last_resort)
     }
 
     /// Once it has worked out `effort` new scores, it gives those that it remembers, and asks `otherwise`.
     pub fn scores_within<'a>(
         &mut self,
         mut effort: usize,
-        demand: &Request,
-        sites: impl Iterator<Item = &'a KeyedCapacity>,
+        request: &Request,
+        capacities: impl Iterator<Item = &'a KeyedCapacity>,
         otherwise: impl Fn(&KeyedCapacity, &Request) -> Option<Score>,
     ) -> Vec<Option<Score>> {
         if self.remembered > MAX_REMEMBERED {
@@ -109,40 +109,40 @@ impl Packer {
         }
         // A site's key leaves out its UUIDs.
         let tells_cards_apart =
-            !demand.selector.uuids.is_empty() || !demand.selector.not_uuids.is_empty();
-        let mut known = self.scores.remove(demand).unwrap_or_default();
+            !request.selector.uuids.is_empty() || !request.selector.not_uuids.is_empty();
+        let mut known = self.scores.remove(request).unwrap_or_default();
         let before = known.len();
-        let score = |site: &KeyedCapacity| match known.get(&site.key) {
+        let score = |keyed: &KeyedCapacity| match known.get(&keyed.key) {
             Some(&score) => score,
-            None if effort == 0 => otherwise(site, demand),
+            None if effort == 0 => otherwise(keyed, request),
             None => {
-                let score = self.best(demand, site).map(|(score, _)| score);
+                let score = self.best(request, keyed).map(|(score, _)| score);
                 effort -= usize::from(score.is_some());
-                known.extend((!tells_cards_apart).then_some((site.key, score)));
+                known.extend((!tells_cards_apart).then_some((keyed.key, score)));
                 score
             }
         };
-        let scores = sites.map(score).collect();
+        let scores = capacities.map(score).collect();
         self.remembered += known.len() - before + 1;
-        self.scores.insert(demand.clone(), known);
+        self.scores.insert(request.clone(), known);
         scores
     }
 
     pub fn best(
         &mut self,
-        demand: &Request,
-        KeyedCapacity { room, key }: &KeyedCapacity,
+        request: &Request,
+        KeyedCapacity { capacity, key }: &KeyedCapacity,
     ) -> Option<(Score, Fit)> {
-        let fits = room.fits(demand);
+        let fits = capacity.fits(request);
         let weighs_waste = self.strategy == Strategy::LeastFragmentation && !fits.is_empty();
         let waste_before = if weighs_waste {
-            *self.wastes.entry(*key).or_insert_with(|| self.mix.waste(room))
+            *self.wastes.entry(*key).or_insert_with(|| self.mix.waste(capacity))
         } else {
             0.0
         };
         let score = |fit: Fit| {
-            let mut after = room.clone();
-            after.take(demand, &fit);
+            let mut after = capacity.clone();
+            after.take(request, &fit);
             let on_node = after.free_milli();
             let on_cards: f64 = after
                 .devices
@@ -165,16 +165,16 @@ impl Packer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{demand, room};
+    use crate::fixtures::{free_t4s, shares};
 
     fn choice(strategy: Strategy, usual: u64) -> usize {
         let mut packer = Packer::default();
         packer.set_strategy(strategy);
-        packer.learn(&demand(&[usual]));
+        packer.learn(&shares(&[usual]));
         packer
             .best(
-                &demand(&[200]),
-                &KeyedCapacity::new(room(&[(1000, 500), (1000, 700), (1000, 900)])),
+                &shares(&[200]),
+                &KeyedCapacity::new(free_t4s(&[(1000, 500), (1000, 700), (1000, 900)])),
             )
             .unwrap()
             .1

@@ -22,29 +22,32 @@ pub fn replay(
 ) -> Vec<Option<Placed>> {
     let mut packer = Packer::default();
     packer.set_strategy(strategy);
-    let mut sites: Vec<_> =
-        nodes.iter().map(|node| KeyedCapacity::new(node.room.clone())).collect();
+    let mut capacities: Vec<_> =
+        nodes.iter().map(|node| KeyedCapacity::new(node.capacity.clone())).collect();
     let mut feasible = Vec::new();
-    let place = |Pod { demand, .. }: &Pod| {
-        packer.learn(demand);
+    let place = |Pod { request, .. }: &Pod| {
+        packer.learn(request);
         // This much the scheduler checks before it calls the extender.
         feasible.clear();
-        feasible
-            .extend((0..sites.len()).filter(|&at| sites[at].room().has_cpu_and_ram_for(demand)));
-        let scores = packer.scores(demand, feasible.iter().map(|&at| &sites[at]));
+        feasible.extend(
+            (0..capacities.len())
+                .filter(|&at| capacities[at].capacity().has_cpu_and_ram_for(request)),
+        );
+        let scores = packer.scores(request, feasible.iter().map(|&at| &capacities[at]));
         let fitting = feasible.iter().zip(scores).filter_map(|(&at, score)| Some((score?, at)));
-        let (_, node) = if only_shares && demand.parts.is_empty() {
-            fitting
-                .min_by_key(|&(_, at)| -default_score(&nodes[at].room, sites[at].room(), demand))?
+        let (_, node) = if only_shares && request.parts.is_empty() {
+            fitting.min_by_key(|&(_, at)| {
+                -default_score(&nodes[at].capacity, capacities[at].capacity(), request)
+            })?
         } else {
             fitting.min()?
         };
 
-        let mut room = sites[node].room().clone();
-        let (_, fit) = packer.best(demand, &sites[node])?;
-        room.take(demand, &fit);
-        let cards = (0..room.devices.len()).filter(|&at| fit.uses(at)).collect();
-        sites[node] = KeyedCapacity::new(room);
+        let mut capacity = capacities[node].capacity().clone();
+        let (_, fit) = packer.best(request, &capacities[node])?;
+        capacity.take(request, &fit);
+        let cards = (0..capacity.devices.len()).filter(|&at| fit.uses(at)).collect();
+        capacities[node] = KeyedCapacity::new(capacity);
         Some(Placed { node, cards })
     };
     pods.iter().map(place).collect()
@@ -68,11 +71,11 @@ pub fn to_csv(
 }
 
 /// kube-scheduler's LeastAllocated and BalancedAllocation, which look at CPU and RAM alone.
-fn default_score(empty: &FreeCapacity, room: &FreeCapacity, demand: &Request) -> i64 {
+fn default_score(empty: &FreeCapacity, capacity: &FreeCapacity, request: &Request) -> i64 {
     let left = |free: u64, wanted: u64, all: u64| (free - wanted) as f64 / all.max(1) as f64;
     let (cpu, ram) = (
-        left(room.cpu_milli, demand.cpu_milli, empty.cpu_milli),
-        left(room.ram_mib, demand.ram_mib, empty.ram_mib),
+        left(capacity.cpu_milli, request.cpu_milli, empty.cpu_milli),
+        left(capacity.ram_mib, request.ram_mib, empty.ram_mib),
     );
     ((cpu + ram) * 50.0) as i64 + (100.0 - (cpu - ram).abs() * 50.0) as i64
 }

@@ -34,12 +34,12 @@ const EFFORT: usize = 128;
 pub struct Scheduler {
     nodes: Nodes,
     /// The node of each bound or reserved pod, by UID.
-    homes: HashMap<PodUid, String>,
+    node_of: HashMap<PodUid, String>,
     unbound: HashMap<PodUid, Pod>,
     reserved_until: HashMap<PodUid, Instant>,
     packer: Packer,
-    /// Since the last wake-up: nodes that have gained room, and pods that have been turned away.
-    roomier: BTreeSet<String>,
+    /// What has happened since the last wake-up: nodes that have gained room, and pods that have been turned away.
+    gained: BTreeSet<String>,
     turned_away: BTreeSet<PodUid>,
 }
 
@@ -83,7 +83,7 @@ impl Scheduler {
     fn change(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
         let node = self.nodes.get_or_add(name);
         if node.change(change) {
-            self.roomier.insert(name.into());
+            self.gained.insert(name.into());
         }
         if node.is_unknown() {
             self.nodes.remove(name);
@@ -106,14 +106,14 @@ impl Scheduler {
         let uid = pod.request.uid.clone();
         let before = self.unbound.remove(&uid);
         if before.is_none()
-            && (self.reserved_until.contains_key(&uid) || !self.homes.contains_key(&uid))
+            && (self.reserved_until.contains_key(&uid) || !self.node_of.contains_key(&uid))
         {
             self.packer.learn(&pod.request.resources);
         }
         match node {
             Some(node) => {
                 self.reserved_until.remove(&uid);
-                self.house(Pod { is_bound: true, ..pod }, node);
+                self.place(Pod { is_bound: true, ..pod }, node);
             }
             None => {
                 // Room may have come between the refusal and this word of it.
@@ -128,13 +128,13 @@ impl Scheduler {
     pub fn remove_pod(&mut self, uid: &PodUid) {
         self.unbound.remove(uid);
         self.reserved_until.remove(uid);
-        self.unhouse(uid);
+        self.unplace(uid);
     }
 
-    fn house(&mut self, pod: Pod, node: &str) {
+    fn place(&mut self, pod: Pod, node: &str) {
         let uid = pod.request.uid.clone();
-        if self.homes.get(&uid).is_some_and(|home| home != node) {
-            self.unhouse(&uid);
+        if self.node_of.get(&uid).is_some_and(|placed_on| placed_on != node) {
+            self.unplace(&uid);
         }
         // Most updates of a pod change nothing that counts here.
         if self
@@ -143,92 +143,94 @@ impl Scheduler {
             .and_then(|node| node.pods.get(&uid))
             .is_none_or(|known| **known != pod)
         {
-            self.homes.insert(uid.clone(), node.into());
+            self.node_of.insert(uid.clone(), node.into());
             self.change(node, |node| _ = node.pods.insert(uid, pod.into()));
         }
     }
 
-    fn unhouse(&mut self, uid: &PodUid) {
-        if let Some(home) = self.homes.remove(uid) {
-            self.change(&home, |node| _ = node.pods.remove(uid));
+    fn unplace(&mut self, uid: &PodUid) {
+        if let Some(placed_on) = self.node_of.remove(uid) {
+            self.change(&placed_on, |node| _ = node.pods.remove(uid));
         }
     }
 
     fn release(&mut self, uid: &PodUid) -> Option<Pod> {
         self.reserved_until.remove(uid)?;
-        let pod = self.nodes.get(self.homes.get(uid)?)?.pods.get(uid).map(|pod| Pod::clone(pod));
-        self.unhouse(uid);
+        let pod = self.nodes.get(self.node_of.get(uid)?)?.pods.get(uid).map(|pod| Pod::clone(pod));
+        self.unplace(uid);
         pod
     }
 
     fn scores(&mut self, pod: &Pod, names: &[&str]) -> Vec<Option<Score>> {
-        let demand = &pod.request.resources;
-        let sites: Vec<_> = names
+        let request = &pod.request.resources;
+        let capacities: Vec<_> = names
             .iter()
-            .map(|name| self.nodes.get(name).filter(|node| node.can_serve(demand)).map(Node::site))
+            .map(|name| {
+                self.nodes.get(name).filter(|node| node.can_serve(request)).map(Node::keyed)
+            })
             .collect();
         let mut scores = self
             .packer
             .scores_within(
                 EFFORT,
-                demand,
-                sites.iter().flatten().copied(),
+                request,
+                capacities.iter().flatten().copied(),
                 KeyedCapacity::last_resort,
             )
             .into_iter();
-        sites.iter().map(|site| site.and_then(|_| scores.next().flatten())).collect()
+        capacities.iter().map(|keyed| keyed.and_then(|_| scores.next().flatten())).collect()
     }
 
     fn reserve(&mut self, mut pod: Pod, name: &str, now: Instant) -> Option<()> {
-        let site =
-            self.nodes.get(name).filter(|node| node.can_serve(&pod.request.resources))?.site();
-        let (_, fit) = self.packer.best(&pod.request.resources, site)?;
+        let keyed =
+            self.nodes.get(name).filter(|node| node.can_serve(&pod.request.resources))?.keyed();
+        let (_, fit) = self.packer.best(&pod.request.resources, keyed)?;
         let uuids = |cards: Vec<usize>| {
-            cards.iter().map(|&at| site.room().devices[at].uuid.clone()).collect()
+            cards.iter().map(|&at| keyed.capacity().devices[at].uuid.clone()).collect()
         };
         pod.request.plan =
             pod.request.containers.iter().cloned().zip(fit.parts.into_iter().map(uuids)).collect();
         self.reserved_until.insert(pod.request.uid.clone(), now + RESERVED_FOR);
-        self.house(pod, name);
+        self.place(pod, name);
         Some(())
     }
 
     /// A node with a PreferNoSchedule taint is left to the scheduler to weigh.
-    pub fn set_shunned(&mut self, name: &str, is_shunned: bool) {
-        self.nodes.get_mut(name).into_iter().for_each(|node| node.is_shunned = is_shunned);
+    pub fn set_avoided(&mut self, name: &str, is_avoided: bool) {
+        self.nodes.get_mut(name).into_iter().for_each(|node| node.is_avoided = is_avoided);
     }
 
     /// Reserves the best node for a pod that prefers none, which spares the scheduler all scoring.
     /// Where it gives nothing, [`Self::filter`] has the answer.
     pub fn choose<'a>(&mut self, pod: &Pod, names: &[&'a str], now: Instant) -> Option<&'a str> {
         self.release(&pod.request.uid);
-        let demand =
-            Some(&pod.request.resources).filter(|_| !self.homes.contains_key(&pod.request.uid))?;
+        let request = Some(&pod.request.resources)
+            .filter(|_| !self.node_of.contains_key(&pod.request.uid))?;
         let nodes = names.iter().filter_map(|&name| {
-            Some((name, self.nodes.get(name).filter(|node| node.can_serve(demand))?))
+            Some((name, self.nodes.get(name).filter(|node| node.can_serve(request))?))
         });
         let nodes = Vec::from_iter(nodes);
         let scores = self.packer.scores_within(
             EFFORT,
-            demand,
-            nodes.iter().map(|(_, node)| node.site()),
+            request,
+            nodes.iter().map(|(_, node)| node.keyed()),
             |_, _| None,
         );
         let scored = scores
             .into_iter()
             .zip(nodes)
-            .filter_map(|(score, (name, node))| Some((score?, name, node.is_shunned)));
-        let (_, name, _) = scored.min().filter(|&(.., is_shunned)| !is_shunned)?;
+            .filter_map(|(score, (name, node))| Some((score?, name, node.is_avoided)));
+        let (_, name, _) = scored.min().filter(|&(.., is_avoided)| !is_avoided)?;
         self.reserve(pod.clone(), name, now).map(|()| name)
     }
 
-    /// Also reserves the best node: binding is asynchronous, and the next pod's turn may come first.
+    /// This also reserves the best node: binding is asynchronous, and the next pod may come first.
     pub fn filter<'a>(&mut self, pod: Pod, names: &[&'a str], now: Instant) -> Filtered<'a> {
         self.release(&pod.request.uid);
-        if self.homes.contains_key(&pod.request.uid) {
+        if self.node_of.contains_key(&pod.request.uid) {
             return Filtered { fitting: names.to_vec(), ..Filtered::default() };
         }
-        let (demand, scores) = (pod.request.resources.clone(), self.scores(&pod, names));
+        let (request, scores) = (pod.request.resources.clone(), self.scores(&pod, names));
         let best =
             scores.iter().zip(names).filter_map(|(score, name)| Some(((*score)?, name))).min();
         if let Some((_, name)) = best {
@@ -239,12 +241,12 @@ impl Scheduler {
             names
                 .iter()
                 .filter_map(|name| self.nodes.get(name))
-                .filter(|node| node.can_serve(&demand))
+                .filter(|node| node.can_serve(&request))
         };
-        let no_room = LazyCell::<Arc<str>, _>::new(|| match demand.parts.first() {
+        let no_room = LazyCell::<Arc<str>, _>::new(|| match request.parts.first() {
             Some(_) => {
                 let largest = serving()
-                    .map(|node| node.site().room().largest_room(&demand.selector))
+                    .map(|node| node.keyed().capacity().largest_free(&request.selector))
                     .max()
                     .unwrap_or_default();
                 format!(
@@ -256,16 +258,16 @@ impl Scheduler {
         let no_agent = Arc::from("the gpuyard agent is away, or shares no GPU there");
         let mut filtered = Filtered::default();
         for (&name, score) in names.iter().zip(scores) {
-            if score.is_some() || !demand.wants_gpus() {
+            if score.is_some() || !request.wants_gpus() {
                 filtered.fitting.push(name);
             } else {
-                let serves = self.nodes.get(name).is_some_and(|node| node.can_serve(&demand));
+                let serves = self.nodes.get(name).is_some_and(|node| node.can_serve(&request));
                 filtered
                     .refused
                     .push((name, Arc::clone(if serves { &no_room } else { &no_agent })));
             }
         }
-        filtered.refusal = filtered.fitting.is_empty().then(|| match demand.parts.first() {
+        filtered.refusal = filtered.fitting.is_empty().then(|| match request.parts.first() {
             Some(_) if serving().next().is_none() => Refusal::NoSharingNode,
             Some(_) => Refusal::NoRoomOnOneCard,
             None => Refusal::TooFewIdleCards,
@@ -275,17 +277,17 @@ impl Scheduler {
 
     /// The free capacity, in cards, that the next pod can be expected to find of no use.
     pub fn stranded(&mut self) -> f64 {
-        self.packer.waste_of(self.nodes.values().map(Node::site)) / 1000.0
+        self.packer.waste_of(self.nodes.values().map(Node::keyed)) / 1000.0
     }
 
-    /// From 0 to 10. Only the reserved node has 10, so it wins unless the pod itself prefers another.
+    /// Scores nodes from 0 to 10. Only the reserved node has 10, so it wins unless the pod itself prefers another.
     pub fn prioritize(&mut self, pod: &Pod, names: &[&str]) -> Vec<u8> {
         let scores = self.scores(pod, names);
         let mut ranked: Vec<_> = scores.iter().flatten().collect();
         ranked.sort_unstable();
-        let home = self.homes.get(&pod.request.uid).map(String::as_str);
+        let placed_on = self.node_of.get(&pod.request.uid).map(String::as_str);
         let points = |(score, &name): (&Option<Score>, &&str)| match score {
-            _ if home == Some(name) => 10,
+            _ if placed_on == Some(name) => 10,
             Some(score) => {
                 8 - (ranked.partition_point(|&other| other < score) * 8 / ranked.len()) as u8
             }
@@ -298,7 +300,7 @@ impl Scheduler {
     /// they are still there.
     pub fn claim(&mut self, uid: &PodUid, name: &str, now: Instant) -> Result<Claim, ClaimError> {
         let gone = || ClaimError::RoomGone(name.into());
-        if self.homes.get(uid).is_none_or(|home| home != name) {
+        if self.node_of.get(uid).is_none_or(|placed_on| placed_on != name) {
             let pod = self
                 .release(uid)
                 .or_else(|| self.unbound.get(uid).cloned())
@@ -313,11 +315,11 @@ impl Scheduler {
     }
 
     /// Whether another scheduler may be about to give an idle card to a pod.
-    pub fn has_rivals(&self) -> bool {
+    pub fn has_foreign_whole_pods(&self) -> bool {
         self.unbound.values().any(|pod| pod.is_foreign && pod.request.resources.whole > 0)
     }
 
-    /// For a binding that failed.
+    /// Gives up the cards, for a binding that failed.
     pub fn unclaim(&mut self, uid: &PodUid) {
         self.release(uid);
     }
@@ -343,27 +345,27 @@ impl Scheduler {
             .collect();
         expired.iter().for_each(|uid| _ = self.release(uid));
 
-        let (roomier, turned_away) =
-            (std::mem::take(&mut self.roomier), std::mem::take(&mut self.turned_away));
-        if roomier.is_empty() && turned_away.is_empty() {
+        let (gained, turned_away) =
+            (std::mem::take(&mut self.gained), std::mem::take(&mut self.turned_away));
+        if gained.is_empty() && turned_away.is_empty() {
             return Vec::new();
         }
-        let fits = |Pod { request: tenant, .. }: &Pod| {
+        let fits = |Pod { request: pod_request, .. }: &Pod| {
             let on = |node: &Node| {
-                node.can_serve(&tenant.resources)
-                    && node.site().room().has_cpu_and_ram_for(&tenant.resources)
-                    && node.site().room().admits(&tenant.resources)
+                node.can_serve(&pod_request.resources)
+                    && node.keyed().capacity().has_cpu_and_ram_for(&pod_request.resources)
+                    && node.keyed().capacity().admits(&pod_request.resources)
             };
-            if turned_away.contains(&tenant.uid) {
+            if turned_away.contains(&pod_request.uid) {
                 self.nodes.values().any(on)
             } else {
-                roomier.iter().filter_map(|name| self.nodes.get(name)).any(on)
+                gained.iter().filter_map(|name| self.nodes.get(name)).any(on)
             }
         };
         let waiting = self.unbound.values().filter(|pod| {
             pod.is_waiting
                 && pod.request.resources.wants_gpus()
-                && !self.homes.contains_key(&pod.request.uid)
+                && !self.node_of.contains_key(&pod.request.uid)
         });
         waiting
             .filter(|pod| fits(pod))

@@ -15,13 +15,13 @@ const MAX_PODS: usize = 1_000_000;
 #[derive(Debug, Clone)]
 pub struct Node {
     pub name: String,
-    pub room: FreeCapacity,
+    pub capacity: FreeCapacity,
 }
 
 #[derive(Debug, Clone)]
 pub struct Pod {
     pub name: String,
-    pub demand: Request,
+    pub request: Request,
     /// Thousandths of a card, in all.
     pub gpu_milli: u64,
 }
@@ -123,12 +123,12 @@ pub fn nodes(text: &str) -> Result<Vec<Node>> {
             Device::card(index.to_string().into(), &model(row.text("model")), Mib(1000))
         };
         let cards = Vec::from_iter((0..row.number("gpu", MAX_CARDS)?).map(card));
-        let room = FreeCapacity {
+        let capacity = FreeCapacity {
             cpu_milli: row.number("cpu_milli", 1 << 40)?,
             ram_mib: row.number("memory_mib", 1 << 40)?,
             ..FreeCapacity::new(&cards, &[])
         };
-        Ok(Node { name: row.text("sn").into(), room })
+        Ok(Node { name: row.text("sn").into(), capacity })
     })
 }
 
@@ -148,14 +148,14 @@ pub fn pods(text: &str) -> Result<Vec<Pod>> {
             .text("gpu_spec")
             .split('|')
             .filter(|name| !name.trim().is_empty() && !name.eq_ignore_ascii_case("nan"));
-        let demand = Request {
+        let request = Request {
             cpu_milli: row.number("cpu_milli", 1 << 40)?,
             ram_mib: row.number("memory_mib", 1 << 40)?,
             whole: if milli == 1000 { cards } else { 0 },
             parts: Vec::from_iter((1..1000).contains(&milli).then_some(part)),
             selector: Selector { models: models.map(model).collect(), ..Selector::default() },
         };
-        Ok(Pod { name: row.text("name").into(), demand, gpu_milli: milli * u64::from(cards) })
+        Ok(Pod { name: row.text("name").into(), request, gpu_milli: milli * u64::from(cards) })
     })
 }
 
@@ -191,13 +191,13 @@ mod tests {
 
     const PODS: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\na,1000,64,1,460,T4|P100\nb,1,1,2,1000,\nc,1,1,0,0,\n";
 
-    fn demands(text: &str) -> Vec<Request> {
-        pods(text).unwrap().into_iter().map(|pod| pod.demand).collect()
+    fn requests(text: &str) -> Vec<Request> {
+        pods(text).unwrap().into_iter().map(|pod| pod.request).collect()
     }
 
     #[test]
     fn reads_a_list_however_it_was_saved() {
-        let clean = demands(PODS);
+        let clean = requests(PODS);
         assert_eq!(
             (clean[0].parts[0].share.memory, clean[0].selector.models.len(), clean[1].whole),
             (Memory::Milli(460), 2, 2)
@@ -207,7 +207,7 @@ mod tests {
             .replace('\n', "\r\n")
             .replace("gpu_milli", "GPU Milli")
             .replace("460", "460.0");
-        assert_eq!(demands(&saved), clean);
+        assert_eq!(requests(&saved), clean);
     }
 
     #[test]

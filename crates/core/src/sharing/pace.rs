@@ -12,7 +12,7 @@ struct Trust {
     memory: f64,
     /// How much of the way to its new value the cost goes in a step. One that is too low lets the queue fill.
     haste: f64,
-    /// Likewise for the credit that sets the rate. A rate that followed each run would bias the samples.
+    /// The same for the credit that sets the rate. A rate that followed each run would bias the samples.
     credit_haste: f64,
 }
 
@@ -49,7 +49,7 @@ pub struct Pacer {
     started: u64,
     credit: f64,
     slow_credit: f64,
-    /// Of one launch, and the fading sums that it is worked out from.
+    /// The cost of one launch, and the fading sums that it is worked out from.
     cost: f64,
     time: f64,
     launches: f64,

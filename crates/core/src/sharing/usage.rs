@@ -21,7 +21,7 @@ pub struct Process {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub pid: u32,
-    /// Since 1970.
+    /// The time since 1970.
     pub micros: u64,
     /// Percent of the time that kernels, the memory, the encoder and the decoder were busy.
     pub percents: [u32; 4],

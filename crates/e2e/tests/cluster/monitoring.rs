@@ -149,9 +149,14 @@ fn promtool_passes_the_metrics(cluster: &Cluster) -> Result<()> {
     for pod in cluster.get("--namespace gpuyard pods", "{.items[*].metadata.name}")?.split(' ') {
         let path = format!("/api/v1/namespaces/gpuyard/pods/{pod}:9400/proxy/metrics");
         let text = cluster.kubectl().args(["get", "--raw", &path]).read()?;
+        assert!(text.contains("\ngpuyard_"), "{pod} has no metrics");
+        // Status 3 stands for broken conventions alone.
         let mut check = Command::new("sh");
-        check.args(["-c", r#""$0" check metrics 2>&1 | grep -vE "^(DCGM|cce|xgpu)_" || true"#]);
-        assert_eq!(check.arg(tools::PROMTOOL.program("promtool")?).feed(&(text + "\n"))?, "");
+        check.args(["-c", r#""$0" check metrics 2>&1 || [ $? = 3 ]"#]);
+        let complaints = check.arg(tools::PROMTOOL.program("promtool")?).feed(&(text + "\n"))?;
+        let is_peers =
+            |line: &str| ["DCGM_", "cce_", "xgpu_"].iter().any(|it| line.starts_with(it));
+        assert!(complaints.lines().all(is_peers), "{complaints}");
     }
     Ok(())
 }

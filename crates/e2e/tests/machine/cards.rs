@@ -58,7 +58,7 @@ fn a_card_for_one_process_or_none_is_offered_only_whole() {
         (plain.takes_shares(gpu), advertise::planned(gpu, &inventory.gpus, &sliced).unwrap().len())
     });
     assert!(offers.eq([(false, 1), (false, 1), (true, 4)]));
-    let findings = checks::shortcomings(&sim.supply(), &inventory, &NodePolicy::default());
+    let findings = checks::shortcomings(&sim.resources(), &inventory, &NodePolicy::default());
     assert!(
         findings.iter().map(|finding| &finding.cause).eq(["gpu-compute-mode-exclusive"; 2].iter())
     );

@@ -42,7 +42,7 @@ fn nvidias_spec_is_left_alone_and_not_contested() {
     )
     .unwrap();
     let refresh = || {
-        gpuyard_host::cdi::refresh(&root, &sim.supply(), &inventory)
+        gpuyard_host::cdi::refresh(&root, &sim.resources(), &inventory)
             .map(|()| root.list("/run/cdi"))
             .unwrap()
     };

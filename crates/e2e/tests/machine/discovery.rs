@@ -14,7 +14,7 @@ fn staged_names(driver: &Driver) -> Vec<String> {
 
 #[test]
 fn every_layout_gives_the_same_files() {
-    let expected = staged_names(&Sim::new("t4", Layout::Ubuntu).supply().driver);
+    let expected = staged_names(&Sim::new("t4", Layout::Ubuntu).resources().driver);
     let one_of_each_kind = [
         "bin/nvidia-smi",
         "lib64/libnvidia-ptxjitcompiler.so.1",
@@ -28,7 +28,7 @@ fn every_layout_gives_the_same_files() {
         assert!(expected.contains(&name.into()), "{name}");
     }
     for layout in Layout::ALL {
-        let driver = Sim::new("t4", layout).supply().driver;
+        let driver = Sim::new("t4", layout).resources().driver;
         assert_eq!(staged_names(&driver), expected, "{layout:?}");
         assert_eq!(
             driver.files.iter().filter(|file| matches!(file.role, Role::Library { .. })).count(),

@@ -64,12 +64,12 @@ fn real_kernel_logs_are_judged_correctly() {
 
 /// The cause and cure of each symptom of any card, then the cause of each warning.
 fn examine_all(sim: &Sim, gpus: &[Gpu]) -> String {
-    let ((_worker, mut line), mut seen) = (sim.worker(), Vec::new());
+    let ((_worker, mut nvml), mut seen) = (sim.worker(), Vec::new());
     let log = kernel_log::on_nvidia(&sim.root()).unwrap();
     for gpu in gpus {
         let history =
             History { is_contained: ends_contained(&log, &gpu.pci), ..History::default() };
-        let found = examine(&line.reading(gpu).unwrap(), history, &HealthRules::default());
+        let found = examine(&nvml.reading(gpu).unwrap(), history, &HealthRules::default());
         seen.extend(
             found
                 .symptoms
@@ -122,10 +122,10 @@ fn polling_finds_each_fault() {
 #[test]
 fn nvml_tells_of_an_xid_even_on_a_card_that_has_gone() {
     let sim = Sim::new("t4*2", Layout::Ubuntu);
-    let (_worker, mut line) = sim.worker();
+    let (_worker, mut nvml) = sim.worker();
     let mut hear = |card: &str, kind: &str| {
         thread::scope(|scope| {
-            let heard = scope.spawn(|| line.xids().unwrap());
+            let heard = scope.spawn(|| nvml.xids().unwrap());
             // The first call subscribes, and misses what came before.
             while !heard.is_finished() {
                 inject(sim.dir(), card, kind).unwrap();

@@ -64,18 +64,15 @@ impl Sim {
         Root::open(self.dir()).unwrap()
     }
 
-    fn supply(&self) -> DriverResources {
+    fn resources(&self) -> DriverResources {
         gpuyard_host::observe(&self.root(), &gpuyard_host::cards(&self.root()), None).unwrap()
     }
 
     fn worker(&self) -> (Worker, WorkerConnection) {
-        let (libraries, switchboard) = (self.dir().join(LIBRARIES), WorkerPool::default());
+        let (libraries, pool) = (self.dir().join(LIBRARIES), WorkerPool::default());
         let mut command = Command::new(&BUILT.gpuyard);
         command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", &libraries);
-        (
-            Worker::start_as(command, &libraries, &switchboard).unwrap(),
-            switchboard.line(worker::DEADLINE),
-        )
+        (Worker::start_as(command, &libraries, &pool).unwrap(), pool.connect(worker::DEADLINE))
     }
 
     /// The cards as the product reads them, with a worker that knows them.

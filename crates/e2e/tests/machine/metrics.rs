@@ -28,11 +28,11 @@ fn readings_are_those_of_the_real_captures() {
     for path in real_data("smi/xml") {
         let (sim, xml) =
             (Sim::new(path.to_str().unwrap(), Layout::Ubuntu), fs::read_to_string(&path).unwrap());
-        let (_worker, mut line) = sim.worker();
-        for (gpu, xml) in line.cards().unwrap().gpus.iter().zip(xml.split("<gpu id=").skip(1)) {
+        let (_worker, mut nvml) = sim.worker();
+        for (gpu, xml) in nvml.cards().unwrap().gpus.iter().zip(xml.split("<gpu id=").skip(1)) {
             // Its MIG instances come first, with sections of the same names.
             let xml = xml.rsplit("</mig_devices>").next().unwrap();
-            let read: Readings = line.meter(&gpu.uuid).unwrap();
+            let read: Readings = nvml.meter(&gpu.uuid).unwrap();
             let mib = |bytes: Option<f64>| bytes.map(|bytes| bytes / MIB);
             for (reading, section, tag) in [
                 (read.sm_mhz, "clocks", "sm_clock"),

@@ -13,7 +13,7 @@ use crate::{BUILT, Sim};
 #[test]
 fn links_the_driver_and_follows_an_upgrade_in_place() {
     let sim = Sim::new("t4", Layout::Debian);
-    let restage = || stage(&sim.root(), &sim.supply().driver, "/staged".as_ref()).unwrap();
+    let restage = || stage(&sim.root(), &sim.resources().driver, "/staged".as_ref()).unwrap();
     let staged = |name: &str| fs::metadata(sim.dir().join("staged").join(name));
     restage();
     assert_eq!(staged("lib64/libcuda.so").unwrap().nlink(), 2);

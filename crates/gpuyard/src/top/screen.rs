@@ -117,9 +117,9 @@ impl Screen {
         if self.is_reversed {
             rows.reverse();
         }
-        let (count, room) = (rows.len(), usize::from(area.height.saturating_sub(2)));
-        self.scrolled[which] = self.scrolled[which].min(count.saturating_sub(room));
-        let shown = Vec::from_iter(rows.into_iter().skip(self.scrolled[which]).take(room));
+        let (count, capacity) = (rows.len(), usize::from(area.height.saturating_sub(2)));
+        self.scrolled[which] = self.scrolled[which].min(count.saturating_sub(capacity));
+        let shown = Vec::from_iter(rows.into_iter().skip(self.scrolled[which]).take(capacity));
         let width = |column: usize| {
             let widest = shown
                 .iter()

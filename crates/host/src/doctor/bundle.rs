@@ -19,7 +19,7 @@ const COPIED: [&str; 4] = [
 ];
 
 impl Subject<'_> {
-    /// As a gzipped tar file.
+    /// The bundle, as a gzipped tar file.
     pub fn bundle(self, diagnosis: &Diagnosis) -> Result<Vec<u8>> {
         let root = self.root;
         let search = Search::new(root, self.driver_root);

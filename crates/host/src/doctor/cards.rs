@@ -36,9 +36,9 @@ use crate::{
 const QUICK: Duration = Duration::from_secs(4);
 const SLOW_START: Duration = Duration::from_secs(2);
 
-pub(super) fn examine(subject: Subject, supply: &DriverResources, diagnosis: &mut Diagnosis) {
+pub(super) fn examine(subject: Subject, resources: &DriverResources, diagnosis: &mut Diagnosis) {
     let root = subject.root;
-    let libraries = match stage::borrow_libraries(root, &supply.driver) {
+    let libraries = match stage::borrow_libraries(root, &resources.driver) {
         Ok(libraries) => libraries,
         Err(error) => {
             diagnosis.record(Link::Nvml, "", [unchecked(&format!("{error:#}"))]);
@@ -47,10 +47,10 @@ pub(super) fn examine(subject: Subject, supply: &DriverResources, diagnosis: &mu
     };
     let (log, is_persistent) =
         (kernel_log::on_nvidia(root), root.exists("/run/nvidia-persistenced/socket"));
-    let (switchboard, start) = (WorkerPool::default(), Instant::now());
-    let mut line = switchboard.line(if is_persistent { QUICK } else { worker::DEADLINE });
-    let answer = Worker::start(libraries.path(), &switchboard)
-        .and_then(|worker| Ok((worker, line.cards()?)));
+    let (pool, start) = (WorkerPool::default(), Instant::now());
+    let mut nvml = pool.connect(if is_persistent { QUICK } else { worker::DEADLINE });
+    let answer =
+        Worker::start(libraries.path(), &pool).and_then(|worker| Ok((worker, nvml.cards()?)));
     let (_worker, inventory) = match answer {
         Ok(answer) => answer,
         Err(finding) => {
@@ -77,7 +77,7 @@ pub(super) fn examine(subject: Subject, supply: &DriverResources, diagnosis: &mu
     });
     diagnosis.record(Link::Nvml, format!("{} GPU(s)", inventory.gpus.len()), None);
 
-    let (mut findings, fabric) = health(subject, supply, &inventory, &mut line, log.as_deref());
+    let (mut findings, fabric) = health(subject, resources, &inventory, &mut nvml, log.as_deref());
     findings.retain(|finding| diagnosis.findings.iter().all(|known| known.cause != finding.cause));
     let is_healthy = diagnosis.record(Link::Health, "no fault", findings);
     let daemons = fabric_manager(root, &inventory, fabric).into_iter().chain(slow);
@@ -95,17 +95,17 @@ pub(super) fn examine(subject: Subject, supply: &DriverResources, diagnosis: &mu
     diagnosis.record(Link::Cuda, "starts", failure);
 }
 
-/// With what is wrong with the fabric, which belongs to another link.
+/// The cards' findings, with what is wrong with the fabric, which belongs to another link.
 fn health(
     subject: Subject,
-    supply: &DriverResources,
+    resources: &DriverResources,
     inventory: &Inventory,
-    line: &mut WorkerConnection,
+    nvml: &mut WorkerConnection,
     log: Option<&str>,
 ) -> (Vec<Finding>, Option<Finding>) {
     let ledger = LedgerFile::new(subject.root, subject.state_dir).peek();
     let rules = ledger.as_ref().map(|ledger| ledger.policy.health.clone()).unwrap_or_default();
-    // An agent knows which of the log's faults have been cured since.
+    // An agent knows which of the log's faults have been repaired since.
     let known = ledger.filter(|ledger| {
         ledger.proven_in_boot.is_some() && ledger.proven_in_boot == kernel::boot_id(subject.root)
     });
@@ -119,7 +119,7 @@ fn health(
     );
     let mut fabric = None;
     for gpu in &gpus {
-        let reading = line.reading(gpu).unwrap_or(Reading::Silent);
+        let reading = nvml.reading(gpu).unwrap_or(Reading::Silent);
         let is_contained = log::ends_contained(log.unwrap_or_default(), &gpu.pci);
         let mut seen =
             examine_reading(&reading, History { is_contained, ..History::default() }, &rules);
@@ -151,7 +151,7 @@ fn health(
         _ => health.objection(&gpu.uuid, &gpu.label()),
     }));
     if gpus.len() == inventory.gpus.len() {
-        let lost = checks::shortcomings(supply, inventory, &Default::default())
+        let lost = checks::shortcomings(resources, inventory, &Default::default())
             .into_iter()
             .find(|finding| finding.cause == cause::GPU_HARDWARE_INIT_FAILURE.id);
         findings.extend(lost.map(|lost| {

@@ -14,7 +14,7 @@ use gpuyard_core::{
 use crate::{Root, elf, kernel};
 
 /// gpuyard finds the driver's files by their version, but every other program goes by these names.
-pub(super) fn libraries(root: &Root, supply: &DriverResources) -> Result<(), Finding> {
+pub(super) fn libraries(root: &Root, resources: &DriverResources) -> Result<(), Finding> {
     let configs =
         root.glob("/etc/ld.so.conf.d/*.conf").into_iter().filter_map(|path| root.read(path).ok());
     let listed = Vec::from_iter(
@@ -23,14 +23,14 @@ pub(super) fn libraries(root: &Root, supply: &DriverResources) -> Result<(), Fin
     );
     let standard = [format!("/usr/lib/{ARCH}-linux-gnu"), "/usr/lib64".into()].map(PathBuf::from);
     let folders = listed.iter().filter(|folder| folder.is_absolute()).chain(&standard);
-    let loaded = &supply.driver.version;
+    let loaded = &resources.driver.version;
     for (name, missing) in [
         (files::NVML, cause::LIBNVIDIA_ML_MISSING_ON_HOST),
         (files::CUDA, cause::LIBCUDA_MISSING_ON_HOST),
     ] {
         // The loader passes over a 32-bit twin.
         let is_native = |path: &PathBuf| root.exists(path) && !elf::is_32_bit(&root.local(path));
-        let beside = supply.driver.library(name).map(|file| file.path.with_file_name(name));
+        let beside = resources.driver.library(name).map(|file| file.path.with_file_name(name));
         let Some(path) =
             folders.clone().map(|folder| folder.join(name)).chain(beside.clone()).find(is_native)
         else {
@@ -55,7 +55,7 @@ pub(super) fn libraries(root: &Root, supply: &DriverResources) -> Result<(), Fin
             Some(version)
                 if version != *loaded
                     && !is_in("compat")
-                    && supply.driver.root == Path::new("/") =>
+                    && resources.driver.root == Path::new("/") =>
             {
                 return Err(cause::DRIVER_LIBRARY_MISMATCH
                     .found(format!("{seen}, but the kernel module is {loaded}")));

@@ -118,13 +118,13 @@ impl Subject<'_> {
                 kernel::load_module(root, driver_root.unwrap_or("/".as_ref()), "nvidia")
             }
             Remedy::MakeNodes => {
-                let supply = crate::observe(root, &crate::cards(root), driver_root)?;
-                Ok(device_nodes::ensure(root, &supply.driver.root, &[]).map(drop)?)
+                let resources = crate::observe(root, &crate::cards(root), driver_root)?;
+                Ok(device_nodes::ensure(root, &resources.driver.root, &[]).map(drop)?)
             }
             Remedy::RewriteSpec(path) => {
-                let (supply, inventory) = crate::prepare(root, driver_root, Capabilities::ALL)?;
+                let (resources, inventory) = crate::prepare(root, driver_root, Capabilities::ALL)?;
                 root.write(path.with_added_extension("old"), &root.read(path)?)?;
-                root.write(path, &crate::cdi::generate(root, &supply, &inventory)?)
+                root.write(path, &crate::cdi::generate(root, &resources, &inventory)?)
             }
             Remedy::Configure(engine) => {
                 engine::plan(root, *engine, None, Goal::Configure { as_default: true })?

@@ -65,7 +65,7 @@ fn obeys_variables(root: &Root, program: &Path) -> bool {
     is_nvidias && !is_shim(root, program) && trust(root, program).unprivileged_variables
 }
 
-/// From the settings of NVIDIA's runtime at `program`, or its defaults.
+/// Reads the trust from the settings of NVIDIA's runtime at `program`, or its defaults.
 pub(crate) fn trust(root: &Root, program: &Path) -> Trust {
     // The GPU Operator keeps the settings beside the program.
     let settings = [program.with_file_name(".config"), "/etc".into()]

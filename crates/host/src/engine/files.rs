@@ -63,7 +63,7 @@ pub(super) fn containerd(
     Ok(files)
 }
 
-/// In the order in which CRI-O reads them.
+/// The files, in the order in which CRI-O reads them.
 pub(super) fn crio(root: &Root) -> Vec<PathBuf> {
     let paths =
         [CRIO, "/etc/crio/crio.conf.d/*"].into_iter().flat_map(|pattern| root.glob(pattern));

@@ -81,14 +81,14 @@ pub fn plan(root: &Root, engine: Engine, config: Option<&Path>, goal: Goal) -> R
 
 /// These distributions bring a containerd of their own, which does not read `/etc/containerd`.
 fn containerd_flavour(root: &Root, config: Option<&Path>) -> Engine {
-    let homes = [
+    let folders = [
         ("/var/lib/rancher/k3s/agent", Engine::K3s),
         ("/var/lib/rancher/rke2/agent", Engine::Rke2),
         ("/var/snap/microk8s", Engine::Microk8s),
     ];
-    let found = homes
-        .into_iter()
-        .find(|(home, _)| config.map_or_else(|| root.exists(home), |path| path.starts_with(home)));
+    let found = folders.into_iter().find(|(folder, _)| {
+        config.map_or_else(|| root.exists(folder), |path| path.starts_with(folder))
+    });
     found.map_or(Engine::Containerd, |(_, engine)| engine)
 }
 

@@ -14,7 +14,7 @@ use crate::{Root, process, programs};
 /// Its program if there is such a runtime, and whether it is the default.
 type Runtime = (Option<String>, bool);
 
-/// With the reasons why others could not be read.
+/// The engines, with the reasons why others could not be read.
 pub(crate) fn survey(root: &Root) -> (Vec<Engine>, Vec<String>) {
     let in_use = files::CONTAINERD_IN_USE
         .into_iter()

@@ -30,7 +30,7 @@ impl Handles {
         handle
     }
 
-    /// Of a card that the inventory or [`Self::get_or_attach`] has met.
+    /// The handle of a card that the inventory or [`Self::get_or_attach`] has met.
     pub(crate) fn get(&self, uuid: &str) -> Result<Handle, NvmlError> {
         self.by_uuid().get(uuid).cloned().ok_or(NvmlError::NotFound)
     }

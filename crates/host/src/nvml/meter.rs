@@ -14,7 +14,7 @@ use nvml_wrapper_sys::bindings::field_id::*;
 
 use super::raw;
 
-/// By PCIe generation, what one lane carries.
+/// What one lane carries, by PCIe generation.
 const GIGABITS_A_LANE: [f64; 6] = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0];
 
 /// Rates are worked out since its last reading, so each card needs its own.

@@ -39,7 +39,7 @@ pub fn memory(device: &Device) -> [Option<u64>; 4] {
     old.map_or([None; 4], |old| [Some(old.total), Some(old.used), Some(old.free), None])
 }
 
-/// In one call to the driver. NVLink's traffic is summed over all links.
+/// Reads the fields in one call to the driver. NVLink's traffic is summed over all links.
 pub fn fields<const N: usize>(device: &Device, ids: [u32; N]) -> [Option<u64>; N] {
     let Ok(get) = &device.nvml().lib().nvmlDeviceGetFieldValues else { return [None; N] };
     let is_per_link = |id| {
@@ -116,7 +116,7 @@ pub fn remapped_rows(device: &Device) -> Result<[u32; 4], NvmlError> {
     Ok(rows)
 }
 
-/// By `nvmlDeviceGetProcessesUtilizationInfo`, which drivers have since 550.
+/// Reads the samples by `nvmlDeviceGetProcessesUtilizationInfo`, which drivers have since 550.
 pub fn process_samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>, NvmlError> {
     type Request = nvmlProcessesUtilizationInfo_t;
     let get = device
@@ -125,21 +125,23 @@ pub fn process_samples(device: &Device, after_micros: u64) -> Result<Vec<Sample>
         .nvmlDeviceGetProcessesUtilizationInfo
         .as_ref()
         .or(Err(NvmlError::NotSupported))?;
-    let mut room = 256;
+    let mut capacity = 256;
     // SAFETY: all zeroes is a valid sample; the handle is live; the list has the room that is stated.
-    let ask = |room: u32| unsafe {
-        let mut list = vec![mem::zeroed(); room as usize];
+    let ask = |capacity: u32| unsafe {
+        let mut list = vec![mem::zeroed(); capacity as usize];
         let mut request = Request {
             version: size_of::<Request>() as u32 | 1 << 24,
-            processSamplesCount: room,
+            processSamplesCount: capacity,
             lastSeenTimeStamp: after_micros,
             procUtilArray: list.as_mut_ptr(),
         };
         (nvml_try(get(device.handle(), &mut request)), request.processSamplesCount, list)
     };
     loop {
-        match ask(room) {
-            (Err(NvmlError::InsufficientSize(_)), needed, _) if needed > room => room = needed,
+        match ask(capacity) {
+            (Err(NvmlError::InsufficientSize(_)), needed, _) if needed > capacity => {
+                capacity = needed
+            }
             (status, count, list) => {
                 let samples = list.iter().take(count as usize).map(|sample| Sample {
                     pid: sample.pid,

@@ -15,7 +15,7 @@ pub(super) const STEP_MIB: u64 = 32;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Probe {
-    /// Only starts the driver.
+    /// The probe only starts the driver.
     Start,
     /// Checks each thread's result. Answers with their number.
     Kernel,

@@ -68,29 +68,29 @@ fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
         return Ok(Edits::default());
     }
     match spec.wish(trust(root, OPERATORS_RUNTIME.as_ref())) {
-        Some(wish) => grant(root, bundle, spec, &wish?),
+        Some(wish) => edits_for(root, bundle, spec, &wish?),
         // Docker serves `--gpus` from CDI where it can, and leaves us only the nodes to go by.
         None if spec.has_driver() && Cap::from_env(&spec.env())?.is_some() => {
-            let (supply, inventory) = crate::prepare(root, None, Capabilities::DEFAULT)?;
-            let mounts = cap(root, bundle, spec, &spec.devices(&supply, &inventory))?;
+            let (resources, inventory) = crate::prepare(root, None, Capabilities::DEFAULT)?;
+            let mounts = cap(root, bundle, spec, &spec.devices(&resources, &inventory))?;
             Ok(Edits { mounts, ..Edits::default() })
         }
         None => Ok(Edits::default()),
     }
 }
 
-fn grant(root: &Root, bundle: &Path, spec: &Spec, wish: &DeviceRequest) -> Result<Edits> {
-    let (supply, inventory) = crate::prepare(root, None, wish.capabilities)?;
-    let (devices, links) = (&wish.grant(&inventory)?, &root.resolve(bundle.join(LINKS)));
+fn edits_for(root: &Root, bundle: &Path, spec: &Spec, wish: &DeviceRequest) -> Result<Edits> {
+    let (resources, inventory) = crate::prepare(root, None, wish.capabilities)?;
+    let (devices, links) = (&wish.resolve(&inventory)?, &root.resolve(bundle.join(LINKS)));
     let files = Files::Installed(wish.capabilities, links);
-    let mut edits = container_edits(&supply, Access { devices, extras: &[], files });
-    wish.extras.add_to(&mut edits, &supply.nodes, |path| root.exists(path))?;
+    let mut edits = container_edits(&resources, Access { devices, extras: &[], files });
+    wish.extras.add_to(&mut edits, &resources.nodes, |path| root.exists(path))?;
     edits.devices.extend(wish.extras.mig_nodes(devices, || KernelTables {
         devices: root.read("/proc/devices").unwrap_or_default(),
         mig_minors: root.read("/proc/driver/nvidia-caps/mig-minors").unwrap_or_default(),
     }));
     edits.mounts.extend(cap(root, bundle, spec, devices)?);
-    stage::link(root, &supply.driver, wish.capabilities, links)?;
+    stage::link(root, &resources.driver, wish.capabilities, links)?;
     stage::complete(root, &edits)?;
     Ok(edits)
 }

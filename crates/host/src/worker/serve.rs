@@ -1,4 +1,4 @@
-//! The worker's side: a thread for each line that arrives on its standard input.
+//! The worker's side: a thread for each connection that arrives on its standard input.
 
 use std::{
     io::{self, BufRead, BufReader, IoSliceMut, Write},
@@ -18,7 +18,7 @@ use rustix::{
 };
 use serde_json::{Value, json};
 
-use super::line::{Question, Request};
+use super::connection::{Question, Request};
 use crate::nvml::{
     self, Handles,
     health::{self, Xids},
@@ -37,7 +37,7 @@ pub fn serve(libraries: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What a line keeps between its requests.
+/// What a connection keeps between its requests.
 #[derive(Default)]
 struct Memory {
     xids: Option<Xids<'static>>,

@@ -17,7 +17,7 @@ use crate::{
 const MEMORY: &str = CAP_VARIABLES[0];
 const MILLI: &str = CAP_VARIABLES[1];
 
-/// Of each card.
+/// The cap on the memory of each card.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Cap(Memory);
 

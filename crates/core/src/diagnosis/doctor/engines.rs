@@ -5,7 +5,7 @@ use crate::model::cause::{self, Finding, Severity};
 /// One engine, as its config and its process show it.
 #[derive(Debug, Clone, Default)]
 pub struct Engine {
-    /// As `--engine` and systemd call it.
+    /// The engine's name, as `--engine` and systemd call it.
     pub name: &'static str,
     pub config: String,
     /// The program of its runtime `nvidia`, and whether that exists.

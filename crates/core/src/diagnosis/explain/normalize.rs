@@ -1,4 +1,4 @@
-//! Squashes text to its small letters, digits and `,[]!`. That undoes quoting, wrapping and UTF-16 at
+//! Normalizes text to its small letters, digits and `,[]!`. That undoes quoting, wrapping and UTF-16 at
 //! once; only colour codes and escapes, which have letters of their own, need a look.
 
 use crate::health::{log::Report, xid};
@@ -7,20 +7,20 @@ use crate::health::{log::Report, xid};
 enum State {
     #[default]
     Text,
-    /// After one or more backslashes.
+    /// The text is after one or more backslashes.
     Backslash,
     /// The digits that are still to come, their base, and the value so far.
     Number(u8, u32, u32),
-    /// After ESC, however that was spelt.
+    /// The text is after ESC, however that was spelt.
     Escape,
     Colour,
     Caret,
-    /// After `&`, with the number of letters since.
+    /// The text is after `&`, with the number of letters since.
     Entity(u8),
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Squasher(State);
+pub(super) struct Normalizer(State);
 
 /// What each byte of plain text becomes: itself, nothing, or the start of something else.
 const KEPT: [u8; 256] = {
@@ -42,12 +42,12 @@ const ENTITIES: [&[u8]; 9] =
     [b"quot", b"apos", b"amp", b"lt", b"gt", b"nbsp", b"34", b"39", b"x27"];
 
 pub(super) fn whole(text: &str) -> Vec<u8> {
-    let mut squashed = Vec::new();
-    Squasher::default().feed(text.as_bytes(), &mut squashed);
-    squashed
+    let mut normalized = Vec::new();
+    Normalizer::default().feed(text.as_bytes(), &mut normalized);
+    normalized
 }
 
-impl Squasher {
+impl Normalizer {
     pub(super) fn feed(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
         out.reserve(bytes.len());
         for &byte in bytes {
@@ -102,7 +102,7 @@ fn step(state: State, byte: u8, out: &mut Vec<u8>) -> State {
     }
 }
 
-/// From what follows `xid` in squashed text: `pci00003b0079,pid…`.
+/// Reads a report from what follows `xid` in normalized text: `pci00003b0079,pid…`.
 pub(super) fn report(rest: &str, is_switch: bool) -> Option<Report> {
     let (place, text) = rest.strip_prefix("pci").unwrap_or(rest).split_once(',')?;
     let (address, code) = place.split_at_checked(8 + usize::from(is_switch))?;

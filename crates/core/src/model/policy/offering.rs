@@ -1,4 +1,4 @@
-//! Which cards Kubernetes gets, and in what pieces.
+//! Which cards Kubernetes gets, and whether whole, as replicas or as MIG instances.
 
 use crate::model::{gpu::Gpu, resource::WHOLE};
 

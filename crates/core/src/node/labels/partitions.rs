@@ -9,7 +9,7 @@ use crate::{
     node::advertise::{mig_resource, planned},
 };
 
-/// Without their domain. `typical` is the card that the `gpu.` labels describe.
+/// The labels, without their domain. `typical` is the card that the `gpu.` labels describe.
 pub(super) fn labels(typical: &Gpu, gpus: &[Gpu], offering: &Offering) -> Labels {
     let (mut labels, strategy) = (Labels::new(), offering.mig_strategy);
     let mut describe = |prefix: &str, product: String, replicas: u32, figures: &[(&str, u64)]| {

@@ -35,7 +35,7 @@ impl NodeState {
         self.driver_name().is_some_and(|driver| self.checkpoint.health.is_tried(&gpu.uuid, &driver))
     }
 
-    /// Also while the ordered driver's container is merely away, since its successor will unload it.
+    /// This holds also while the ordered driver's container is merely away, since its successor will unload it.
     pub fn is_changing_driver(&self) -> bool {
         self.checkpoint.driver_order.is_some()
             && self.checkpoint.driver_order != self.observed.machine.survey.running

@@ -22,11 +22,11 @@ use crate::{
 /// The agent's tasks make the kubelet, the API server and the cards agree with this.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
-    /// For the kubelet.
+    /// The device lists for the kubelet.
     pub advertised: Vec<Advertised>,
-    /// For the `GpuNode`.
+    /// The status for the `GpuNode`.
     pub status: NodeStatus,
-    /// For one card at a time.
+    /// The next step of a repair, for one card at a time.
     pub repair: Option<(Gpu, RepairStep)>,
 }
 
@@ -189,8 +189,8 @@ impl NodeState {
     pub fn node_findings(&self) -> Vec<Finding> {
         let mut findings = match (&self.observed.driver, &self.checkpoint.inventory) {
             (Some(Err(finding)), _) => vec![finding.clone()],
-            (Some(Ok(supply)), Some(inventory)) => {
-                checks::shortcomings(supply, inventory, &self.checkpoint.policy)
+            (Some(Ok(resources)), Some(inventory)) => {
+                checks::shortcomings(resources, inventory, &self.checkpoint.policy)
             }
             _ => Vec::new(),
         };

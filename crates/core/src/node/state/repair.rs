@@ -11,7 +11,7 @@ use crate::{
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum RepairStep {
-    /// With the fault's id.
+    /// Carries out an order, with the fault's id.
     Obey(Action, u64),
     Test,
 }

@@ -44,19 +44,19 @@ pub struct Gpus {
 pub(super) struct Node {
     pub(super) allocatable: Option<(u64, u64)>,
     pub(super) gpus: Option<Gpus>,
-    pub(super) is_shunned: bool,
+    pub(super) is_avoided: bool,
     /// Bound and reserved, by UID.
     pub(super) pods: BTreeMap<PodUid, Box<Pod>>,
-    site: KeyedCapacity,
+    keyed: KeyedCapacity,
     has_agent: bool,
 }
 
 impl Node {
-    pub(super) fn site(&self) -> &KeyedCapacity {
-        &self.site
+    pub(super) fn keyed(&self) -> &KeyedCapacity {
+        &self.keyed
     }
 
-    fn residents(&self) -> impl Iterator<Item = &Pod> {
+    fn running(&self) -> impl Iterator<Item = &Pod> {
         self.pods.values().map(Box::as_ref)
     }
 
@@ -65,8 +65,8 @@ impl Node {
     }
 
     /// NRI fails open: with the agent away, a share's container would start with no GPU.
-    pub(super) fn can_serve(&self, demand: &Request) -> bool {
-        self.has_agent || demand.parts.is_empty()
+    pub(super) fn can_serve(&self, request: &Request) -> bool {
+        self.has_agent || request.parts.is_empty()
     }
 
     /// Tells whether a GPU pod that did not fit before might fit now.
@@ -74,8 +74,8 @@ impl Node {
         change(self);
         let agent = self.gpus.as_ref().and_then(|gpus| self.pods.get(gpus.agent.as_ref()?));
         let had_agent = std::mem::replace(&mut self.has_agent, agent.is_some_and(|pod| pod.is_up));
-        let room = self.allocated(self.residents()).capacity;
-        let before = self.site.room();
+        let capacity = self.allocated(self.running()).capacity;
+        let before = self.keyed.capacity();
         let has_gained = |(at, card): (usize, &FreeDevice)| {
             card.free > Mib::ZERO
                 && before.devices.get(at).is_none_or(|old| {
@@ -84,26 +84,26 @@ impl Node {
                         || card.free_compute > old.free_compute
                 })
         };
-        let is_roomier = (self.has_agent && !had_agent)
-            || room.pending < before.pending
-            || room.devices.iter().enumerate().any(has_gained);
-        self.site = KeyedCapacity::new(room);
-        is_roomier
+        let has_gained_capacity = (self.has_agent && !had_agent)
+            || capacity.pending < before.pending
+            || capacity.devices.iter().enumerate().any(has_gained);
+        self.keyed = KeyedCapacity::new(capacity);
+        has_gained_capacity
     }
 
     fn allocated<'a>(&self, pods: impl Iterator<Item = &'a Pod>) -> Allocated {
         let mut pods: Vec<_> = pods.collect();
         // The agent knows only of bound pods, and serves them first.
         pods.sort_by_key(|pod| !pod.is_bound);
-        let tenants: Vec<_> = pods
+        let requests: Vec<_> = pods
             .iter()
             .map(|pod| &pod.request)
-            .filter(|tenant| tenant.resources.wants_gpus())
+            .filter(|pod_request| pod_request.resources.wants_gpus())
             .collect();
         let allocated = self
             .gpus
             .as_ref()
-            .map(|gpus| allocate(&gpus.devices, &gpus.allocations, &[], &tenants))
+            .map(|gpus| allocate(&gpus.devices, &gpus.allocations, &[], &requests))
             .unwrap_or_default();
         let (cpu, ram) = self.allocatable.unwrap_or_default();
         let left = |all: u64, of: fn(&Request) -> u64| {
@@ -111,8 +111,8 @@ impl Node {
         };
         Allocated {
             capacity: FreeCapacity {
-                cpu_milli: left(cpu, |demand| demand.cpu_milli),
-                ram_mib: left(ram, |demand| demand.ram_mib),
+                cpu_milli: left(cpu, |request| request.cpu_milli),
+                ram_mib: left(ram, |request| request.ram_mib),
                 ..allocated.capacity
             },
             ..allocated
@@ -121,15 +121,17 @@ impl Node {
 
     /// Nothing if the pod has lost its room since it was reserved.
     pub(super) fn claim(&self, uid: &PodUid) -> Option<Claim> {
-        let (tenant, Allocated { capacity: room, shares }) =
-            (&self.pods.get(uid)?.request, self.allocated(self.residents()));
+        let (pod_request, Allocated { capacity, shares }) =
+            (&self.pods.get(uid)?.request, self.allocated(self.running()));
         let mut plan = BindingPlan::new();
-        for grant in shares.iter().filter(|grant| tenant.holds(grant)) {
-            plan.entry(grant.owner.container.clone()).or_default().push(grant.card.clone());
+        for allocation in shares.iter().filter(|allocation| pod_request.holds(allocation)) {
+            plan.entry(allocation.owner.container.clone())
+                .or_default()
+                .push(allocation.card.clone());
         }
-        if !self.can_serve(&tenant.resources)
-            || plan.len() < tenant.containers.len()
-            || (tenant.resources.whole > 0 && room.pending > room.units())
+        if !self.can_serve(&pod_request.resources)
+            || plan.len() < pod_request.containers.len()
+            || (pod_request.resources.whole > 0 && capacity.pending > capacity.units())
         {
             return None;
         }
@@ -153,9 +155,9 @@ impl Node {
     /// The scheduler picks victims by the node's totals, which may free no single card. This takes all
     /// lesser pods off, then gives back each that can stay: the important and the small first.
     pub(super) fn victims(&self, pod: &Pod, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
-        let demand = &pod.request.resources;
+        let request = &pod.request.resources;
         let (mut optional, mut staying): (Vec<_>, Vec<_>) = self
-            .residents()
+            .running()
             .filter(|other| other.request.uid != pod.request.uid)
             // A victim without GPUs is in the way for a reason that we do not see, such as a port.
             .filter(|other| {
@@ -163,17 +165,17 @@ impl Node {
             })
             .partition(|other| other.is_bound && other.priority < pod.priority);
         let fits_beside = |staying: &[&Pod]| {
-            let room = self.allocated(staying.iter().copied()).capacity;
-            room.has_cpu_and_ram_for(demand) && room.admits(demand)
+            let capacity = self.allocated(staying.iter().copied()).capacity;
+            capacity.has_cpu_and_ram_for(request) && capacity.admits(request)
         };
         fits_beside(&staying).then_some(())?;
 
-        let shares = self.allocated(self.residents()).shares;
+        let shares = self.allocated(self.running()).shares;
         let held = |other: &Pod| {
             shares
                 .iter()
-                .filter(|grant| other.request.holds(grant))
-                .filter_map(|grant| Some(grant.share()?.memory))
+                .filter(|allocation| other.request.holds(allocation))
+                .filter_map(|allocation| Some(allocation.share()?.memory))
                 .sum::<Mib>()
         };
         optional.sort_by_key(|other| {

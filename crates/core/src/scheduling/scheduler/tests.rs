@@ -1,11 +1,11 @@
 use super::*;
 use crate::{
-    fixtures::{demand, t4s, tenant},
+    fixtures::{pod_request, shares, t4s},
     request::Request,
 };
 
-fn pod(name: &str, demand: Request) -> Pod {
-    Pod { request: tenant(name, demand), is_up: true, ..Pod::default() }
+fn pod(name: &str, request: Request) -> Pod {
+    Pod { request: pod_request(name, request), is_up: true, ..Pod::default() }
 }
 
 fn gpus(node: &str, sizes: &[u64]) -> Gpus {
@@ -26,13 +26,13 @@ fn cluster(nodes: &[(&str, &[u64])]) -> Scheduler {
 }
 
 fn bind(scheduler: &mut Scheduler, name: &str, mib: u64, card: &str) {
-    let mut pod = pod(name, demand(&[mib]));
+    let mut pod = pod(name, shares(&[mib]));
     pod.request.plan = [("c0".into(), vec![card.into()])].into();
     scheduler.set_pod(pod, Some("n"));
 }
 
 fn filter(scheduler: &mut Scheduler, name: &str, mib: u64) -> Filtered<'static> {
-    scheduler.filter(pod(name, demand(&[mib])), &["n"], Instant::now())
+    scheduler.filter(pod(name, shares(&[mib])), &["n"], Instant::now())
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_reservation_holds_room_until_it_expires() {
         "{refusal}"
     );
 
-    scheduler.set_pod(Pod { is_waiting: true, ..pod("b", demand(&[600])) }, None);
+    scheduler.set_pod(Pod { is_waiting: true, ..pod("b", shares(&[600])) }, None);
     assert_eq!(scheduler.pods_to_wake(Instant::now()), []);
     assert_eq!(
         scheduler.pods_to_wake(Instant::now() + RESERVED_FOR),
@@ -60,9 +60,9 @@ fn a_choice_is_the_node_that_scoring_would_put_first() {
     let names = ["large", "small", "tiny"];
     let new = || cluster(&[(names[0], &[1000]), (names[1], &[600]), (names[2], &[100])]);
     let choose = |scheduler: &mut Scheduler, name| {
-        scheduler.choose(&pod(name, demand(&[600])), &names, Instant::now())
+        scheduler.choose(&pod(name, shares(&[600])), &names, Instant::now())
     };
-    let (mut scoring, first) = (new(), pod("a", demand(&[600])));
+    let (mut scoring, first) = (new(), pod("a", shares(&[600])));
     scoring.filter(first.clone(), &names, Instant::now());
     assert_eq!(scoring.prioritize(&first, &names)[1], 10);
 
@@ -71,7 +71,7 @@ fn a_choice_is_the_node_that_scoring_would_put_first() {
     assert_eq!(chosen, [Some("small"), Some("small"), Some("large"), None]);
 
     let mut scheduler = new();
-    scheduler.set_shunned("small", true);
+    scheduler.set_avoided("small", true);
     assert_eq!(choose(&mut scheduler, "a"), None);
 }
 
@@ -83,7 +83,7 @@ fn nodes_that_there_is_no_time_to_score_still_pass_the_filter() {
     let nodes = names.iter().zip(&sizes).map(|(name, size)| (*name, &size[..]));
     let mut scheduler = cluster(&Vec::from_iter(nodes));
     let needed = sizes[EFFORT + 9][0];
-    let filtered = scheduler.filter(pod("a", demand(&[needed])), &names, Instant::now());
+    let filtered = scheduler.filter(pod("a", shares(&[needed])), &names, Instant::now());
     assert_eq!(filtered.fitting, names[..EFFORT + 10]);
 }
 
@@ -110,7 +110,7 @@ fn a_claim_on_an_idle_card_yields_to_a_whole_pod_of_another_scheduler() {
     let whole = pod("whole", Request { whole: 1, ..Request::default() });
     for is_foreign in [false, true] {
         scheduler.set_pod(Pod { is_foreign, ..whole.clone() }, None);
-        assert_eq!(scheduler.has_rivals(), is_foreign);
+        assert_eq!(scheduler.has_foreign_whole_pods(), is_foreign);
     }
     scheduler.set_pod(whole, Some("n"));
     assert_eq!(
@@ -129,7 +129,7 @@ fn preemption_frees_one_card_and_spares_the_rest() {
     }
     let victims = |mib, priority| {
         scheduler.victims(
-            &Pod { priority, ..pod("new", demand(&[mib])) },
+            &Pod { priority, ..pod("new", shares(&[mib])) },
             "n",
             &["a".into(), "c".into()],
         )

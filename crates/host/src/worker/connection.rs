@@ -1,4 +1,4 @@
-//! The callers' side. A line is a socket that carries lines of JSON, one reply for each request.
+//! The callers' side. A connection is a socket that carries lines of JSON, one reply for each request.
 
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, IoSlice, Write},
@@ -34,7 +34,7 @@ pub(super) enum Request {
         address: String,
     },
     Xids,
-    /// With the UUID of a card that the worker has listed or read.
+    /// A question, with the UUID of a card that the worker has listed or read.
     Card(String, Question),
 }
 
@@ -63,7 +63,7 @@ struct WorkerSocket {
 /// Dials at its first use, and again after a failure or a change of workers. A request that is made again
 /// after its deadline goes on waiting for the first reply, so that a hung call costs only one thread.
 pub struct WorkerConnection {
-    switchboard: WorkerPool,
+    pool: WorkerPool,
     open: Option<Open>,
     deadline: Duration,
 }
@@ -77,16 +77,16 @@ struct Open {
 }
 
 impl WorkerPool {
-    pub fn line(&self, deadline: Duration) -> WorkerConnection {
-        WorkerConnection { switchboard: self.clone(), open: None, deadline }
+    pub fn connect(&self, deadline: Duration) -> WorkerConnection {
+        WorkerConnection { pool: self.clone(), open: None, deadline }
     }
 
-    pub(super) fn connect(&self, socket: UnixStream) {
+    pub(super) fn attach(&self, socket: UnixStream) {
         let connection = WorkerSocket { socket, has_answered: AtomicBool::new(false) };
         *self.current.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(connection));
     }
 
-    /// The current worker, on any line.
+    /// The current worker, on any connection.
     pub fn has_answered(&self) -> bool {
         self.worker().is_ok_and(|worker| worker.has_answered.load(Relaxed))
     }
@@ -121,7 +121,7 @@ impl WorkerConnection {
         self.ask(&Request::Xids)
     }
 
-    /// Rates are since this line's last call, so it must be for one card only.
+    /// Rates are since this connection's last call, so it must be for one card only.
     pub fn meter(&mut self, card: &str) -> Result<Readings, Finding> {
         self.ask(&Request::Card(card.into(), Question::Meter))
     }
@@ -151,7 +151,7 @@ impl WorkerConnection {
     }
 
     fn exchange<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
-        let worker = self.switchboard.worker()?;
+        let worker = self.pool.worker()?;
         let request = serde_json::to_string(request)? + "\n";
         let is_usable = |open: &Open| {
             Arc::ptr_eq(&open.worker, &worker)
@@ -200,10 +200,10 @@ mod tests {
     use super::*;
 
     fn cause_when(worker_stays: bool) -> String {
-        let (switchboard, (ours, theirs)) = (WorkerPool::default(), UnixStream::pair().unwrap());
-        switchboard.connect(ours);
+        let (pool, (ours, theirs)) = (WorkerPool::default(), UnixStream::pair().unwrap());
+        pool.attach(ours);
         let _worker = worker_stays.then_some(theirs);
-        switchboard.line(Duration::from_millis(10)).cards().unwrap_err().cause
+        pool.connect(Duration::from_millis(10)).cards().unwrap_err().cause
     }
 
     #[test]
