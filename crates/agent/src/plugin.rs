@@ -46,8 +46,8 @@ const MAX_CONNECTIONS: usize = 64;
 /// An absence this long is more than a restart.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// The wait is for the first list not to be one of unhealthy cards.
-const PROOF_PATIENCE: Duration = Duration::from_secs(3);
+/// The first list waits this long for the cards to be proven, and for the kubelet to say who holds them.
+const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) async fn run(config: &Config, shared: &Shared, allocated: &Arc<Notify>) -> Infallible {
     other_plugin::look(config, shared);
@@ -64,8 +64,8 @@ async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) ->
         state.is_examined() && !state.gpus().is_empty() && !state.stands_back()
     })
     .await;
-    let is_proven = |state: &NodeState| state.phase() != Phase::Validating;
-    _ = timeout(PROOF_PATIENCE, state::until(&mut changes, is_proven)).await;
+    let is_known = |state: &NodeState| state.phase() != Phase::Validating && state.observed.kubelet.has_listed;
+    _ = timeout(FIRST_LIST_PATIENCE, state::until(&mut changes, is_known)).await;
     if let Err(error) = shim::mark_served(&config.root) {
         tracing::warn!("the shim will go on obeying pods' variables: {error:#}");
     }

@@ -26,7 +26,7 @@ const RELAPSE_MILLIS: u64 = 3_600_000;
 /// The actions are ordered from mild to grave.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RepairAction {
-    // The fault goes when its sign does.
+    // The fault goes when its symptom does.
     Wait,
     Reset,
     Reboot,

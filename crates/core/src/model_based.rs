@@ -187,7 +187,7 @@ impl World {
             Step::AgentPublishes => api.publish(number, node.agent.plan.status.clone()),
             Step::AgentRestarts | Step::AgentLosesLedger => {
                 let published = api.statuses[&number].allocations.clone();
-                node.restart(matches!(step, Step::AgentLosesLedger), published);
+                node.restart(matches!(step, Step::AgentLosesLedger), published, *now);
                 api.list_for_agent(number);
             }
             Step::KubeletHears => node.tell_kubelet(),

@@ -18,6 +18,8 @@ use crate::model::{
 pub const MARKER: &str = "GPUYARD_SHARE";
 pub const REQUESTED: &str = "requested";
 pub const GRANTED: &str = "granted";
+/// gpushare's variables, which tell a program the size of its share, start with this.
+pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
 
 /// One container's request, whatever its dialect.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -71,8 +71,9 @@ fn no_folder_of_core_uses_one_below_it() {
         |item| if let Item::Mod(module) = item { Some(module.ident.to_string()) } else { None };
     let order = Vec::from_iter(items(&source("core").join("lib.rs")).into_iter().filter_map(name));
     let uses = uses(&source("core"));
-    for (at, folder) in order.iter().enumerate().skip(1) {
-        for used in &uses[std::slice::from_ref(folder)] {
+    assert!(uses.keys().filter(|module| module.len() == 1).count() > order.len() / 2, "{uses:?}");
+    for (at, folder) in order.iter().enumerate() {
+        for used in uses.get(std::slice::from_ref(folder)).into_iter().flatten() {
             assert!(order[..at].contains(&used[0]), "{folder} uses {}", used[0]);
         }
     }

@@ -15,7 +15,6 @@ use crate::{
         cause::Finding,
         gpu::{DeviceRef, Inventory},
     },
-    node::resources,
     request,
 };
 
@@ -41,7 +40,7 @@ impl Spec {
     pub fn lend_variables(&self, process: &mut Value) {
         let is_ours = |name: &str| {
             [VISIBLE, TRITON_PATH, request::MARKER].contains(&name)
-                || name.starts_with(resources::GPUSHARE_PREFIX)
+                || name.starts_with(request::GPUSHARE_PREFIX)
         };
         let ours = self.env().into_iter().filter(|(name, _)| is_ours(name));
         let mut spec = Self(json!({ "process": process.take() }));

@@ -56,7 +56,7 @@ impl Report {
     pub(crate) fn repair(&self, rules: &HealthRules) -> Option<RepairAction> {
         match xid::describe(self.code).repair {
             _ if rules.ignored_xids.contains(&self.code) => None,
-            // Every card hangs on every switch.
+            // Every GPU is wired to every switch.
             _ if self.is_switch => self.is_fatal.then_some(RepairAction::Reboot),
             _ if let Some(action) = self.action => xid::recovery(action),
             None if self.is_fatal || rules.fatal_xids.contains(&self.code) => {

@@ -10,7 +10,7 @@ use crate::{
     model::{id::Uuid, policy::Remediation},
 };
 
-/// After this many seconds, a node that gets nowhere lets a waiting one go first.
+/// After this many seconds, a repair that makes no progress gives way to the next node.
 pub(crate) const PATIENCE: u64 = 900;
 
 /// Cards are named by UUID.

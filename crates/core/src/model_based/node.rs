@@ -101,7 +101,7 @@ impl Node {
     }
 
     /// The agent dies with whatever it had not saved, and starts as the real one does.
-    pub(super) fn restart(&mut self, loses_ledger: bool, published: Vec<Allocation>) {
+    pub(super) fn restart(&mut self, loses_ledger: bool, published: Vec<Allocation>, now: Instant) {
         if loses_ledger {
             self.ledger = ready_node(CARDS as u32).checkpoint;
         }
@@ -115,6 +115,8 @@ impl Node {
         self.update(|agent| agent.obey(NodeSpec::default(), published));
         self.apply(self.settings.clone());
         self.healthy.clear();
+        // The plugin registers only after this.
+        self.poll(now);
     }
 
     fn apply(&mut self, settings: Settings) {

@@ -10,11 +10,9 @@ use crate::{
         resource::{CARDS, COMPUTE, GPUSHARE_COUNT, GPUSHARE_MEMORY, MEMORY, MILLI},
         units::Mib,
     },
-    request::{GRANTED, MARKER},
+    request::{GPUSHARE_PREFIX, GRANTED, MARKER},
     scheduling::capacity::FreeCapacity,
 };
-
-pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
 
 /// The totals are over all cards, healthy or not: a restarting kubelet fails the pods that exceed a lowered total.
 pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {

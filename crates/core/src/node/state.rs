@@ -89,6 +89,8 @@ pub struct Kubelet {
     pub has_listed: bool,
     /// The devices that the kubelet has taken and may not list yet, with the time.
     handed_out: BTreeMap<Allocation, Instant>,
+    /// The namespaces and names of the pods that the API server has told of, while the kubelet may list them.
+    known_pods: BTreeSet<(String, String)>,
     /// The resources whose device lists the kubelet is listening to.
     pub registered: BTreeSet<String>,
 }

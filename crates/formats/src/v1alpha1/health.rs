@@ -48,7 +48,7 @@ pub struct Fault {
 /// From mild to grave.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum Cure {
-    // The fault goes when its sign does.
+    // The fault goes when its symptom does.
     Wait,
     Reset,
     Reboot,

@@ -19,6 +19,8 @@ use crate::{
 
 /// The kubelet records a device only after Allocate has returned, so one counts as held for this long at least.
 pub const HAND_OUT_LASTS: Duration = Duration::from_secs(3);
+/// The API server can be late to tell of a pod that the kubelet lists. After this long, it never will.
+const WATCH_LAG: Duration = Duration::from_secs(300);
 
 /// The text ends up in the pod's status.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -101,15 +103,30 @@ impl NodeState {
         let is_complete = self.pods().all(|pod| {
             listed.iter().filter(|it| pod.holds(it)).count() >= pod.resources.whole as usize
         });
-        let Kubelet { has_listed, handed_out, .. } = &mut self.observed.kubelet;
+        let Kubelet { has_listed, handed_out, known_pods, .. } = &mut self.observed.kubelet;
+        let name = |it: &Allocation| (it.owner.namespace.clone(), it.owner.pod.clone());
         let count = handed_out.len();
         handed_out.retain(|taken, at| {
-            let is_listed = listed.iter().any(|it| it.source == taken.source);
-            now < *at + HAND_OUT_LASTS || !(is_listed || is_complete)
+            let mut owners = listed.iter().filter(|it| it.source == taken.source).peekable();
+            let is_awaited = match owners.peek() {
+                Some(_) => now < *at + WATCH_LAG && owners.any(|it| !known_pods.contains(&name(it))),
+                None => !is_complete,
+            };
+            now < *at + HAND_OUT_LASTS || is_awaited
         });
+        known_pods.retain(|known| listed.iter().any(|it| name(it) == *known));
         let is_same = self.checkpoint.allocations.iter().filter(|it| !it.is_share()).eq(&listed);
         self.checkpoint.replace(|it| !it.is_share(), listed);
-        !(std::mem::replace(has_listed, true) && is_same && handed_out.len() == count)
+        let is_news = !(std::mem::replace(has_listed, true) && is_same && handed_out.len() == count);
+        self.note_pods();
+        is_news
+    }
+
+    /// The kubelet's list does not tell a pod that has ended from one that the API server has not told of yet.
+    pub(super) fn note_pods(&mut self) {
+        let pods = self.observed.pods.iter().flatten().map(|pod| &pod.request);
+        let names = pods.map(|pod| (pod.namespace.clone(), pod.name.clone()));
+        self.observed.kubelet.known_pods.extend(names);
     }
 
     fn device(&self, id: &str) -> Option<DeviceRef<'_>> {
