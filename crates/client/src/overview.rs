@@ -89,8 +89,14 @@ pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
         .await
         .context("cannot list GpuNodes; is gpuyard installed, and may you read them?")?;
     let node = |node: GpuNode| {
-        let (name, status): (_, NodeStatus) =
+        let (name, mut status): (_, NodeStatus) =
             (node.name_any(), node.status.unwrap_or_default().convert());
+        // An agent of 0.2.0 names a finding's card only in its evidence.
+        for finding in status.findings.iter_mut().filter(|finding| finding.card.is_none()) {
+            let mut cards = status.cards.iter().map(|card| &card.uuid);
+            finding.card =
+                cards.find(|card| finding.evidence.contains(&format!("({card})"))).cloned();
+        }
         let cards = status
             .cards
             .into_iter()

@@ -14,7 +14,8 @@ pub struct Device {
     pub memory: Mib,
     /// What processes outside all allocations hold.
     pub foreign: Mib,
-    pub is_instance: bool,
+    /// The card, for a MIG instance.
+    pub parent: Option<Uuid>,
     pub is_offered: bool,
     pub takes_shares: bool,
     /// How often it counts as `nvidia.com/gpu`: once, once for each replica, or not at all.
@@ -41,7 +42,10 @@ impl From<DeviceRef<'_>> for Device {
     fn from(DeviceRef { gpu, mig }: DeviceRef<'_>) -> Self {
         let (uuid, memory) =
             mig.map_or((&gpu.uuid, gpu.sellable()), |mig| (&mig.uuid, mig.shape.memory));
-        Self { is_instance: mig.is_some(), ..Self::card(uuid.clone(), &gpu.name, memory) }
+        Self {
+            parent: mig.map(|_| gpu.uuid.clone()),
+            ..Self::card(uuid.clone(), &gpu.name, memory)
+        }
     }
 }
 

@@ -80,7 +80,7 @@ impl Node {
     }
 
     pub(super) fn hear_of_pods(&mut self, pods: Vec<PodRequest>) {
-        let running = |request| RunningPod { request, is_pending: false, names: BTreeMap::new() };
+        let running = |request| RunningPod { request, is_pending: true, names: BTreeMap::new() };
         self.update(|agent| agent.observed.pods = Some(pods.into_iter().map(running).collect()));
     }
 

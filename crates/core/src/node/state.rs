@@ -7,10 +7,7 @@ mod plan;
 mod repair;
 mod shares;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Instant,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     advertise,
@@ -87,10 +84,8 @@ pub struct Machine {
 pub struct Kubelet {
     /// Whether the kubelet has told who holds its devices.
     pub has_listed: bool,
-    /// The devices that the kubelet has taken and may not list yet, with the time.
-    handed_out: BTreeMap<Allocation, Instant>,
-    /// The namespaces and names of the pods that the API server has told of, while the kubelet may list them.
-    known_pods: BTreeSet<(String, String)>,
+    /// The devices that the kubelet has taken, and whose pods may not be known yet.
+    handed_out: BTreeMap<Allocation, kubelet::HandOut>,
     /// The resources whose device lists the kubelet is listening to.
     pub registered: BTreeSet<String>,
 }

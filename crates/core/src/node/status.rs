@@ -109,7 +109,13 @@ impl CardStatus {
         let count = instances.len() as u32;
         let instances = (0..).zip(instances).map(|(at, (uuid, &memory))| {
             let units = units / count + u32::from(at < units % count);
-            Device { uuid: uuid.clone(), memory, is_instance: true, units, ..divided.clone() }
+            Device {
+                uuid: uuid.clone(),
+                memory,
+                parent: Some(self.uuid.clone()),
+                units,
+                ..divided.clone()
+            }
         });
         [card].into_iter().chain(instances).collect()
     }
@@ -124,5 +130,34 @@ impl From<NodeStatus> for Gpus {
             allocations: status.allocations,
             agent: status.sharing.map(|sharing| sharing.agent),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fixtures::{partition, ready_node},
+        model::policy::MigStrategy,
+        node::state::Settings,
+        request::Request,
+        scheduling::capacity::FreeCapacity,
+    };
+
+    #[test]
+    fn a_selector_names_mig_instances_by_their_card() {
+        let (mut node, mut settings) = (ready_node(2), Settings::default());
+        let gpus = &mut node.checkpoint.inventory.as_mut().unwrap().gpus;
+        gpus.iter_mut().for_each(|gpu| partition(gpu, &["1g.10gb"; 2]));
+        settings.policy.nodes.offering.mig_strategy = MigStrategy::Single;
+        node.desired.settings = Some(settings);
+        node.replan();
+        let capacity = FreeCapacity::new(&Gpus::from(node.plan.status).devices, &[]);
+        let admits = |whole| {
+            let mut request = Request { whole, ..Request::default() };
+            request.selector.uuids = vec!["gpu-1".into()];
+            capacity.admits(&request)
+        };
+        assert_eq!((capacity.units(), admits(2), admits(3)), (4, true, false));
     }
 }

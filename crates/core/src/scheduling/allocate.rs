@@ -47,7 +47,7 @@ pub fn allocate(
         let request = Request { whole: 0, ..pod.resources.clone() };
         let is_planned = |part: usize, at: usize| {
             let own = pod.plan.iter().filter(|(name, _)| *name == pod.containers[part]);
-            own.flat_map(|(_, uuids)| uuids).any(|uuid| *uuid == capacity.devices[at].uuid)
+            own.flat_map(|(_, uuids)| uuids).any(|uuid| *uuid == capacity.devices[at].card)
         };
         let Some(fit) =
             capacity.fit(&request, is_planned).or_else(|| capacity.fits(&request).pop())
@@ -61,7 +61,7 @@ pub fn allocate(
                 let owner = Owner { namespace, pod: pod.name.clone(), container };
                 let memory = part.share.memory.on_card_of(card.size);
                 let share = Share { memory, compute: part.share.compute, steps: part.steps };
-                Allocation::by_scheduler(owner, card.uuid.clone(), pod.uid.clone(), share)
+                Allocation::by_scheduler(owner, card.card.clone(), pod.uid.clone(), share)
             }));
         }
         capacity.take(&request, &fit);

@@ -21,7 +21,8 @@ pub struct FreeCapacity {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct FreeDevice {
-    pub uuid: Uuid,
+    /// Selectors name a MIG instance by its card.
+    pub card: Uuid,
     pub model: Arc<str>,
     pub size: Mib,
     pub allocated: Mib,
@@ -50,7 +51,7 @@ pub fn holdings<'a>(device: &Device, allocations: &'a [Allocation]) -> Vec<Holdi
             Steps::peak(shares.map(|share| (share.steps, amount(share))))
         };
         let (memory, compute) = match group[0].amount {
-            Amount::All => (device.memory, if device.is_instance { 0 } else { 100 }),
+            Amount::All => (device.memory, if device.parent.is_some() { 0 } else { 100 }),
             Amount::Replica => (Mib::ZERO, 0),
             Amount::Share(_) => (Mib(peak(|it| it.memory.0)), peak(|it| it.compute.into()) as u32),
         };
@@ -65,7 +66,7 @@ impl FreeDevice {
         let size = device.memory.max(Mib(1));
         let is_usable = device.is_offered && device.units > 0;
         let mut free = Self {
-            uuid: device.uuid.clone(),
+            card: device.parent.as_ref().unwrap_or(&device.uuid).clone(),
             model: device.model.clone(),
             size,
             allocated: Mib::ZERO,

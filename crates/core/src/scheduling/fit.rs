@@ -24,7 +24,7 @@ impl FreeDevice {
     }
 
     fn suits(&self, selector: &Selector) -> bool {
-        selector.allows_model(&self.model) && selector.allows_uuid(&self.uuid)
+        selector.allows_model(&self.model) && selector.allows_uuid(&self.card)
     }
 
     /// The memory and compute that these parts of one pod hold here at their peak.

@@ -186,7 +186,7 @@ impl Scheduler {
             self.nodes.get(name).filter(|node| node.can_serve(&pod.request.resources))?.keyed();
         let (_, fit) = self.packer.best(&pod.request.resources, keyed)?;
         let uuids = |cards: Vec<usize>| {
-            cards.iter().map(|&at| keyed.capacity().devices[at].uuid.clone()).collect()
+            cards.iter().map(|&at| keyed.capacity().devices[at].card.clone()).collect()
         };
         pod.request.plan =
             pod.request.containers.iter().cloned().zip(fit.parts.into_iter().map(uuids)).collect();

@@ -22,6 +22,13 @@ pub const HAND_OUT_LASTS: Duration = Duration::from_secs(3);
 /// The API server can be late to tell of a pod that the kubelet lists. After this long, it never will.
 const WATCH_LAG: Duration = Duration::from_secs(300);
 
+#[derive(Debug, Clone)]
+pub(super) struct HandOut {
+    at: Instant,
+    /// The namespaces and names of the pods that have been pending since. Its pod is one, once it is known.
+    pods: BTreeSet<(String, String)>,
+}
+
 /// The text ends up in the pod's status.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum AllocateError {
@@ -73,9 +80,9 @@ impl NodeState {
             let access =
                 Access { devices, extras: &policy.extra_devices, files: Files::Staged(staged) };
             edits.push(container_edits(resources, access));
-            taken.extend(
-                asked.into_iter().map(|device| (self.allocation(Owner::default(), device), now)),
-            );
+            taken.extend(asked.into_iter().map(|device| {
+                (self.allocation(Owner::default(), device), HandOut { at: now, pods: [].into() })
+            }));
         }
         self.observed.kubelet.handed_out.extend(taken);
         Ok(edits)
@@ -103,30 +110,32 @@ impl NodeState {
         let is_complete = self.pods().all(|pod| {
             listed.iter().filter(|it| pod.holds(it)).count() >= pod.resources.whole as usize
         });
-        let Kubelet { has_listed, handed_out, known_pods, .. } = &mut self.observed.kubelet;
-        let name = |it: &Allocation| (it.owner.namespace.clone(), it.owner.pod.clone());
+        let Kubelet { has_listed, handed_out, .. } = &mut self.observed.kubelet;
         let count = handed_out.len();
-        handed_out.retain(|taken, at| {
+        handed_out.retain(|taken, HandOut { at, pods }| {
             let mut owners = listed.iter().filter(|it| it.source == taken.source).peekable();
+            let is_new = |it: &Allocation| {
+                !pods.contains(&(it.owner.namespace.clone(), it.owner.pod.clone()))
+            };
             let is_awaited = match owners.peek() {
-                Some(_) => now < *at + WATCH_LAG && owners.any(|it| !known_pods.contains(&name(it))),
+                Some(_) => now < *at + WATCH_LAG && owners.any(is_new),
                 None => !is_complete,
             };
             now < *at + HAND_OUT_LASTS || is_awaited
         });
-        known_pods.retain(|known| listed.iter().any(|it| name(it) == *known));
         let is_same = self.checkpoint.allocations.iter().filter(|it| !it.is_share()).eq(&listed);
         self.checkpoint.replace(|it| !it.is_share(), listed);
-        let is_news = !(std::mem::replace(has_listed, true) && is_same && handed_out.len() == count);
-        self.note_pods();
-        is_news
+        !(std::mem::replace(has_listed, true) && is_same && handed_out.len() == count)
     }
 
     /// The kubelet's list does not tell a pod that has ended from one that the API server has not told of yet.
-    pub(super) fn note_pods(&mut self) {
-        let pods = self.observed.pods.iter().flatten().map(|pod| &pod.request);
-        let names = pods.map(|pod| (pod.namespace.clone(), pod.name.clone()));
-        self.observed.kubelet.known_pods.extend(names);
+    pub(super) fn note_pending_pods(&mut self) {
+        for hand_out in self.observed.kubelet.handed_out.values_mut() {
+            let pending = self.observed.pods.iter().flatten().filter(|pod| pod.is_pending);
+            hand_out.pods.extend(
+                pending.map(|pod| (pod.request.namespace.clone(), pod.request.name.clone())),
+            );
+        }
     }
 
     fn device(&self, id: &str) -> Option<DeviceRef<'_>> {
@@ -138,5 +147,41 @@ impl NodeState {
             .device(&device.id)
             .map_or_else(|| device.target().into(), |it| it.gpu.uuid.clone());
         Allocation::by_kubelet(owner, card, device)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fixtures::{pod_request, ready_node, shares},
+        model::resource::WHOLE,
+        node::state::RunningPod,
+        request::{PodRequest, Request},
+    };
+
+    fn hear(node: &mut NodeState, request: PodRequest, is_pending: bool) {
+        node.observed.pods = Some(vec![RunningPod { request, is_pending, names: [].into() }]);
+        node.replan();
+    }
+
+    #[test]
+    fn a_card_is_kept_for_a_pod_of_which_the_api_server_is_late_to_tell() {
+        let (mut node, now) = (ready_node(1), Instant::now());
+        let web = || pod_request("web-0", Request { whole: 1, ..Request::default() });
+        let owner = Owner { namespace: "default".into(), pod: "web-0".into(), ..Owner::default() };
+        let poll = |node: &mut NodeState, now| {
+            node.record_kubelet(vec![(owner.clone(), AdvertisedDevice::whole("GPU-0"))], now);
+            hear(node, pod_request("share", shares(&[1])), true);
+            node.checkpoint.is_shared("GPU-0")
+        };
+        // The agent still knows only the earlier pod of that name.
+        hear(&mut node, web(), false);
+        node.hand_out(WHOLE, &[&["GPU-0".into()]], Path::new("/"), now).unwrap();
+        node.replan();
+        assert!(!poll(&mut node, now + HAND_OUT_LASTS));
+        // An older kubelet goes on listing the new one after it has ended.
+        hear(&mut node, web(), true);
+        assert!(poll(&mut node, now + HAND_OUT_LASTS));
     }
 }

@@ -40,7 +40,7 @@ pub struct Advertised {
 impl NodeState {
     /// Records the node's policy and its shares in the checkpoint, and makes the plan anew.
     pub fn replan(&mut self) {
-        self.note_pods();
+        self.note_pending_pods();
         let pool = self.pool();
         if let Some(settings) = &self.desired.settings {
             self.checkpoint.policy = settings.policy.for_pool(pool.as_deref());
