@@ -38,7 +38,7 @@ fn nvidias_spec_is_left_alone_and_not_contested() {
     let sim = Sim::new("t4", Layout::Ubuntu);
     let (root, theirs) = (sim.root(), "kind: nvidia.com/gpu\n");
     let inventory: Inventory = serde_json::from_value(
-        json!({ "driverVersion": "1.0", "gpus": [], "links": [], "unreadable": [] }),
+        json!({ "driver_version": "1.0", "gpus": [], "links": [], "unreadable": [] }),
     )
     .unwrap();
     let refresh = || {
