@@ -146,10 +146,11 @@ fn every_query_of_the_dashboard_has_data(cluster: &Cluster) -> Result<()> {
 
 /// The peers' names break its conventions, and must. So they only have to parse.
 fn promtool_passes_the_metrics(cluster: &Cluster) -> Result<()> {
+    let mut with_metrics = 0;
     for pod in cluster.get("--namespace gpuyard pods", "{.items[*].metadata.name}")?.split(' ') {
         let path = format!("/api/v1/namespaces/gpuyard/pods/{pod}:9400/proxy/metrics");
         let text = cluster.kubectl().args(["get", "--raw", &path]).read()?;
-        assert!(text.contains("\ngpuyard_"), "{pod} has no metrics");
+        with_metrics += usize::from(text.contains("\ngpuyard_"));
         // Status 3 stands for broken conventions alone.
         let mut check = Command::new("sh");
         check.args(["-c", r#""$0" check metrics 2>&1 || [ $? = 3 ]"#]);
@@ -158,6 +159,8 @@ fn promtool_passes_the_metrics(cluster: &Cluster) -> Result<()> {
             |line: &str| ["DCGM_", "cce_", "xgpu_"].iter().any(|it| line.starts_with(it));
         assert!(complaints.lines().all(is_peers), "{complaints}");
     }
+    // The agent of the node with no GPU has none.
+    assert!(with_metrics >= 3, "{with_metrics}");
     Ok(())
 }
 

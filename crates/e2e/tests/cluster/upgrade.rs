@@ -56,6 +56,8 @@ fn pods_and_faults_outlast_an_upgrade_and_a_rollback() -> Result<()> {
     helm(&format!("upgrade gpuyard {}", chart().display()))?;
     all_is_as_before(&cluster, env!("CARGO_PKG_VERSION"), &before)?;
     if !is_recording() {
+        // A new agent counts Xids from its own start.
+        cluster.fault("node1", "6", "xid=13")?;
         check_interface(&cluster)?;
     }
 
