@@ -97,7 +97,7 @@ policy:
   # Cards that Kubernetes does not get, and cards that are given only whole.
   excludedCards: []
   unsharedCards: []
-  # Nodes that differ: each has a name, a nodeSelector, and any of the fields above or extraDevices.
+  # Nodes that differ: each has a name, a nodeSelector, and any of the fields above, extraDevices or health.remediation.
   pools: []
   # Any of infiniband, gdrcopy and imex.
   extraDevices: []
@@ -111,8 +111,8 @@ policy:
   scheduling:
     # least-fragmentation, binpack or spread.
     strategy: least-fragmentation
-    # Also sends pods with whole GPUs to gpuyard's scheduler.
-    wholeGpus: false
+    # Also sends pods with whole GPUs to gpuyard's scheduler, so that one scheduler gives out each card.
+    wholeGpus: true
     # Shares that name one of these schedulers come to gpuyard's.
     replaces: [volcano, hami-scheduler]
   health:

@@ -45,6 +45,10 @@ spec:
         properties:
           spec:
             properties:
+              admitting:
+                description: "The UID of the latest share with a limit of nvidia.com/gpu: 0 that the controller has sent here."
+                nullable: true
+                type: string
               driver:
                 description: The recipe of the driver that the controller wants the node to have.
                 nullable: true
@@ -91,6 +95,11 @@ spec:
                 default: []
                 items:
                   properties:
+                    draining:
+                      description: >-
+                        Pods hold it in a way that the policy no longer offers. It takes no new pod
+                        until they have ended.
+                      type: boolean
                     excluded:
                       description: The policy keeps it out, or another plugin serves it. It is never remedied.
                       type: boolean
@@ -235,6 +244,11 @@ spec:
                 description: "Set once the agent has undone its work for an uninstall: empty, or what went wrong."
                 nullable: true
                 type: string
+              faultEvictions:
+                description: The UIDs of pods on faulty cards that have asked to be evicted from one.
+                items:
+                  type: string
+                type: array
               findings:
                 default: []
                 description: What is wrong; a broken driver comes first.
@@ -389,6 +403,11 @@ spec:
                     nullable: true
                     type: string
                 type: object
+              observedGeneration:
+                description: The generation of the spec that the agent has seen.
+                format: int64
+                nullable: true
+                type: integer
               offered:
                 default: 0
                 description: How many cards are offered to pods, granted ones included.

@@ -180,8 +180,8 @@ spec:
                 description: A node is in the first pool that selects it.
                 items:
                   description: >-
-                    Each field that a pool has replaces the policy's; its driver does so field by
-                    field.
+                    Each field that a pool has replaces the policy's; its driver and health do so
+                    field by field.
                   properties:
                     driver:
                       description: What a pool has otherwise than the policy's driver.
@@ -237,6 +237,20 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    health:
+                      description: What a pool has otherwise than the policy's health.
+                      nullable: true
+                      properties:
+                        remediation:
+                          enum:
+                          - Isolate
+                          - Evict
+                          - Reset
+                          - Reboot
+                          - null
+                          nullable: true
+                          type: string
+                      type: object
                     migStrategy:
                       enum:
                       - none

@@ -33,6 +33,15 @@ data:
           - name: PodTopologySpread
             args:
               defaultingType: List
+          # No node has these. A pod keeps them only for a quota to count.
+          - name: NodeResourcesFit
+            args:
+              ignoredResources:
+                - nvidia.com/gpumem
+                - nvidia.com/gpumem-percentage
+                - nvidia.com/gpucores
+                - volcano.sh/gpu-mem.128Mi
+                - volcano.sh/gpu-core.percentage
     extenders:
       - urlPrefix: http://127.0.0.1:8080
         filterVerb: filter

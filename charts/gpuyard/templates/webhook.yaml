@@ -1,13 +1,14 @@
 {{- if include "gpuyard.shares" . }}
 {{- $name := include "gpuyard.controller.name" . }}
-{{- $dialects := "k.matches('^(gpuyard[.]io/gpu-|aliyun[.]com/gpu-mem$|volcano[.]sh/gpu-(mem[.]|core[.])|nvidia[.]com/gpu(mem|cores))')" }}
+{{- $dialects := "k.matches('^(gpuyard[.]io/gpu-|aliyun[.]com/gpu-mem$|volcano[.]sh/gpu-(mem[.]|core[.])|nvidia[.]com/(gpumem|gpucores|priority$))')" }}
 {{- $fraction := "!quantity(m[k]).isInteger() || (request.kind.kind == 'Pod' && quantity(m[k]).isGreaterThan(quantity('1G')))" }}
 {{- /*
 Only what cannot do without the webhook depends on it: fractions, and Pods with a share. The rest it
-sees if it is up: templates, to refuse nonsense early, and whole-GPU Pods, for the policy's switch.
+sees if it is up: templates, to refuse nonsense early; whole-GPU Pods, for gpuyard's scheduler; misspelt
+names, to warn of them; and updates of a Pod's spec, to keep what it made of the Pod.
 */}}
 {{- $needed := printf "k == 'nvidia.com/gpu' ? %s : request.kind.kind == 'Pod' && %s" $fraction $dialects }}
-{{- $optional := printf "request.kind.kind == 'Pod' ? k == 'nvidia.com/gpu' : %s" $dialects }}
+{{- $optional := "k.matches('^(gpuyard[.]io/|nvidia[.]com/(gpu|priority$)|aliyun[.]com/gpu|volcano[.]sh/v?gpu)')" }}
 # The controller fills it.
 apiVersion: v1
 kind: Secret
@@ -60,4 +61,23 @@ webhooks:
         resources: [podtemplates, replicationcontrollers, deployments, replicasets, statefulsets, daemonsets, jobs, cronjobs]
         operations: [CREATE, UPDATE]
 {{- end }}
+  - name: updates.gpuyard.io
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    matchConditions:
+      - name: has-gpus
+        expression: {{ include "gpuyard.anyResource" $optional | toJson }}
+      - name: changes-the-spec
+        expression: object.spec != oldObject.spec
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    clientConfig:
+      service:
+        name: {{ $name }}
+        namespace: {{ $.Release.Namespace | quote }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
 {{- end }}

@@ -1,5 +1,7 @@
 //! Looks after running shares: paces their launches, and checks their memory against the driver's figures.
 
+mod share;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
@@ -7,16 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gpuyard_api::notice::Notice;
 use gpuyard_core::{
-    model::{
-        allocation::Allocation,
-        cause::{self, Finding},
-        id::{PodName, Uuid},
-        units::Mib,
-    },
+    model::{allocation::Allocation, cause, gpu::Gpu, id::Uuid},
     node::state::ProcessOwner,
-    sharing::{pace::Pacer, usage::is_overrun},
+    sharing::pace::Pacer,
 };
 use gpuyard_host::{
     governor::{Governed, Governor, TICK},
@@ -24,35 +20,12 @@ use gpuyard_host::{
     worker::WorkerConnection,
 };
 
+use self::share::{Enforced, OVERRUN_AFTER, UNHELD_AFTER};
 use crate::{Node, owners::Owners, shares};
 
 const TICKS_A_CHECK: u64 = 25;
 /// The deadline is within the limiter's patience, so that a card that hangs does not let the others' shares go.
 const DEADLINE: Duration = Duration::from_millis(500);
-/// The grace is in checks: a context that turns out too large is over the limit until it has been undone.
-const OVERRUN_AFTER: u32 = 2;
-
-/// The grace is in checks: the driver's worker is away for a moment when it is replaced.
-const UNHELD_AFTER: u32 = 2;
-
-const REPORT_EVERY: u32 = 180;
-
-/// One container on one card.
-struct Enforced {
-    owner: ProcessOwner,
-    memory: Mib,
-    percent: u32,
-    /// Absent until the container has been made.
-    limits: Option<Limits>,
-    pacer: Pacer,
-    /// Whether it had any at the last check.
-    has_processes: bool,
-    checks_over: u32,
-    /// For how many checks in a row its time has not been capped, and why.
-    unheld: Option<(u32, String)>,
-    /// The cgroup that the driver has been asked to cap.
-    capped: Option<String>,
-}
 
 struct Card {
     governor: Governor,
@@ -100,9 +73,13 @@ impl Enforcer<'_> {
         });
         if let Some(allocations) = changed {
             let mut before = std::mem::take(&mut self.cards);
-            for (card, share) in allocations
-                .iter()
-                .filter_map(|allocation| Some((&allocation.card, Enforced::new(allocation)?)))
+            let enforced = |allocation: &Allocation| {
+                self.node.shared.read(|state| {
+                    let gpu = state.gpus().iter().find(|gpu| gpu.uuid == allocation.card);
+                    Enforced::new(allocation, gpu.map(Gpu::sellable).unwrap_or_default())
+                })
+            };
+            for (card, share) in allocations.iter().filter_map(|it| Some((&it.card, enforced(it)?)))
             {
                 let known = before.get_mut(card).and_then(|card| {
                     card.shares.extract_if(.., |known| known.owner == share.owner).next()
@@ -114,7 +91,9 @@ impl Enforcer<'_> {
                     .shares
                     .push(known.unwrap_or(share));
             }
-            for (uuid, card) in before {
+            for (uuid, mut card) in before {
+                // A refusal may be what has ended the pod.
+                card.shares.iter_mut().for_each(|ended| ended.tell_of_refusals(self.node, &uuid));
                 self.cards.entry(uuid).and_modify(|new| new.governor = card.governor);
             }
             self.allocations = Some(allocations);
@@ -132,7 +111,8 @@ impl Enforcer<'_> {
                     share.pacer = Pacer::new(
                         share.percent,
                         limits.counters(uuid).unwrap_or_default().launches,
-                    );
+                    )
+                    .with_floor(share.floor);
                     // An earlier agent may have left a ceiling.
                     limits.set_pace(uuid, u64::MAX, 0);
                 }
@@ -214,6 +194,7 @@ impl Enforcer<'_> {
                 }
                 share.limits.as_ref().map(Limits::keep_size);
                 share.judge(node, uuid, bytes);
+                share.tell_of_refusals(node, uuid);
             }
         }
         // The controller evicts them, since no rule could keep an agent to its own node's pods.
@@ -251,66 +232,4 @@ impl Enforcer<'_> {
 /// Waiting on a hung card would stall the others' budgets.
 fn answers(node: &Node, card: &str) -> bool {
     node.shared.read(|state| !state.checkpoint.health.hung.contains(card))
-}
-
-impl Enforced {
-    fn new(allocation: &Allocation) -> Option<Self> {
-        let share = allocation.share()?;
-        let pod = PodName {
-            namespace: allocation.owner.namespace.clone(),
-            name: allocation.owner.pod.clone(),
-            uid: allocation.pod_uid()?.clone(),
-        };
-        Some(Self {
-            owner: ProcessOwner { pod, container: Some(allocation.owner.container.clone()) },
-            memory: share.memory,
-            percent: share.compute,
-            limits: None,
-            pacer: Pacer::new(share.compute, 0),
-            has_processes: false,
-            checks_over: 0,
-            unheld: None,
-            capped: None,
-        })
-    }
-
-    /// `blindness` is why the driver tells nothing of the card's time.
-    fn judge_pacing(&mut self, node: &Node, card: &str, blindness: Option<&Finding>) {
-        let contexts =
-            self.limits.as_ref().and_then(|limits| Some(limits.counters(card)?.contexts));
-        let why = match blindness {
-            Some(finding) => {
-                format!("the driver does not report each process's use ({})", finding.evidence)
-            }
-            None if self.has_processes && contexts == Some(0) => {
-                "its programs do not pass the limiter".into()
-            }
-            None => return self.unheld = None,
-        };
-        let ProcessOwner { pod, container } = &self.owner;
-        let (container, percent) = (container.as_deref().unwrap_or_default(), self.percent);
-        let evidence =
-            format!("container {container} is not held to {percent}% of its card, since {why}");
-        let checks = self.unheld.as_ref().map_or(1, |(checks, _)| checks + 1);
-        if checks.checked_sub(UNHELD_AFTER).is_some_and(|checks| checks % REPORT_EVERY == 0) {
-            let finding = cause::COMPUTE_CAP_NOT_HELD.found(&evidence);
-            node.outbox.send(Notice::warning(Some(pod), "GpuCapNotHeld", finding));
-        }
-        self.unheld = Some((checks, evidence));
-    }
-
-    fn judge(&mut self, node: &Node, card: &str, bytes: u64) {
-        self.checks_over = if is_overrun(bytes, self.memory) { self.checks_over + 1 } else { 0 };
-        let Some(checks) = self.checks_over.checked_sub(OVERRUN_AFTER) else { return };
-        let ProcessOwner { pod, container } = &self.owner;
-        if checks % REPORT_EVERY == 0 {
-            let (container, used, granted) =
-                (container.as_deref().unwrap_or_default(), bytes >> 20, self.memory);
-            let finding = cause::SHARE_OVERRUN.found(format!(
-                "container {container} holds {used} MiB of {card}, and its share is {granted} MiB"
-            ));
-            tracing::warn!("{}/{}: {finding}", pod.namespace, pod.name);
-            node.outbox.send(Notice::warning(Some(pod), "GpuShareOverrun", finding));
-        }
-    }
 }

@@ -8,6 +8,7 @@ mod enforce;
 mod grpc;
 mod health;
 mod leave;
+mod leftovers;
 mod metrics;
 mod notices;
 mod nri;
@@ -170,7 +171,7 @@ async fn serve(
     tokio::select! {
         () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
         () = async { stop.await; shares::drain(&shared).await; publish::withdraw(&shared).await } => Ok(()),
-        never = runtime::serve(shares::Handler { config: config.clone(), shared: shared.clone() }) => match never {},
+        never = runtime::serve(shares::Handler { config: config.clone(), shared: shared.clone(), pool: node.pool.clone() }) => match never {},
         () = async { keep_ledger.await; leave::leave(&node).await } => Ok(()),
         never = health::prove(&node) => match never {},
         never = announcements => match never {},

@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use gpuyard_api::nri as wire;
 use gpuyard_core::{
     container::{edits::Edits, loader},
+    driver::device_nodes::card_minor,
     request::{GRANTED, MARKER, REQUESTED},
 };
 use gpuyard_host::{agent_socket::Question, namespaces};
@@ -116,12 +117,20 @@ fn question(pod: Option<&wire::Pod>, container: &wire::Container) -> Option<Ques
     (adjustment::variable(container, MARKER)? == REQUESTED).then_some(Question {
         pod_uid: pod?.uid.as_str().into(),
         container: container.name.clone(),
+        minors: Vec::new(),
     })
+}
+
+fn whole_cards(container: &wire::Container) -> Option<Question> {
+    let linux =
+        container.linux.as_ref().filter(|_| adjustment::has_mount(container, loader::HOOK))?;
+    let minors = Vec::from_iter(linux.devices.iter().filter_map(|it| card_minor(&it.path)));
+    (!minors.is_empty()).then(|| Question { minors, ..Question::default() })
 }
 
 async fn create(handler: &Handler, wire::Event { pod, container }: wire::Event) -> Result<Vec<u8>> {
     let container = container.unwrap_or_default();
-    let edits = match question(pod.as_ref(), &container) {
+    let edits = match question(pod.as_ref(), &container).or_else(|| whole_cards(&container)) {
         Some(question) => {
             handler.answer(&question, ANSWER_WITHIN).await.map_err(anyhow::Error::msg)?
         }

@@ -126,7 +126,7 @@ async fn serve(
 }
 
 /// The kubelet keeps this folder at its default path whatever its `--root-dir`, unless patched.
-fn folder(config: &Config) -> PathBuf {
+pub(crate) fn folder(config: &Config) -> PathBuf {
     let folders = [&config.kubelet_dir, Path::new("/var/lib/kubelet")]
         .map(|dir| config.root.local(dir.join("device-plugins")));
     folders

@@ -2,36 +2,42 @@
 
 use std::{
     convert::Infallible,
+    fs,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use gpuyard_api::kubelet::{Empty, pod_resources as wire};
-use gpuyard_core::model::{allocation::Owner, device::AdvertisedDevice, resource};
+use gpuyard_api::kubelet::{Empty, checkpoint, pod_resources as wire};
+use gpuyard_core::{
+    model::{allocation::Owner, device::AdvertisedDevice, resource},
+    node::state::{NodeState, RECORDED_WITHIN},
+    request::PodRequest,
+};
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
 };
 
 use crate::{
-    Config, grpc,
+    Config, grpc, plugin,
     state::{self, Shared},
 };
 
 /// The API has no watch, and nothing tells a plugin of a release.
 const POLL: Duration = Duration::from_secs(3);
-/// The kubelet records a device only after Allocate has returned.
-const AFTER_ALLOCATE: Duration = Duration::from_millis(200);
 
 pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify) -> Infallible {
     // Only the inventory tells which card a MIG instance is on.
     state::until(&mut shared.subscribe(), |state| state.observed.driver.is_some()).await;
     let mut failures = 0_u64;
     loop {
+        let asked_at = Instant::now();
         match list(config).await {
             Ok(pods) => {
                 failures = 0;
-                shared.update_if(|state| state.record_kubelet(holders(pods), Instant::now()));
+                let mut holders = holders(pods);
+                holders.extend(shared.read(|state| init_containers(config, state, &holders)));
+                shared.update_if(|state| state.record_kubelet(holders, asked_at));
             }
             Err(error) => {
                 failures += 1;
@@ -44,7 +50,7 @@ pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify)
             }
         }
         if timeout(POLL, allocated.notified()).await.is_ok() {
-            sleep(AFTER_ALLOCATE).await;
+            sleep(RECORDED_WITHIN).await;
         }
     }
 }
@@ -75,4 +81,35 @@ fn holders(list: wire::PodList) -> Vec<(Owner, AdvertisedDevice)> {
         }
     }
     holders
+}
+
+/// The kubelet keeps an init container's cards for as long as its pod lives, but does not list them.
+fn init_containers(
+    config: &Config,
+    state: &NodeState,
+    listed: &[(Owner, AdvertisedDevice)],
+) -> Vec<(Owner, AdvertisedDevice)> {
+    let is_of =
+        |pod: &PodRequest, owner: &Owner| owner.pod == pod.name && owner.namespace == pod.namespace;
+    let is_short = |pod: &&PodRequest| {
+        listed.iter().filter(|(owner, _)| is_of(pod, owner)).count() < pod.resources.whole as usize
+    };
+    let short = Vec::from_iter(state.pods().filter(is_short));
+    let read = || {
+        let bytes = fs::read(plugin::folder(config).join(checkpoint::FILE)).ok()?;
+        serde_json::from_slice::<checkpoint::Checkpoint>(&bytes).ok()?.data.pod_device_entries
+    };
+    let entries = if short.is_empty() { None } else { read() };
+    let mut found = Vec::new();
+    for entry in entries.iter().flatten().filter(|it| resource::is_advertised(&it.resource_name)) {
+        let Some(pod) = short.iter().find(|pod| *pod.uid == entry.pod_uid) else { continue };
+        for id in entry.device_ids.values().flatten() {
+            let device = AdvertisedDevice { resource: entry.resource_name.clone(), id: id.clone() };
+            if listed.iter().chain(&found).all(|(_, other)| *other != device) {
+                let (namespace, container) = (pod.namespace.clone(), entry.container_name.clone());
+                found.push((Owner { namespace, pod: pod.name.clone(), container }, device));
+            }
+        }
+    }
+    found
 }

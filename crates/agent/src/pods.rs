@@ -5,7 +5,7 @@ use std::{convert::Infallible, pin::pin};
 use futures::StreamExt;
 use gpuyard_api::{
     DRIVER_LABEL,
-    pod::{LIVE, Pod},
+    pod::{LIVE, Pod, evicts_on_fault},
 };
 use gpuyard_core::{diagnosis::module, node::state::RunningPod};
 use kube::{
@@ -34,6 +34,8 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                 let running = pods.iter().map(|pod| RunningPod {
                     request: pod.request(),
                     is_pending: pod.status.phase == "Pending",
+                    is_admitted: pod.status.start_time.is_some(),
+                    evicts_on_fault: evicts_on_fault(&**pod),
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
                 });
                 let living = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());

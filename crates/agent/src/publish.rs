@@ -1,14 +1,19 @@
 //! The agent's conversation with the API server: the policy in; labels, conditions and the
 //! `GpuNode` out. It writes only when what stands there is wrong.
 
+mod admitting;
 mod conditions;
 mod resources;
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{
+    convert::Infallible,
+    pin::pin,
+    time::{Duration, Instant},
+};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use gpuyard_api::{
-    AGENT_MANAGER,
+    AGENT_MANAGER, GPU_RESOURCE,
     gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy},
 };
@@ -29,9 +34,9 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 
-use self::resources::Counts;
+use self::{admitting::Admitting, resources::Counts};
 use crate::{Config, state::Shared, watch};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -66,7 +71,10 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
     let mut publisher =
         Publisher { client, node: None, gpu_node: None, labels: None, counts: Counts::new() };
     let (mut policy, mut has_gpu_node, mut failed) = (None, false, false);
+    let mut admitting = Admitting::default();
     loop {
+        let due = shared.read(|state| state.observed.count.next_change());
+        let due = due.into_iter().chain(admitting.next_expiry()).min();
         tokio::select! {
             Some(new) = policies.next() => {
                 shared.update(|state| match new.as_ref().map(GpuPolicy::is_leaving) {
@@ -78,15 +86,27 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
             }
             Some(node) = nodes.next() => publisher.node = node,
             Some(gpu_node) = gpu_nodes.next() => {
-                if let Some(GpuNode { spec, status, .. }) = gpu_node.clone() {
-                    let published = status.unwrap_or_default().grants.convert();
-                    shared.update(|state| state.obey(spec.convert(), published));
+                if let Some(GpuNode { metadata, spec, status }) = gpu_node.clone() {
+                    let (spec, published) = (spec.convert(), status.unwrap_or_default().grants.convert());
+                    shared.update(|state| {
+                        admitting.hear(state, &spec);
+                        state.desired.generation = metadata.generation;
+                        state.obey(spec, published);
+                    });
                 }
                 (publisher.gpu_node, has_gpu_node) = (gpu_node, true);
             }
             _ = changes.changed() => {}
             () = sleep(RETRY), if failed => {}
+            () = sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {}
         }
+        // A share may be granted on the strength of the count, so no news of it may lie unread.
+        while let Some(Some(node)) = nodes.next().now_or_never() {
+            publisher.observe_count(shared);
+            publisher.node = node;
+        }
+        publisher.observe_count(shared);
+        admitting.expire(shared);
         let (Some((policy, generation)), Some(node), true) =
             (policy.clone(), &publisher.node, has_gpu_node)
         else {
@@ -112,15 +132,30 @@ pub(crate) async fn withdraw(shared: &Shared) {
 }
 
 impl Publisher {
+    fn observe_count(&self, shared: &Shared) {
+        let count = self.node.as_ref().and_then(|node| resources::allocatable(node, GPU_RESOURCE));
+        let count = count.unwrap_or(0).try_into().unwrap_or(u32::MAX);
+        shared.update_if(|state| state.observed.count.observe(count, Instant::now()));
+    }
+
     /// Tells whether it wrote anything.
     async fn reconcile(&mut self, shared: &Shared) -> kube::Result<bool> {
         let Some(node) = self.node.clone() else { return Ok(false) };
         // One reading serves all writes, so that the Node and the GpuNode agree.
-        let (is_leaving, changes, status) = shared.read(|state| {
-            (state.desired.is_leaving, self.changes(state, &node), state.plan.status.clone())
+        let mut reading = None;
+        shared.update_if(|state| {
+            let changes = self.changes(state, &node);
+            // A higher count holds from before its write, or a share could take the card meanwhile.
+            let raised = changes.resources.as_ref().and_then(resources::count_in);
+            let raised = raised
+                .filter(|&count| Some(count.into()) > resources::allocatable(&node, GPU_RESOURCE));
+            reading = Some((state.desired.is_leaving, changes, state.plan.status.clone()));
+            raised.is_some_and(|count| state.observed.count.observe(count, Instant::now()))
         });
+        let Some((is_leaving, changes, status)) = reading else { return Ok(false) };
         // The uninstall tidies the Node, and deletes the GpuNode.
         let mut wrote = !is_leaving && self.describe(changes, &node).await?;
+        self.observe_count(shared);
         let (name, gpu_nodes) = (node.name_any(), Api::<GpuNode>::all(self.client.clone()));
         let params = PatchParams::apply(AGENT_MANAGER).force();
 

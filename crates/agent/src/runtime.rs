@@ -44,7 +44,7 @@ pub(crate) async fn serve(handler: Handler) -> Infallible {
 }
 
 async fn keep_a_way_in(handler: &Handler) -> Infallible {
-    let Handler { config, shared } = handler;
+    let Handler { config, shared, .. } = handler;
     let (mut may_configure, mut trouble) = (config.configures_runtime, None);
     let mut redials = 0_u32;
     loop {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use gpuyard_core::{
-    model::{allocation::Allocation, cause},
+    model::{allocation::Allocation, cause, gpu::Gpu},
     node::{
         checkpoint::Checkpoint,
         state::{NodeState, ShareSetup},
@@ -19,11 +19,12 @@ use gpuyard_host::{
     agent_socket::{Answer, Question},
     ledger::LedgerFile,
     limits, stage,
+    worker::WorkerPool,
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::{
-    Config,
+    Config, leftovers,
     state::{self, Shared},
 };
 
@@ -36,6 +37,7 @@ const DRAIN: Duration = Duration::from_secs(25);
 pub(crate) struct Handler {
     pub(crate) config: Arc<Config>,
     pub(crate) shared: Shared,
+    pub(crate) pool: WorkerPool,
 }
 
 pub(crate) fn folder(pod_uid: &str, container: &str) -> PathBuf {
@@ -73,20 +75,29 @@ pub(crate) async fn drain(shared: &Shared) {
 }
 
 impl Handler {
-    /// Waits that long for the pod to be known, and its allocation to be on disk.
+    /// Waits that long for the pod to be known, its allocation to be on disk, and its memory to be free.
     #[tracing::instrument(skip_all, fields(pod = %pod_uid, %container))]
     pub(crate) async fn answer(
         &self,
-        Question { pod_uid, container }: &Question,
+        Question { pod_uid, container, minors }: &Question,
         patience: Duration,
     ) -> Answer {
         let (root, staged) = (&self.config.root, self.config.staged_dir());
+        let (Self { shared, pool, .. }, until) = (self, Instant::now() + patience);
+        if !minors.is_empty() {
+            let freed =
+                leftovers::wait(root, pool, shared, |gpu| minors.contains(&gpu.minor), until);
+            return freed.await.map(|()| None).map_err(|finding| finding.to_string());
+        }
         let setup = |state: &NodeState| state.share_setup(pod_uid, container, &staged);
-        _ = timeout(
-            patience,
-            state::until(&mut self.shared.subscribe(), |state| setup(state).is_ok()),
-        )
-        .await;
+        _ = timeout_at(until, state::until(&mut shared.subscribe(), |state| setup(state).is_ok()))
+            .await;
+        if let Ok(Some(ShareSetup { caps, .. })) = shared.read(setup) {
+            let is_its = |gpu: &Gpu| caps.iter().any(|(card, _)| *card == gpu.uuid);
+            leftovers::wait(root, pool, shared, is_its, until)
+                .await
+                .map_err(|it| it.to_string())?;
+        }
         let prepare = |ShareSetup { mut edits, caps, pod }| {
             copy_of_allocations(root, pod_uid)
                 .save(&Checkpoint { allocations: pod, ..Checkpoint::default() })?;

@@ -38,6 +38,9 @@ pub struct GpuNodeSpec {
     /// The recipe of the driver that the controller wants the node to have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub driver: Option<String>,
+    /// The UID of the latest share with a limit of nvidia.com/gpu: 0 that the controller has sent here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub admitting: Option<String>,
 }
 
 impl Convert<NodeSpec> for GpuNodeSpec {
@@ -46,6 +49,7 @@ impl Convert<NodeSpec> for GpuNodeSpec {
             isolated: self.isolated.convert(),
             orders: self.orders.convert(),
             driver: self.driver,
+            admitting: self.admitting.convert(),
         }
     }
 }

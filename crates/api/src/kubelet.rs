@@ -1,5 +1,6 @@
 //! The parts of the kubelet's gRPC APIs that we use. The cluster tests prove them on a real kubelet.
 
+pub mod checkpoint;
 pub mod device_plugin;
 pub mod pod_resources;
 

@@ -13,6 +13,8 @@ pub const GPU_RESOURCE: &str = gpuyard_core::model::resource::WHOLE;
 
 /// The pod annotation in which a Binding names each container's cards.
 pub const PLAN_ANNOTATION: &str = "gpuyard.io/plan";
+/// With this pod annotation set to `true`, the pod is evicted when its card turns faulty.
+pub const EVICT_ON_FAULT_ANNOTATION: &str = "gpuyard.io/evict-on-fault";
 /// Changing this pod annotation makes the scheduler try the pod again.
 pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 
@@ -36,9 +38,12 @@ pub const DRIVER_LABEL: &str = gpuyard_core::driver::installer::LABEL;
 /// Owns the labels and conditions that the agent puts on its Node.
 pub const AGENT_MANAGER: &str = "gpuyard-agent";
 
-/// A client without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
 pub async fn connect() -> kube::Result<kube::Client> {
-    let mut config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
+    client(kube::Config::infer().await.map_err(kube::Error::InferConfig)?)
+}
+
+/// A client without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
+pub fn client(mut config: kube::Config) -> kube::Result<kube::Client> {
     config.default_retry = false;
     config.try_into()
 }

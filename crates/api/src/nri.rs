@@ -102,8 +102,16 @@ pub struct Container {
     pub env: Vec<String>,
     #[prost(message, repeated, tag = "9")]
     pub mounts: Vec<Mount>,
+    #[prost(message, optional, tag = "11")]
+    pub linux: Option<LinuxContainer>,
     #[prost(uint32, tag = "12")]
     pub pid: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct LinuxContainer {
+    #[prost(message, repeated, tag = "2")]
+    pub devices: Vec<Device>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -8,9 +8,9 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::{Resource, ResourceExt};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
-use crate::PLAN_ANNOTATION;
+use crate::{EVICT_ON_FAULT_ANNOTATION, PLAN_ANNOTATION};
 
 /// The field selector of pods that have not ended.
 pub const LIVE: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -29,6 +29,8 @@ pub struct Pod {
 #[serde(rename_all = "camelCase", default)]
 pub struct Status {
     pub phase: String,
+    /// The kubelet sets it when it has admitted the pod.
+    pub start_time: Option<IgnoredAny>,
     conditions: Vec<Condition>,
     init_container_statuses: Vec<Container>,
     container_statuses: Vec<Container>,
@@ -93,6 +95,12 @@ fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
         annotations: lean.annotations,
         ..ObjectMeta::default()
     })
+}
+
+pub fn evicts_on_fault(pod: &impl ResourceExt) -> bool {
+    pod.annotations()
+        .get(EVICT_ON_FAULT_ANNOTATION)
+        .is_some_and(|it| it.eq_ignore_ascii_case("true"))
 }
 
 impl Pod {

@@ -13,6 +13,8 @@ use kube::{
 };
 use serde_json::{Value, json};
 
+use crate::Target;
+
 pub enum Change {
     /// Isolates the card, with the reason.
     Isolate(String),
@@ -21,9 +23,9 @@ pub enum Change {
 }
 
 /// `gpu` is an index, a UUID or its start. Returns what will happen.
-pub fn ask(node: &str, gpu: &str, wanted: &Change) -> Result<String> {
+pub fn ask(target: &Target, node: &str, gpu: &str, wanted: &Change) -> Result<String> {
     crate::block_on(async {
-        let gpu_nodes = Api::<GpuNode>::all(crate::connect().await?);
+        let gpu_nodes = Api::<GpuNode>::all(target.connect().await?);
         let found = gpu_nodes.get_opt(node).await.context("cannot read GpuNodes")?;
         let found = found.with_context(|| {
             format!("there is no GPU node {node}; `kubectl get gpunodes` lists them")

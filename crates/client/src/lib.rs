@@ -1,19 +1,17 @@
-//! What `status`, `top`, `ui`, `why` and `card` ask of a cluster, with the caller's kubeconfig.
+//! What `status`, `top`, `ui`, `why`, `doctor` and `card` ask of a cluster, with the caller's kubeconfig.
 
 pub mod card;
+pub mod control_plane;
 pub mod live;
 pub mod overview;
 pub mod why;
 
-use anyhow::{Context, Result};
-use kube::Client;
+mod target;
+
+use anyhow::Result;
+
+pub use self::target::Target;
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}
-
-pub async fn connect() -> Result<Client> {
-    gpuyard_api::connect()
-        .await
-        .context("cannot find a cluster; set KUBECONFIG, or check `kubectl cluster-info`")
 }

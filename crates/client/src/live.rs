@@ -13,7 +13,10 @@ use kube::{Api, Client, ResourceExt, api::ListParams, core::Request};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
-use crate::overview::{self, Node};
+use crate::{
+    Target,
+    overview::{self, Node, Scope},
+};
 
 const AGENTS: &str = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=agent";
 const AT_ONCE: usize = 32;
@@ -38,32 +41,39 @@ pub struct Waiting {
     pub reason: String,
 }
 
-/// Asks the cluster, with the caller's kubeconfig.
-pub fn load() -> Result<Live> {
-    crate::block_on(async { fetch(&crate::connect().await?).await })
+pub fn load(target: &Target, scope: &Scope) -> Result<Live> {
+    crate::block_on(async { fetch(&target.connect().await?, scope).await })
 }
 
 /// Fetches again and again, the less often the longer it takes, until `each` says no.
-pub async fn follow(mut each: impl FnMut(Result<Live>) -> bool) -> Result<()> {
-    let client = crate::connect().await?;
+pub async fn follow(
+    target: &Target,
+    scope: &Scope,
+    mut each: impl FnMut(Result<Live>) -> bool,
+) -> Result<()> {
+    let client = target.connect().await?;
     loop {
         let start = Instant::now();
-        if !each(fetch(&client).await) {
+        if !each(fetch(&client, scope).await) {
             return Ok(());
         }
         sleep(EVERY.max(start.elapsed() * 2)).await;
     }
 }
 
-async fn fetch(client: &Client) -> Result<Live> {
+async fn fetch(client: &Client, scope: &Scope) -> Result<Live> {
     let (pods, mut gaps) = (Api::<Pod>::all(client.clone()), Vec::new());
     let lists = [
         ListParams::default().labels(AGENTS).fields("status.phase=Running"),
         ListParams::default().fields("status.phase=Pending,spec.nodeName="),
+        ListParams::default().fields("spec.unschedulable=true"),
     ]
     .map(ListParams::match_any);
-    let (nodes, agents, pending) =
-        tokio::join!(overview::nodes(client), pods.list(&lists[0]), pods.list(&lists[1]));
+    let (nodes, agents, pending) = tokio::join!(
+        overview::nodes(client, scope, lists[2].clone()),
+        pods.list(&lists[0]),
+        pods.list(&lists[1])
+    );
     let mut nodes = nodes?;
     let (agents, pending) =
         agents.and_then(|agents| Ok((agents.items, pending?.items))).unwrap_or_else(|error| {
@@ -87,8 +97,11 @@ async fn fetch(client: &Client) -> Result<Live> {
         gaps.push(format!("Use is unknown on {} of {count} nodes: {failure}", count - answered));
     }
 
-    let waiting =
-        pending.iter().filter(|pod| pod.request().resources.wants_gpus()).map(|pod| Waiting {
+    let waiting = pending
+        .iter()
+        .filter(|pod| pod.request().resources.wants_gpus())
+        .filter(|pod| scope.has(&pod.namespace().unwrap_or_default()))
+        .map(|pod| Waiting {
             namespace: pod.namespace().unwrap_or_default(),
             name: pod.name_any(),
             reason: pod.refusal().unwrap_or("no scheduler has looked at it yet").into(),
@@ -121,16 +134,12 @@ impl Node {
     fn show(&mut self, mut glances: BTreeMap<String, Glance>) {
         for card in &mut self.cards {
             card.usage = glances.remove(&*card.uuid);
-            let used = card
-                .usage
-                .as_mut()
-                .map(|glance| std::mem::take(&mut glance.pods))
-                .unwrap_or_default();
+            let Some(Glance { pods, refusals, .. }) = &mut card.usage else { continue };
+            let (used, refusals) = (std::mem::take(pods), std::mem::take(refusals));
             for pod in &mut card.pods {
-                [pod.used_mib, pod.compute_used] = used
-                    .get(&format!("{}/{}", pod.namespace, pod.name))
-                    .copied()
-                    .unwrap_or_default();
+                let name = format!("{}/{}", pod.namespace, pod.name);
+                [pod.used_mib, pod.compute_used] = used.get(&name).copied().unwrap_or_default();
+                pod.refusals = refusals.get(&name).copied();
             }
         }
     }

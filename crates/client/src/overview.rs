@@ -1,17 +1,15 @@
 //! Every card in the cluster, and who holds it, as the nodes' ledgers have it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Not};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpuyard_api::{
     gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy},
 };
 use gpuyard_core::{
     metrics::Glance,
-    model::{
-        allocation::Allocation, cause::Finding, device::Device, id::Uuid, policy::Unit, units::Mib,
-    },
+    model::{allocation::Allocation, cause::Finding, id::Uuid, policy::Unit, units::Mib},
     node::status::{CardStatus, NodeStatus},
     scheduling::capacity::{FreeCapacity, Holding, holdings},
 };
@@ -19,6 +17,38 @@ use gpuyard_formats::{Convert, v1alpha1};
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
+
+use crate::Target;
+
+/// The part of the cluster to show.
+#[derive(Debug, Clone, Default, clap::Args)]
+pub struct Scope {
+    /// Show only this node
+    node: Option<String>,
+    /// Show only this namespace's pods [default: all]
+    #[arg(short, long)]
+    namespace: Option<String>,
+}
+
+impl Scope {
+    pub(crate) fn has(&self, namespace: &str) -> bool {
+        self.namespace.as_ref().is_none_or(|own| own == namespace)
+    }
+
+    /// A card's own figures stay those of all its pods.
+    fn narrow(&self, nodes: &mut Vec<Node>) -> Result<()> {
+        if let Some(name) = &self.node {
+            nodes.retain(|node| node.name == *name);
+            ensure!(
+                !nodes.is_empty(),
+                "there is no GPU node {name}; `kubectl get gpunodes` lists them"
+            );
+        }
+        let cards = nodes.iter_mut().flat_map(|node| &mut node.cards);
+        cards.for_each(|card| card.pods.retain(|pod| self.has(&pod.namespace)));
+        Ok(())
+    }
+}
 
 #[derive(Debug, Serialize)]
 pub struct Overview {
@@ -35,8 +65,6 @@ pub struct Node {
     pub sharing: Option<v1alpha1::Via>,
     pub cards: Vec<Card>,
     pub findings: Vec<Finding>,
-    #[serde(skip)]
-    pub allocations: Vec<Allocation>,
 }
 
 #[derive(Debug, Serialize)]
@@ -57,8 +85,12 @@ pub struct Card {
     /// Its replicas or MIG instances, counted by resource.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pieces: BTreeMap<String, u32>,
+    /// Its node takes no new pods.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub cordoned: bool,
+    /// The percent of its time that all its pods reserve. Absent while it has no pod.
     #[serde(skip)]
-    pub devices: Vec<Device>,
+    pub compute: Option<u32>,
     /// Only a live view has this, and a pod's use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Glance>,
@@ -75,20 +107,31 @@ pub struct Pod {
     pub used_mib: Option<f64>,
     #[serde(rename = "computeUsed", skip_serializing_if = "Option::is_none")]
     pub compute_used: Option<f64>,
+    /// The allocations that the limiter has refused it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusals: Option<u64>,
 }
 
-/// Asks the cluster, with the caller's kubeconfig.
-pub fn load() -> Result<Overview> {
-    crate::block_on(async { fetch(&crate::connect().await?).await })
+pub fn load(target: &Target, scope: &Scope) -> Result<Overview> {
+    crate::block_on(async { fetch(&target.connect().await?, scope).await })
 }
 
-/// The nodes, in the order of their names, without their addresses.
-pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
+pub async fn fetch(client: &Client, scope: &Scope) -> Result<Overview> {
+    let nodes =
+        nodes(client, scope, ListParams::default().labels("nvidia.com/gpu.present")).await?;
+    // The caller may not be allowed to read it.
+    let policy = Api::<GpuPolicy>::all(client.clone()).get(gpu_policy::NAME).await;
+    let unit = policy.map(|policy| policy.spec.sharing.gpushare_unit.convert());
+    Ok(Overview { nodes, unit: unit.unwrap_or_default() })
+}
+
+/// Each GPU node's status, by its name.
+pub(crate) async fn statuses(client: &Client) -> Result<BTreeMap<String, NodeStatus>> {
     let gpu_nodes = Api::<GpuNode>::all(client.clone())
         .list(&Default::default())
         .await
         .context("cannot list GpuNodes; is gpuyard installed, and may you read them?")?;
-    let node = |node: GpuNode| {
+    let status = |node: GpuNode| {
         let (name, mut status): (_, NodeStatus) =
             (node.name_any(), node.status.unwrap_or_default().convert());
         // An agent of 0.2.0 names a finding's card only in its evidence.
@@ -97,67 +140,54 @@ pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
             finding.card =
                 cards.find(|card| finding.evidence.contains(&format!("({card})"))).cloned();
         }
-        let cards = status
-            .cards
-            .into_iter()
-            .map(|published| card(published, &status.allocations))
-            .collect();
+        (name, status)
+    };
+    Ok(gpu_nodes.into_iter().map(status).collect())
+}
+
+/// Addresses and cordons come from the Nodes that `known` selects, if the caller may list them.
+pub(crate) async fn nodes(client: &Client, scope: &Scope, known: ListParams) -> Result<Vec<Node>> {
+    let known = Api::<v1::Node>::all(client.clone()).list(&known).await.into_iter().flatten();
+    let known = BTreeMap::from_iter(known.map(|node| (node.name_any(), node)));
+    let node = |(name, status): (String, NodeStatus)| {
+        let own = known.get(&name);
+        let cordoned = own.and_then(|node| node.spec.as_ref()?.unschedulable).unwrap_or(false);
+        let mut addresses =
+            own.and_then(|node| node.status.as_ref()?.addresses.as_ref()).into_iter().flatten();
         Node {
             name,
-            address: None,
+            address: addresses.find(|it| it.type_ == "InternalIP").map(|it| it.address.clone()),
             sharing: status.sharing.map(|sharing| sharing.via.convert()),
-            cards,
+            cards: status
+                .cards
+                .into_iter()
+                .map(|it| card(it, &status.allocations, cordoned))
+                .collect(),
             findings: status.findings,
-            allocations: status.allocations,
         }
     };
-    Ok(gpu_nodes.into_iter().map(node).collect())
+    let mut nodes = statuses(client).await?.into_iter().map(node).collect();
+    scope.narrow(&mut nodes)?;
+    Ok(nodes)
 }
 
-pub async fn fetch(client: &Client) -> Result<Overview> {
-    let mut gpu_nodes = nodes(client).await?;
-    // The rest only adorns the answer, and the caller may not be allowed to read it.
-    let policy = Api::<GpuPolicy>::all(client.clone()).get(gpu_policy::NAME).await;
-    let nodes = Api::<v1::Node>::all(client.clone())
-        .list(&ListParams::default().labels("nvidia.com/gpu.present"))
-        .await
-        .map(|list| list.items)
-        .unwrap_or_default();
-    let address = |name: &str| {
-        let addresses = nodes
-            .iter()
-            .find(|node| node.metadata.name.as_deref() == Some(name))?
-            .status
-            .as_ref()?
-            .addresses
-            .as_ref()?;
-        addresses
-            .iter()
-            .find(|address| address.type_ == "InternalIP")
-            .map(|address| address.address.clone())
-    };
-    gpu_nodes.iter_mut().for_each(|node| node.address = address(&node.name));
-    Ok(Overview {
-        nodes: gpu_nodes,
-        unit: policy.map(|policy| policy.spec.sharing.gpushare_unit.convert()).unwrap_or_default(),
-    })
-}
-
-fn card(card: CardStatus, allocations: &[Allocation]) -> Card {
+fn card(card: CardStatus, allocations: &[Allocation], cordoned: bool) -> Card {
     let devices = card.devices(allocations);
     let held = devices.iter().flat_map(|device| holdings(device, allocations));
-    let pods = held.map(|Holding { allocation, memory, compute }| Pod {
+    let pods = Vec::from_iter(held.map(|Holding { allocation, memory, compute, .. }| Pod {
         namespace: allocation.owner.namespace.clone(),
         name: allocation.owner.pod.clone(),
         memory_mib: memory,
         compute,
         used_mib: None,
         compute_used: None,
-    });
+        refusals: None,
+    }));
     Card {
         sellable_mib: card.sellable(),
         granted_mib: FreeCapacity::new(&devices, allocations).allocated(),
-        pods: pods.collect(),
+        compute: pods.iter().map(|pod| pod.compute).reduce(u32::saturating_add),
+        pods,
         index: card.index,
         uuid: card.uuid,
         name: card.name,
@@ -166,7 +196,7 @@ fn card(card: CardStatus, allocations: &[Allocation]) -> Card {
         foreign_mib: card.foreign,
         usage: None,
         pieces: card.advertised,
-        devices,
+        cordoned,
     }
 }
 
@@ -175,10 +205,11 @@ impl Card {
         match self.offer {
             None if self.fault.is_some() => "faulty",
             None => "unavailable",
+            Some(_) if self.cordoned && self.compute.is_none() => "cordoned",
             Some(v1alpha1::Offer::Shared) => "shared",
             Some(v1alpha1::Offer::TimeSliced) => "time-sliced",
             Some(v1alpha1::Offer::Mig) => "mig",
-            Some(v1alpha1::Offer::Whole) if self.pods.is_empty() => "idle",
+            Some(v1alpha1::Offer::Whole) if self.compute.is_none() => "idle",
             Some(v1alpha1::Offer::Whole) => "whole",
         }
     }

@@ -1,8 +1,9 @@
 //! Explains one pod from the live cluster, with the caller's kubeconfig.
 
 mod barrier;
+mod subject;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use gpuyard_api::GPU_RESOURCE;
@@ -15,7 +16,8 @@ use gpuyard_core::{
         cause::{self, Finding, Severity},
         resource,
     },
-    request::Request,
+    node::status::NodeStatus,
+    request::{PodRequest, Request, admission::SCHEDULER, dialect},
 };
 use k8s_openapi::api::core::v1::{Event, Node, Pod, PodSpec};
 use kube::{
@@ -24,45 +26,25 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::overview;
+use self::subject::{Subject, events};
+use crate::{Target, control_plane, overview};
 
-/// The findings, with a line on how the pod stands. `name` may be that of a workload that could not make its pod.
-pub fn ask(namespace: Option<&str>, name: &str) -> Result<(String, Explanation)> {
+/// The findings, with a line on how the pod stands. `name` may be a workload's.
+pub fn ask(target: &Target, namespace: Option<&str>, name: &str) -> Result<(String, Explanation)> {
     crate::block_on(async {
-        let client = crate::connect().await?;
-        let namespace = namespace.unwrap_or(client.default_namespace()).to_owned();
-        let name = name.rsplit('/').next().unwrap_or(name);
-        let pod = Api::<Pod>::namespaced(client.clone(), &namespace)
-            .get_opt(name)
-            .await
-            .context("cannot read the pod")?;
-        let Some(pod) = pod else {
-            let is_its = |event: &Event| {
-                event.involved_object.name.as_ref().is_some_and(|own| {
-                    own == name || own.rsplit_once('-').is_some_and(|(base, _)| base == name)
-                })
-            };
-            let refusals = events(&client, &namespace, "reason=FailedCreate").await;
-            let refusal = refusals.into_iter().rfind(is_its).and_then(|event| event.message);
-            let refusal = refusal.with_context(|| {
-                format!("there is no pod {name} in the namespace {namespace}; name another with -n")
-            })?;
-            return Ok((
-                format!("{namespace}/{name} cannot make its pod: {refusal}"),
-                explain(&refusal),
-            ));
-        };
-        let (standing, explanation) = about(&client, &pod).await?;
-        Ok((format!("{namespace}/{name} {standing}"), explanation))
+        let client = target.connect().await?;
+        let namespace = namespace.unwrap_or(client.default_namespace());
+        Ok(match subject::find(&client, namespace, name).await? {
+            Subject::Refused(refusal) => {
+                let name = name.rsplit('/').next().unwrap_or(name);
+                (format!("{namespace}/{name} cannot make its pod: {refusal}"), explain(&refusal))
+            }
+            Subject::Pod(pod) => {
+                let (standing, explanation) = about(&client, &pod).await?;
+                (format!("{namespace}/{} {standing}", pod.name_any()), explanation)
+            }
+        })
     })
-}
-
-/// The caller may not be allowed to read them.
-async fn events(client: &Client, namespace: &str, fields: &str) -> Vec<Event> {
-    let list = Api::namespaced(client.clone(), namespace)
-        .list(&ListParams::default().fields(fields))
-        .await;
-    list.map(|list| list.items).unwrap_or_default()
 }
 
 fn settled(findings: Vec<Finding>) -> Explanation {
@@ -75,46 +57,59 @@ fn settled(findings: Vec<Finding>) -> Explanation {
 
 async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     let brief: gpuyard_api::pod::Pod = serde_json::from_value(json!(pod))?;
-    let (spec, request) = (pod.spec.clone().unwrap_or_default(), brief.request().resources);
+    let (spec, request) = (pod.spec.clone().unwrap_or_default(), brief.request());
     let standing = match &spec.node_name {
         Some(node) => format!("is {} on {node}", brief.status.phase),
         None => {
             format!("has no node: {}", brief.refusal().unwrap_or("no scheduler has looked at it"))
         }
     };
-    if !request.wants_gpus() {
-        let limits = spec
-            .containers
-            .iter()
-            .filter_map(|container| container.resources.as_ref()?.limits.as_ref())
-            .flatten();
-        let is_ours = |name: &&String| {
-            ["nvidia.com/", "aliyun.com/gpu", "volcano.sh/gpu"]
-                .iter()
-                .any(|start| name.starts_with(start))
-        };
-        let finding = match limits.map(|(name, _)| name).find(is_ours) {
-            _ if spec.resource_claims.is_some() => {
-                return Ok((standing, placed(client, pod, &spec, None).await));
-            }
-            Some(name) if resource::is_advertised(name) && name != GPU_RESOURCE => {
-                return Ok((standing, placed(client, pod, &spec, None).await));
-            }
+    let (names, is_placed) = (Vec::from_iter(brief.spec.resources()), spec.node_name.is_some());
+    let unknown = names.iter().find(|name| dialect::is_unknown(name));
+    let is_served_elsewhere = |name: &&str| resource::is_advertised(name) && *name != GPU_RESOURCE;
+    let is_unread =
+        |name: &&&str| dialect::RESOURCES[1..].contains(name) || **name == dialect::HAMI_PRIORITY;
+    let finding = match unknown {
+        Some(name) if !is_placed => {
+            Some(cause::GPU_RESOURCE_UNKNOWN.found(format!("it asks for {name}")))
+        }
+        _ if request.resources.wants_gpus() => None,
+        _ if unknown.is_some()
+            || spec.resource_claims.is_some()
+            || names.iter().any(is_served_elsewhere) =>
+        {
+            return Ok((standing, placed(client, pod, &spec, None).await));
+        }
+        _ => Some(match names.iter().find(is_unread) {
             Some(name) => cause::SHARING_UNAVAILABLE.found(format!(
                 "gpuyard's webhook has not seen its limit {name}; is the controller on?"
             )),
             None => {
                 cause::GPU_NOT_REQUESTED.found("no container of it has an NVIDIA GPU in its limits")
             }
-        };
+        }),
+    };
+    if let Some(finding) = finding {
         return Ok((standing, settled(vec![finding])));
     }
-    let gpu_nodes = overview::nodes(client).await?;
-    let explanation =
-        match gpu_nodes.iter().find(|node| Some(&node.name) == spec.node_name.as_ref()) {
-            _ if spec.node_name.is_none() => unplaced(client, &spec, &request, gpu_nodes).await?,
-            node => placed(client, pod, &spec, node).await,
-        };
+    let statuses = overview::statuses(client).await?;
+    if let Some(node) = &spec.node_name {
+        let node = statuses.get(node).map(|status| (&request, status));
+        return Ok((standing, placed(client, pod, &spec, node).await));
+    }
+
+    let mut findings = Vec::new();
+    if brief.spec.scheduler_name == SCHEDULER {
+        findings = control_plane::check(client, &request.namespace).await?;
+        findings.retain(|finding| finding.severity == Severity::Error);
+    }
+    findings.extend(unplaced(client, &spec, &request.resources, statuses).await?);
+    // The statuses show room, so the scheduler knows of something that they do not.
+    let explanation = if findings.is_empty() {
+        explain(brief.refusal().unwrap_or_default())
+    } else {
+        settled(findings)
+    };
     Ok((standing, explanation))
 }
 
@@ -122,8 +117,8 @@ async fn unplaced(
     client: &Client,
     spec: &PodSpec,
     request: &Request,
-    gpu_nodes: Vec<overview::Node>,
-) -> Result<Explanation> {
+    gpu_nodes: BTreeMap<String, NodeStatus>,
+) -> Result<Vec<Finding>> {
     let nodes = Api::<Node>::all(client.clone())
         .list(&ListParams::default().labels("nvidia.com/gpu.present"))
         .await;
@@ -131,38 +126,41 @@ async fn unplaced(
         nodes.context("cannot list the nodes")?.into_iter().map(|node| (node.name_any(), node)),
     );
     if let Some(name) = nodes.keys().min().filter(|_| gpu_nodes.is_empty()) {
-        return Ok(settled(vec![cause::DEVICE_PLUGIN_NOT_RUNNING.found(format!(
+        return Ok(vec![cause::DEVICE_PLUGIN_NOT_RUNNING.found(format!(
             "{name} is labelled as having a GPU, but no gpuyard agent has reported on it"
-        ))]));
+        ))]);
     }
-    let candidate = |node: overview::Node| Candidate {
-        barrier: nodes.get(&node.name).and_then(|own| barrier::between(spec, own)),
-        devices: node.cards.into_iter().flat_map(|card| card.devices).collect(),
-        allocations: node.allocations,
-        takes_shares: node.sharing.is_some(),
-        findings: node.findings,
-        name: node.name,
+    let candidate = |(name, status)| Candidate {
+        barrier: nodes.get(&name).and_then(|own| barrier::between(spec, own)),
+        name,
+        status,
     };
-    Ok(settled(why::unplaced(request, &Vec::from_iter(gpu_nodes.into_iter().map(candidate)))))
+    Ok(why::unplaced(request, &Vec::from_iter(gpu_nodes.into_iter().map(candidate))))
+}
+
+/// The finding about a share's memory that an agent has put in the event.
+fn told(event: &Event) -> Option<Finding> {
+    let cause = match event.reason.as_deref()? {
+        "GpuAllocationRefused" => &cause::SHARE_EXHAUSTED,
+        "GpuShareOverrun" => &cause::SHARE_OVERRUN,
+        _ => return None,
+    };
+    let message = event.message.as_deref()?;
+    Some(cause.found(message.strip_suffix(&cause.found("").to_string()).unwrap_or(message)))
 }
 
 async fn placed(
     client: &Client,
     pod: &Pod,
     spec: &PodSpec,
-    node: Option<&overview::Node>,
+    node: Option<(&PodRequest, &NodeStatus)>,
 ) -> Explanation {
     let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-    let cards =
-        Vec::from_iter(node.iter().flat_map(|node| &node.cards).filter(|card| {
-            card.pods.iter().any(|own| own.name == name && own.namespace == namespace)
-        }));
-    let concerns_it = |finding: &&Finding| {
-        finding.severity == Severity::Error
-            && finding.card.as_ref().is_none_or(|uuid| cards.iter().any(|card| card.uuid == *uuid))
-    };
-    let mut findings =
-        Vec::from_iter(node.iter().flat_map(|node| &node.findings).filter(concerns_it).cloned());
+    let fields = format!("involvedObject.uid={},type=Warning", pod.uid().unwrap_or_default());
+    let mut own_events = events(client, &namespace, &fields).await;
+    own_events.sort_by_key(|event| event.metadata.creation_timestamp.clone());
+    let mut findings = node.map(|(pod, status)| why::placed(pod, status)).unwrap_or_default();
+    findings.extend(own_events.iter().rev().find_map(told));
     let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let paths = containers
         .clone()
@@ -176,18 +174,14 @@ async fn placed(
     }
 
     let mut text = json!(pod.status).to_string();
-    let own_events = events(
-        client,
-        &namespace,
-        &format!("involvedObject.uid={},type=Warning", pod.uid().unwrap_or_default()),
-    )
-    .await;
-    // It has a node, so what once kept it from one is past.
+    // What once kept it from a node, or its containers from being made, is past.
+    let is_starting = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
+    let is_past = |event: &Event| match event.reason.as_deref() {
+        Some("FailedScheduling") => true,
+        reason => reason == Some("Failed") && !is_starting,
+    };
     text.extend(
-        own_events
-            .into_iter()
-            .filter(|event| event.reason.as_deref() != Some("FailedScheduling"))
-            .filter_map(|event| event.message),
+        own_events.into_iter().filter(|event| !is_past(event)).filter_map(|event| event.message),
     );
     for (container, previous) in
         containers.flat_map(|container| [(container, false), (container, true)])

@@ -1,6 +1,7 @@
 //! The controller's picture of the cluster, kept by four watches.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     sync::{Mutex, MutexGuard, atomic::AtomicBool},
 };
@@ -14,8 +15,8 @@ use gpuyard_api::{
 use gpuyard_core::{
     maintenance::plan::{ClusterState, NodeSummary},
     metrics::placement::Placements,
-    model::policy::Policy,
-    node::status::NodeStatus,
+    model::{policy::Policy, units::Mib},
+    node::status::{CardStatus, NodeStatus},
     request::{admission::SCHEDULER, quantity},
     scheduling::scheduler::{self, Gpus, Scheduler},
 };
@@ -24,7 +25,10 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{Notify, watch};
 
-use crate::watch::{Change, follow};
+use crate::{
+    constraints::Constraints,
+    watch::{Change, follow},
+};
 
 pub(crate) struct Cluster {
     pub(crate) client: Client,
@@ -33,6 +37,9 @@ pub(crate) struct Cluster {
     pub(crate) awaits_webhook: AtomicBool,
     /// Absent until it has been looked for, and then empty where there is none.
     pub(crate) policy: watch::Sender<Option<Option<GpuPolicy>>>,
+    pub(crate) constraints: Constraints,
+    /// The sizes of each node's smallest and largest cards.
+    card_sizes: Mutex<HashMap<String, (Mib, Mib)>>,
     scheduler: Mutex<Scheduler>,
     nodes: Mutex<ClusterState>,
     pub(crate) changed: Notify,
@@ -48,6 +55,8 @@ impl Cluster {
             serves_gpushare,
             awaits_webhook: serves_shares.into(),
             policy: watch::Sender::new(None),
+            constraints: Constraints::default(),
+            card_sizes: Mutex::default(),
             scheduler: Mutex::default(),
             nodes: Mutex::default(),
             changed: Notify::new(),
@@ -62,6 +71,12 @@ impl Cluster {
 
     pub(crate) fn placements(&self) -> MutexGuard<'_, Placements> {
         self.placements.lock().expect("a panic ends the process")
+    }
+
+    /// The sizes of the smallest and the largest card.
+    pub(crate) fn card_sizes(&self) -> Option<(Mib, Mib)> {
+        let nodes = self.card_sizes.lock().expect("a panic ends the process");
+        nodes.values().copied().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
     }
 
     /// The policy's, or the defaults.
@@ -98,6 +113,12 @@ impl Cluster {
         if is_news {
             self.changed.notify_one();
         }
+        let sizes = status.iter().flat_map(|status| &status.cards).map(CardStatus::sellable);
+        let mut nodes = self.card_sizes.lock().expect("a panic ends the process");
+        match sizes.clone().min().zip(sizes.max()) {
+            Some(sizes) => nodes.insert(name.into(), sizes),
+            None => nodes.remove(name),
+        };
         self.scheduler().set_gpus(name, status.map(Gpus::from));
     }
 
@@ -154,6 +175,7 @@ pub(crate) fn summary(pod: &Pod) -> scheduler::Pod {
         is_up: pod.condition("Ready") == Some(true) && pod.metadata.deletion_timestamp.is_none(),
         is_waiting: pod.condition("PodScheduled") == Some(false),
         is_foreign: pod.spec.scheduler_name != SCHEDULER,
+        has_zero_limit: pod.spec.has_zero_limit(),
     }
 }
 

@@ -8,7 +8,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use gpuyard_api::{GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, pod::Pod};
+use gpuyard_api::{
+    GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, gpu_node::GpuNode, pod::Pod,
+};
 use gpuyard_core::{
     request::{admission::SCHEDULER, quantity},
     scheduling::scheduler::{Filtered, Refusal},
@@ -21,7 +23,10 @@ use kube::{
     api::{Patch, PatchParams, PostParams},
 };
 use serde_json::{Value, from_slice, json};
-use tokio::{net::TcpListener, time::sleep};
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
 
 use crate::{
     EXTENDER,
@@ -29,10 +34,10 @@ use crate::{
 };
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
-/// The time for a pod that another scheduler has just heard of to reach us too.
-const GLANCE: Duration = Duration::from_millis(20);
-/// The time for that scheduler to see a lowered count, and for us to see what it bound before that.
+/// The time for another scheduler to see a lowered count, and for us to see what it bound before that.
 const SETTLE: Duration = Duration::from_millis(300);
+const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+const AGENT_POLL: Duration = Duration::from_millis(20);
 
 pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
     let listener = TcpListener::bind(EXTENDER)
@@ -125,14 +130,17 @@ async fn bind(
         claimed.inspect_err(|_| cluster.placements().refused(Refusal::RoomGone))
     };
     let mut claimed = claim()?;
-    if let Some(left) = claimed.whole_cards_left {
-        // The default scheduler may be giving the same idle card to a whole-GPU pod, which would then fail.
+    if let Some(left) = claimed.whole_cards_left
+        && cluster.scheduler().has_foreign_whole_pods()
+    {
+        // Another scheduler may be giving the idle card away. Its pod would keep it, and this one wait on the node.
         lower_whole_cards(cluster, node, left).await?;
-        sleep(GLANCE).await;
-        if cluster.scheduler().has_foreign_whole_pods() {
-            sleep(SETTLE).await;
-        }
+        sleep(SETTLE).await;
         claimed = claim()?;
+    }
+    if cluster.scheduler().needs_placeholder(pod_uid) {
+        let announced = timeout(AGENT_PATIENCE, announce(cluster, node, pod_uid)).await;
+        announced.with_context(|| format!("the gpuyard agent of {node} does not answer"))??;
     }
 
     let mut binding = json!({ "apiVersion": "v1", "kind": "Binding", "metadata": { "name": pod_name, "uid": pod_uid }, "target": { "kind": "Node", "name": node } });
@@ -144,6 +152,22 @@ async fn bind(
     let _: Value =
         pods.create_subresource("binding", pod_name, &PostParams::default(), &binding).await?;
     tracing::debug!(plan = ?claimed.plan, "bound");
+    Ok(())
+}
+
+/// Returns once the agent has prepared the kubelet for a pod with `nvidia.com/gpu: 0`.
+async fn announce(cluster: &Cluster, node: &str, pod: &str) -> kube::Result<()> {
+    let nodes = Api::<GpuNode>::all(cluster.client.clone());
+    let set = async |pod: Option<&str>| {
+        let patch = Patch::Merge(json!({ "spec": { "admitting": pod } }));
+        nodes.patch(node, &PatchParams::default(), &patch).await
+    };
+    // A second try at the same pod must be a change too.
+    set(None).await?;
+    let generation = set(Some(pod)).await?.metadata.generation;
+    while nodes.get(node).await?.status.and_then(|status| status.observed_generation) < generation {
+        sleep(AGENT_POLL).await;
+    }
     Ok(())
 }
 

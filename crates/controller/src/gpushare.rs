@@ -25,9 +25,10 @@ async fn answer(cluster: &Cluster, path: &str, body: &[u8]) -> Reply {
         ["gpushare-scheduler", verb @ ("filter" | "bind")] => {
             extender::answer(cluster, verb, body).await
         }
-        ["gpushare-scheduler", "inspect", ref name @ ..] => {
-            http::json(&inspect(&overview::fetch(&cluster.client).await?, name.first().copied()))
-        }
+        ["gpushare-scheduler", "inspect", ref name @ ..] => http::json(&inspect(
+            &overview::fetch(&cluster.client, &Default::default()).await?,
+            name.first().copied(),
+        )),
         _ => Ok(None),
     }
 }

@@ -7,6 +7,7 @@ pub mod release;
 
 mod certificate;
 mod cluster;
+mod constraints;
 mod extender;
 mod gpushare;
 mod metrics;
@@ -17,7 +18,7 @@ mod webhook;
 use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::Result;
-use gpuyard_client::{block_on, connect};
+use gpuyard_client::{Target, block_on};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cluster::Cluster;
@@ -41,7 +42,7 @@ pub struct Config {
 /// Runs until it is told to stop.
 pub fn run(config: &Config) -> Result<()> {
     block_on(async {
-        let client = connect().await?;
+        let client = Target::default().connect().await?;
         let cluster =
             Arc::new(Cluster::new(client.clone(), config.serves_gpushare, config.serves_shares));
         let mut terminate = signal(SignalKind::terminate())?;
@@ -49,6 +50,7 @@ pub fn run(config: &Config) -> Result<()> {
         tokio::select! {
             _ = terminate.recv() => Ok(()),
             never = cluster.follow() => match never {},
+            never = cluster.constraints.follow(&cluster.client), if config.serves_shares => match never {},
             never = extender::wake_pods(&cluster) => match never {},
             never = operator::run(&cluster, config.name.trim_end_matches("-controller")) => match never {},
             never = certificate::keep(client, &config.name, identity), if config.serves_shares => match never {},

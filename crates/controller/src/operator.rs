@@ -14,6 +14,7 @@ use std::{convert::Infallible, time::Duration};
 use gpuyard_api::{
     gpu_policy::{self, GpuPolicy},
     notice::Notice,
+    pod::evicts_on_fault,
 };
 use gpuyard_core::maintenance::{
     plan::{ClusterState, NodeAction, Plan, Rules},
@@ -140,6 +141,13 @@ async fn execute(
             (NodeAction::Repair(..), None) => Ok(()),
             (NodeAction::EvictOverruns(uids), _) => node
                 .evict(|pod| pod.uid().is_some_and(|uid| uids.contains(&uid.into())))
+                .await
+                .map(drop),
+            // The annotation is read again, since an agent's word alone must not evict a pod.
+            (NodeAction::EvictFromFaultyCards(uids), _) => node
+                .evict(|pod| {
+                    evicts_on_fault(pod) && pod.uid().is_some_and(|uid| uids.contains(&uid.into()))
+                })
                 .await
                 .map(drop),
             (NodeAction::Driver(step), _) => node.take(step, &plan.progress.drivers[name]).await,

@@ -35,7 +35,9 @@ const AGENT_PATIENCE: Duration = Duration::from_secs(90);
 
 pub fn upgrade_crds() -> Result<()> {
     gpuyard_client::block_on(async {
-        let crds = Api::<CustomResourceDefinition>::all(gpuyard_client::connect().await?);
+        let crds = Api::<CustomResourceDefinition>::all(
+            gpuyard_client::Target::default().connect().await?,
+        );
         for crd in [GpuNode::crd(), GpuPolicy::crd()] {
             let (name, params) = (crd.name_any(), PatchParams::apply("gpuyard").force());
             crds.patch(&name, &params, &Patch::Apply(crd))
@@ -49,7 +51,7 @@ pub fn upgrade_crds() -> Result<()> {
 /// `namespace` is gpuyard's. Returns what is left to do by hand. It can be run again.
 pub fn leave(namespace: &str) -> Result<Vec<String>> {
     gpuyard_client::block_on(async {
-        let client = gpuyard_client::connect().await?;
+        let client = gpuyard_client::Target::default().connect().await?;
         let gpu_nodes = Api::<GpuNode>::all(client.clone());
         let mark = json!({
             "apiVersion": "gpuyard.io/v1alpha1", "kind": "GpuPolicy", "spec": {},

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gpuyard_core::request::admission::{Rules, admit};
+use gpuyard_core::request::admission::{Rules, admit, readmit};
 use gpuyard_http as http;
 use gpuyard_http::{Reply, Request};
 use kube::core::{
@@ -26,6 +26,7 @@ pub(crate) async fn serve(
 ) -> Result<Infallible> {
     identity.wait_for(Option::is_some).await?;
     cluster.policy.subscribe().wait_for(Option::is_some).await?;
+    cluster.constraints.listed().await;
     let open = |socket| {
         let acceptor = identity.borrow().clone();
         async { acceptor.ok_or(io::ErrorKind::NotConnected)?.accept(socket).await }
@@ -42,16 +43,28 @@ fn review(cluster: &Cluster, body: &[u8]) -> Reply {
         serde_json::from_slice(body).context("this is no AdmissionReview")?;
     let request: AdmissionRequest<_> = review.try_into()?;
     let policy = cluster.settings();
+    let constraints = &cluster.constraints.of(request.namespace.as_deref().unwrap_or_default());
     let rules = Rules {
         unit: policy.nodes.sharing.gpushare_unit,
         scheduling: &policy.scheduling,
         serves_gpushare: cluster.serves_gpushare,
+        constraints,
+        cards: cluster.card_sizes(),
     };
 
     let (before, mut response) = (json!(request.object), AdmissionResponse::from(&request));
     let mut after = before.clone();
-    let response = match admit(&request.kind.kind, &mut after, rules) {
-        Ok(()) => response.with_patch(json_patch::diff(&before, &after))?,
+    let outcome = match (&*request.kind.kind, &request.old_object) {
+        ("Pod", Some(stored)) => {
+            readmit(&mut after, &json!(stored), rules.unit).map(|()| Vec::new())
+        }
+        (kind, _) => admit(kind, &mut after, rules),
+    };
+    let response = match outcome.map_err(|error| format!("{error:#}")) {
+        Ok(warnings) => {
+            response.warnings = Some(warnings);
+            response.with_patch(json_patch::diff(&before, &after))?
+        }
         Err(reason) => {
             tracing::debug!(kind = request.kind.kind, name = request.name, %reason, "refused");
             response.result.code = 400;

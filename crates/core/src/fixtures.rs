@@ -17,7 +17,7 @@ use crate::{
         version::Version,
     },
     node::{
-        state::{NodeState, Settings},
+        state::{NodeState, RunningPod, Settings},
         status::Via,
     },
     request::{Memory, Part, PodRequest, Request, ShareRequest, dialect::Quantities},
@@ -132,10 +132,14 @@ pub(crate) fn t4s(sizes: &[u64]) -> Vec<Device> {
 
 /// T4s, each with its size and what is free of it.
 pub(crate) fn free_t4s(cards: &[(u64, u64)]) -> FreeCapacity {
-    let devices = t4s(&Vec::from_iter(cards.iter().map(|card| card.0))).into_iter().zip(cards);
-    let devices =
-        devices.map(|(device, (size, free))| Device { foreign: Mib(size - free), ..device });
-    FreeCapacity::new(&Vec::from_iter(devices), &[])
+    let mut capacity =
+        FreeCapacity::new(&t4s(&Vec::from_iter(cards.iter().map(|card| card.0))), &[]);
+    for (card, (size, free)) in
+        capacity.devices.iter_mut().zip(cards).filter(|(_, card)| card.1 < card.0)
+    {
+        card.take_share(Mib(size - free), 0);
+    }
+    capacity
 }
 
 /// Containers that run together, each with that many MiB.
@@ -175,4 +179,11 @@ pub(crate) fn ready_node(count: u32) -> NodeState {
     node.desired.settings = Some(Settings::default());
     node.replan();
     node
+}
+
+/// The API server tells the agent of those pods, all of which are starting.
+pub(crate) fn hear(node: &mut NodeState, pods: &[PodRequest]) {
+    let starting = |request| RunningPod { request, is_pending: true, ..RunningPod::default() };
+    node.observed.pods = Some(pods.iter().cloned().map(starting).collect());
+    node.replan();
 }

@@ -130,6 +130,9 @@ pub struct Glance {
     /// The MiB and the percent of the time that each uses, by `namespace/name`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pods: BTreeMap<String, [Option<f64>; 2]>,
+    /// The allocations that the limiter has refused each, likewise.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub refusals: BTreeMap<String, u64>,
 }
 
 impl CardUse<'_> {
@@ -147,10 +150,24 @@ impl CardUse<'_> {
                 *sum = part.map(|part| part + sum.unwrap_or(0.0));
             }
         }
+        let mut refusals = BTreeMap::new();
+        for ContainerUse { allocation, refusals: count, .. } in &self.containers {
+            let pod = format!("{}/{}", allocation.owner.namespace, allocation.owner.pod);
+            count.inspect(|&count| *refusals.entry(pod).or_default() += count as u64);
+        }
         let Readings { busy_percent, used_bytes, celsius, milliwatts, .. } = *self.readings;
         let (used_mib, watts) =
             (used_bytes.map(|bytes| bytes / MIB), milliwatts.map(|power| power / 1000.0));
-        Glance { busy_percent, used_mib, celsius, watts, is_stale: self.is_stale, history, pods }
+        Glance {
+            busy_percent,
+            used_mib,
+            celsius,
+            watts,
+            is_stale: self.is_stale,
+            history,
+            pods,
+            refusals,
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod control_plane;
 mod node;
+mod why;
 
 use std::{
     collections::BTreeMap,
@@ -48,7 +49,11 @@ enum Step {
     AgentRestarts,
     AgentLosesLedger,
     KubeletHears,
+    /// It counts all healthy cards, also those that shares wait for.
+    KubeletPublishes,
     KubeletAdmits,
+    /// It goes by a list of devices that is out of date.
+    KubeletAdmitsEarly,
     StartContainers,
     ToggleFault,
     ChangePolicy,
@@ -67,13 +72,15 @@ const USUAL: &[(Step, usize)] = &[
     (Step::AgentSaves, 12),
     (Step::AgentPublishes, 10),
     (Step::KubeletHears, 10),
+    (Step::KubeletPublishes, 1),
     (Step::KubeletAdmits, 14),
     (Step::StartContainers, 14),
 ];
 
+const WHOLE_PODS: &[(Step, usize)] = &[(Step::CreateWhole, 5), (Step::ScheduleForeign, 6)];
+
 const TROUBLE: &[(Step, usize)] = &[
-    (Step::CreateWhole, 5),
-    (Step::ScheduleForeign, 6),
+    (Step::KubeletAdmitsEarly, 6),
     (Step::LoseBinding, 1),
     (Step::ControllerLosesWatch, 1),
     (Step::ControllerRestarts, 1),
@@ -91,6 +98,8 @@ struct World {
     controller: Controller,
     nodes: [Node; NODES],
     created: u32,
+    /// The pods that a kubelet has failed.
+    rejected: u32,
 }
 
 fn node_name(number: usize) -> String {
@@ -113,6 +122,7 @@ impl World {
             controller,
             nodes,
             created: 0,
+            rejected: 0,
         }
     }
 
@@ -150,6 +160,18 @@ impl World {
         self.random.choice(pods).cloned()
     }
 
+    /// The agent waits for longer than its watch of the pods lags, which is all that it relies on.
+    fn write_count(&mut self, number: usize, count: u32) {
+        let node = &mut self.nodes[number];
+        while let Some(pods) = self.api.agent_watches[number]
+            .pop_front_if(|_| node.agent.observed.count.next_change().is_some())
+        {
+            node.hear_of_pods(pods);
+        }
+        self.api.counts[number] = count;
+        node.observe_count(count, self.now);
+    }
+
     /// Gives nothing for a step that found nothing to do.
     fn take(&mut self, step: Step, number: usize) -> Option<()> {
         let Self { random, now, api, controller, nodes, .. } = self;
@@ -169,10 +191,11 @@ impl World {
             }
             Step::Schedule => controller.schedule(random, *now)?,
             Step::ScheduleForeign => {
-                let left = node.healthy_count().saturating_sub(api.whole_cards_asked(number));
-                let fits = |pod: &ApiPod| pod.request.resources.whole <= left;
-                let pod = self.any_pod(|pod| pod.is_foreign && pod.node.is_none() && fits(pod))?;
-                self.api.put(ApiPod { node: Some(number), ..pod });
+                let waiting = api.gpu_pods().filter(|pod| pod.is_foreign && pod.node.is_none());
+                let fitting =
+                    waiting.filter(|pod| api.has_count_for(&pod.request.resources, number));
+                let pod = random.choice(Vec::from_iter(fitting))?.clone();
+                api.put(ApiPod { node: Some(number), ..pod });
             }
             Step::Bind => controller.bind(api, *now)?,
             Step::LoseBinding => controller.lose_binding()?,
@@ -184,16 +207,31 @@ impl World {
             Step::AgentLosesWatch => api.list_for_agent(number),
             Step::AgentPolls => node.poll(*now),
             Step::AgentSaves => node.save(),
-            Step::AgentPublishes => api.publish(number, node.agent.plan.status.clone()),
+            Step::AgentPublishes => {
+                // The kubelet's socket is quicker than the API server and a scheduler together.
+                node.tell_kubelet();
+                api.publish(number, node.agent.plan.status.clone());
+                self.write_count(number, self.nodes[number].count());
+            }
+            Step::KubeletPublishes => {
+                node.tell_kubelet();
+                self.write_count(number, self.nodes[number].healthy_count());
+            }
             Step::AgentRestarts | Step::AgentLosesLedger => {
                 let published = api.statuses[&number].allocations.clone();
                 node.restart(matches!(step, Step::AgentLosesLedger), published, *now);
+                node.observe_count(api.counts[number], *now);
                 api.list_for_agent(number);
             }
             Step::KubeletHears => node.tell_kubelet(),
             Step::KubeletAdmits => {
+                node.tell_kubelet();
+                self.take(Step::KubeletAdmitsEarly, number)?;
+            }
+            Step::KubeletAdmitsEarly => {
                 let pod = api.pods_on(number).find(|pod| !node.has_admitted(&pod.uid))?.clone();
                 if node.admit(&pod, random, *now).is_none() {
+                    self.rejected += 1;
                     self.end(&pod.uid);
                     return None;
                 }
@@ -208,10 +246,11 @@ impl World {
     /// Delivers every message, and lets every reservation and hand-out run out.
     fn settle(&mut self) {
         use Step::*;
-        for _ in 0..2 {
+        for _ in 0..4 {
             self.now += Duration::from_secs(60);
             for number in 0..NODES {
                 while self.take(AgentHearsOfPods, number).is_some() {}
+                while self.take(KubeletAdmits, number).is_some() {}
                 for step in [AgentPolls, AgentSaves, AgentPublishes, KubeletHears] {
                     self.take(step, number);
                 }
@@ -242,11 +281,12 @@ impl World {
     }
 }
 
-/// `check` sees the world after each step.
-fn run(seed: u64, count: u32, weights: &[(Step, usize)], check: impl Fn(&World)) {
+/// `check` sees the world after each step. Gives the number of waiting pods that `why` has explained.
+fn run(count: u32, weights: &[(Step, usize)], check: impl Fn(&World)) -> u32 {
+    let seed = std::env::var("GPUYARD_SEED").map_or(1, |seed| seed.parse().unwrap());
     let steps = weights.iter().flat_map(|&(step, weight)| std::iter::repeat_n(step, weight));
     let (steps, mut world) = (Vec::from_iter(steps), World::new(seed));
-    let mut taken = BTreeMap::<String, u32>::new();
+    let (mut taken, mut explained) = (BTreeMap::<String, u32>::new(), 0);
     for number in 1..=count {
         let (step, node) = (*world.random.choice(&steps).unwrap(), world.random.usize(..NODES));
         world.now += Duration::from_millis(world.random.u64(..200));
@@ -257,20 +297,27 @@ fn run(seed: u64, count: u32, weights: &[(Step, usize)], check: impl Fn(&World))
         }
         check(&world);
         if number % STEPS_A_ROUND == 0 {
+            explained += world.check_waiting_pods_are_explained();
             world.check_nothing_is_leaked();
         }
     }
     // A model in which pods never start would pass every check.
     assert!(taken.values().all(|&times| times > count / 2000), "{taken:?}");
+    explained
 }
 
 #[test]
-fn no_device_is_oversold_or_leaked() {
-    let seed = std::env::var("GPUYARD_SEED").map_or(1, |seed| seed.parse().unwrap());
-    run(seed, 100_000, &[USUAL, TROUBLE].concat(), |_| {});
+fn no_device_is_oversold_or_leaked_and_each_wait_is_explained() {
+    let explained = run(100_000, &[USUAL, WHOLE_PODS, TROUBLE].concat(), |_| {});
+    assert!(explained > 50, "{explained}");
 }
 
 #[test]
 fn with_no_trouble_each_share_gets_the_card_that_was_planned_for_it() {
-    run(1, 20_000, USUAL, |world| world.nodes.iter().for_each(Node::check_plans));
+    run(20_000, USUAL, |world| world.nodes.iter().for_each(Node::check_plans));
+}
+
+#[test]
+fn no_whole_pod_is_rejected_because_of_shares() {
+    run(50_000, &[USUAL, WHOLE_PODS].concat(), |world| assert_eq!(world.rejected, 0));
 }

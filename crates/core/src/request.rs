@@ -2,8 +2,10 @@
 
 pub mod admission;
 pub mod dialect;
+pub mod namespace;
 pub mod pod;
 pub mod quantity;
+pub mod warnings;
 
 use std::collections::BTreeMap;
 

@@ -24,7 +24,7 @@ use gpuyard_core::{
     model::policy::{HealthRules, Scheduling, Unit},
     node::checkpoint::Checkpoint,
     request::{
-        admission::{Rules, admit},
+        admission::{Rules, admit, readmit},
         pod::PodSpec,
     },
     scheduling::trace,
@@ -116,12 +116,18 @@ fn nri(bytes: &[u8]) -> Option<()> {
 fn request(bytes: &[u8]) -> Option<()> {
     let mut object: Value = from_slice(bytes).ok()?;
     let kind = object["kind"].as_str()?.to_owned();
-    let rules =
-        Rules { unit: Unit::GiB, scheduling: &Scheduling::default(), serves_gpushare: true };
+    let rules = Rules {
+        unit: Unit::GiB,
+        scheduling: &Scheduling::default(),
+        serves_gpushare: true,
+        constraints: &[],
+        cards: None,
+    };
     admit(&kind, &mut object, rules).ok()?;
     let once = object.clone();
     admit(&kind, &mut object, rules).expect("what was admitted is admitted again");
     assert_eq!(object, once);
+    _ = readmit(&mut object.clone(), &once, Unit::GiB);
     serde_json::from_value::<PodSpec>(object["spec"].take()).ok()?.request(&BTreeMap::new());
     Some(())
 }

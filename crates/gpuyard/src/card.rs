@@ -3,7 +3,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use gpuyard_client::card::{self, Change};
+use gpuyard_client::{
+    Target,
+    card::{self, Change},
+};
 
 const MAX_REASON_CHARS: usize = 200;
 
@@ -11,11 +14,11 @@ const MAX_REASON_CHARS: usize = 200;
 pub(crate) enum Command {
     /// Keep a card from new pods until it is released
     Isolate {
-        #[command(flatten)]
-        card: Card,
         /// Why, for whoever sees it next
         #[arg(long, value_name = "TEXT", default_value = "an admin asked for it", value_parser = reason)]
         reason: String,
+        #[command(flatten)]
+        card: Card,
     },
     /// Offer an isolated card again, whatever its fault, and with no test
     Release(Card),
@@ -28,6 +31,8 @@ pub(crate) struct Card {
     node: String,
     /// Its index or UUID
     gpu: String,
+    #[command(flatten)]
+    target: Target,
 }
 
 fn reason(text: &str) -> Result<String, String> {
@@ -36,10 +41,10 @@ fn reason(text: &str) -> Result<String, String> {
 }
 
 pub(crate) fn run(command: Command) -> Result<()> {
-    let (Card { node, gpu }, wanted) = match command {
+    let (Card { node, gpu, target }, wanted) = match command {
         Command::Isolate { card, reason } => (card, Change::Isolate(reason)),
         Command::Release(card) => (card, Change::Release),
         Command::Reset(card) => (card, Change::Reset),
     };
-    Ok(writeln!(io::stdout(), "{}", card::ask(&node, &gpu, &wanted)?)?)
+    Ok(writeln!(io::stdout(), "{}", card::ask(&target, &node, &gpu, &wanted)?)?)
 }

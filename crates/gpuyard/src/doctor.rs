@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_client::overview;
+use gpuyard_client::{
+    Target, control_plane,
+    overview::{self, Scope},
+};
 use gpuyard_core::{
     diagnosis::doctor::{AS_ROOT, Diagnosis},
     model::cause::{Finding, Severity},
@@ -39,11 +42,13 @@ pub(crate) struct Args {
     /// How to print the findings
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
+    #[command(flatten)]
+    target: Target,
 }
 
 /// As kubectl's plugin, it looks at the cluster and not at this machine.
 pub(crate) fn run(
-    Args { machine, state_dir, fix, yes, bundle, output }: Args,
+    Args { machine, state_dir, fix, yes, bundle, output, target }: Args,
     is_plugin: bool,
 ) -> Result<ExitCode> {
     if is_plugin {
@@ -51,7 +56,7 @@ pub(crate) fn run(
             !fix && bundle.is_none(),
             "--fix and --bundle work on one machine; run `gpuyard doctor` on the node"
         );
-        return cluster(output);
+        return cluster(&target, output);
     }
     ensure!(
         machine.root.exists("/sys/bus/pci"),
@@ -120,10 +125,12 @@ fn treat(subject: Subject, diagnosis: &Diagnosis, yes: bool) -> Result<bool> {
     Ok(true)
 }
 
-fn cluster(output: Output) -> Result<ExitCode> {
-    let nodes = overview::load()?.nodes;
-    let mut findings = Vec::from_iter(
-        nodes.iter().flat_map(|node| node.findings.iter().map(|finding| (&node.name, finding))),
+fn cluster(target: &Target, output: Output) -> Result<ExitCode> {
+    let (nodes, own) =
+        (overview::load(target, &Scope::default())?.nodes, control_plane::load(target)?);
+    let mut findings = Vec::from_iter(own.iter().map(|finding| ("", finding)));
+    findings.extend(
+        nodes.iter().flat_map(|node| node.findings.iter().map(|finding| (&*node.name, finding))),
     );
     findings.sort_by_key(|(_, finding)| finding.severity);
     let text = match output {
@@ -136,8 +143,10 @@ fn cluster(output: Output) -> Result<ExitCode> {
             format!("{:#}\n", json!({ "findings": Vec::from_iter(tagged) }))
         }
         Output::Table => {
-            let described =
-                findings.iter().map(|(node, finding)| describe(&format!("{node}: "), finding));
+            let described = findings.iter().map(|(node, finding)| {
+                let place = if node.is_empty() { "the controller" } else { node };
+                describe(&format!("{place}: "), finding)
+            });
             format!(
                 "{} finding(s) on {} GPU node(s).\n{}",
                 findings.len(),

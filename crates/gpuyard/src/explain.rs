@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use gpuyard_client::Target;
 use gpuyard_core::diagnosis::explain::{Explainer, Explanation, Suspect};
 use serde_json::json;
 
@@ -28,7 +29,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Args)]
 pub(crate) struct Why {
-    /// The pod, or a workload that cannot make one
+    /// The pod, or a workload such as deploy/web
     pod: String,
     /// [default: the kubeconfig's]
     #[arg(short, long)]
@@ -36,6 +37,8 @@ pub(crate) struct Why {
     /// How to print the causes
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
+    #[command(flatten)]
+    target: Target,
 }
 
 pub(crate) fn run(Args { file, output }: Args) -> Result<ExitCode> {
@@ -57,8 +60,8 @@ pub(crate) fn run(Args { file, output }: Args) -> Result<ExitCode> {
     print(&explanation, output, "No GPU problem that gpuyard knows shows in this text.")
 }
 
-pub(crate) fn why(Why { pod, namespace, output }: Why) -> Result<ExitCode> {
-    let (standing, explanation) = gpuyard_client::why::ask(namespace.as_deref(), &pod)?;
+pub(crate) fn why(Why { pod, namespace, output, target }: Why) -> Result<ExitCode> {
+    let (standing, explanation) = gpuyard_client::why::ask(&target, namespace.as_deref(), &pod)?;
     if let Output::Table = output {
         writeln!(io::stdout(), "{}\n", table::plain(&standing))?;
     }

@@ -6,7 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use gpuyard_client::overview::{self, Card, Node, Overview};
+use gpuyard_client::{
+    Target,
+    overview::{self, Card, Node, Overview, Scope},
+};
 use gpuyard_core::model::units::Mib;
 
 use crate::table;
@@ -22,10 +25,12 @@ pub(crate) struct Args {
     details: bool,
     /// Show only this node
     node: Option<String>,
+    #[command(flatten)]
+    target: Target,
 }
 
-pub(crate) fn run(Args { details, node }: Args) -> Result<()> {
-    let mut overview = overview::load()?;
+pub(crate) fn run(Args { details, node, target }: Args) -> Result<()> {
+    let mut overview = overview::load(&target, &Scope::default())?;
     overview.nodes.retain(|other| {
         !other.cards.is_empty() && node.as_ref().is_none_or(|name| *name == other.name)
     });

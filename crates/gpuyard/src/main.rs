@@ -34,7 +34,7 @@ use gpuyard_host::{shim, worker};
 enum Command {
     /// List this machine's GPUs
     Gpus(gpus::Args),
-    /// Find where this machine's GPUs break; through kubectl, gather every node's findings
+    /// Find where this machine's GPUs break; through kubectl, check the controller and every node
     Doctor(doctor::Args),
     /// Name the cause in an error or a log
     Explain(explain::Args),

@@ -3,7 +3,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use gpuyard_client::overview::{self, Card, Node};
+use gpuyard_client::{
+    Target,
+    overview::{self, Card, Node, Scope},
+};
 use serde_json::json;
 
 use crate::{options::Output, table};
@@ -13,10 +16,14 @@ pub(crate) struct Args {
     /// How to print it
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
+    #[command(flatten)]
+    scope: Scope,
+    #[command(flatten)]
+    target: Target,
 }
 
-pub(crate) fn run(Args { output }: Args) -> Result<()> {
-    let overview = overview::load()?;
+pub(crate) fn run(Args { output, scope, target }: Args) -> Result<()> {
+    let overview = overview::load(&target, &scope)?;
     let text = match output {
         Output::Json => format!("{:#}\n", json!(overview)),
         Output::Table if overview.nodes.is_empty() => "No node has an NVIDIA GPU.\n".into(),
@@ -43,7 +50,7 @@ fn row(node: &Node, card: &Card) -> [String; 7] {
         .iter()
         .map(|pod| format!("{}/{} ({})", pod.namespace, pod.name, pod.memory_mib))
         .collect();
-    let compute: u32 = card.pods.iter().map(|pod| pod.compute).sum();
+    let compute = card.compute.unwrap_or(0);
     let memory = format!("{}/{}", card.granted_mib, card.sellable_mib);
     [
         node.name.clone(),

@@ -6,7 +6,7 @@ mod tables;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use gpuyard_client::live;
+use gpuyard_client::{Target, live, overview::Scope};
 use serde_json::json;
 
 use self::tables::Sort;
@@ -20,13 +20,17 @@ pub(crate) struct Args {
     /// Print it once in this format [default: live in a terminal, else table]
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Output>,
+    #[command(flatten)]
+    scope: Scope,
+    #[command(flatten)]
+    target: Target,
 }
 
-pub(crate) fn run(Args { sort, output }: Args) -> Result<()> {
-    let first = live::load()?;
+pub(crate) fn run(Args { sort, output, scope, target }: Args) -> Result<()> {
+    let first = live::load(&target, &scope)?;
     let text = match output {
         None if io::stdout().is_terminal() && io::stdin().is_terminal() => {
-            return screen::run(first, sort);
+            return screen::run(first, sort, target, scope);
         }
         Some(Output::Json) => format!("{:#}\n", json!(first)),
         None | Some(Output::Table) => {

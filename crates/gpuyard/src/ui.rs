@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_client::live;
+use gpuyard_client::{Target, live, overview::Scope};
 use gpuyard_http::{self as http, Reply, Request};
 use serde_json::json;
 
@@ -22,20 +22,24 @@ pub(crate) struct Args {
     /// On 127.0.0.1; 0 takes any free one
     #[arg(long, default_value_t = 9401)]
     port: u16,
+    #[command(flatten)]
+    target: Target,
 }
 
-pub(crate) fn run(Args { port }: Args) -> Result<()> {
+pub(crate) fn run(Args { port, target }: Args) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .with_context(|| format!("cannot listen on port {port}; choose another with --port"))?;
     listener.set_nonblocking(true)?;
-    let latest =
-        tokio::sync::watch::Sender::new(Arc::<[u8]>::from(serde_json::to_vec(&live::load()?)?));
+    let scope = Scope::default();
+    let latest = tokio::sync::watch::Sender::new(Arc::<[u8]>::from(serde_json::to_vec(
+        &live::load(&target, &scope)?,
+    )?));
     println!("Open http://{} in a browser. Ctrl-C ends it.", listener.local_addr()?);
     gpuyard_client::block_on(async {
         let served = latest.subscribe();
         let route = move |request| std::future::ready(answer(&request, &served.borrow()));
         tokio::spawn(http::serve(listener.try_into()?, http::PAGES, http::plain, route));
-        live::follow(|live| {
+        live::follow(&target, &scope, |live| {
             let bytes = live.map_or_else(
                 |error| serde_json::to_vec(&json!({ "error": format!("{error:#}") })),
                 |live| serde_json::to_vec(&live),

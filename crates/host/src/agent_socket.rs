@@ -22,11 +22,14 @@ pub const PATH: &str = "/run/gpuyard/agent.sock";
 /// nearly as long as the kubelet waits for it.
 const PATIENCE: Duration = Duration::from_secs(100);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Question {
     pub pod_uid: PodUid,
     pub container: String,
+    /// The cards of a container that has them from the kubelet. It asks only whether their memory is free.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub minors: Vec<u32>,
 }
 
 /// No edits for a container that has no share. An error says why it cannot have its share yet, as text,
@@ -45,6 +48,10 @@ pub(crate) fn ask(root: &Root, question: &Question) -> Result<Option<Edits>> {
     let start = Instant::now();
     loop {
         let away = |error| {
+            // Whole cards need no agent.
+            if !question.minors.is_empty() {
+                return Ok(None);
+            }
             Err(cause::SHARE_NOT_GRANTED
                 .found(format!("the gpuyard agent does not answer on this node: {error}"))
                 .to_string())

@@ -13,7 +13,9 @@ use gpuyard_core::{
     container::edits::Mount,
     model::{id::Uuid, units::Mib},
 };
-use gpuyard_limiter::layout::{self, Allowance, BUDGET, Budget, FORMAT, MAX_CARDS, USAGE, Usage};
+use gpuyard_limiter::layout::{
+    self, Allowance, BUDGET, Budget, FORMAT, MAX_CARDS, Refusal, USAGE, Usage, refusal_at,
+};
 
 use crate::Root;
 
@@ -123,11 +125,21 @@ impl Limits {
 
     /// The container could fill the node's `/run` through this file.
     pub fn keep_size(&self) -> Result<()> {
-        let size = size_of::<Usage>() as u64;
-        if self.usage.metadata()?.len() != size {
-            self.usage.set_len(size)?;
+        let size = self.usage.metadata()?.len();
+        let allowed = size.clamp(size_of::<Usage>() as u64, refusal_at(MAX_CARDS) as u64);
+        if size != allowed {
+            self.usage.set_len(allowed)?;
         }
         Ok(())
+    }
+
+    /// What the latest refused allocation asked for, and what the container held then. The limiter of
+    /// release 0.2.0 does not tell.
+    pub fn last_refusal(&self, uuid: &str) -> Option<(Mib, Mib)> {
+        let at = refusal_at(self.number(uuid)?);
+        let mib =
+            |field| Some(Mib(u64::from_ne_bytes(read(&self.usage, at + field)?).div_ceil(1 << 20)));
+        mib(offset_of!(Refusal, asked)).zip(mib(offset_of!(Refusal, held)))
     }
 
     fn number(&self, uuid: &str) -> Option<usize> {

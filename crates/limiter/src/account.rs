@@ -7,7 +7,7 @@ use crate::{
     abi::{OUT_OF_MEMORY, Status},
     caches,
     driver::{self, ask},
-    layout::{Allowance, Counters, Holding, Usage},
+    layout::{Allowance, Counters, Holding, Refusal, Usage},
     measure,
     process::{files, with_process},
     sys,
@@ -107,11 +107,13 @@ impl Account {
     /// The program sees only "out of memory" on a card that may look empty, so this says why, once.
     pub(crate) fn refuse(self, bytes: u64) -> Status {
         static HAS_SAID: AtomicBool = AtomicBool::new(false);
+        let refusal = Refusal { asked: bytes, held: self.used() };
+        with_process(|process| process.record(self.number, &refusal));
         self.counters.refusals.fetch_add(1, SeqCst);
         if !HAS_SAID.swap(true, SeqCst) {
             let format = c"gpuyard: refused %lu MiB of GPU memory: this container holds %lu MiB of its share of %lu MiB\n";
             let [bytes, used, limit] =
-                [bytes, self.used(), self.limit()].map(|bytes| bytes.div_ceil(1 << 20));
+                [bytes, refusal.held, self.limit()].map(|bytes| bytes.div_ceil(1 << 20));
             // SAFETY: the arguments are those of the format.
             unsafe { sys::dprintf(2, format.as_ptr(), bytes, used, limit) };
         }

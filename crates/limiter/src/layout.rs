@@ -52,6 +52,18 @@ pub struct Counters {
     pub(crate) context_bytes: AtomicU64,
 }
 
+/// The latest allocation that was refused on a card, in bytes. The usage file may have one for each card
+/// after its [`Usage`]. They are written and never mapped, since release 0.2.0 cuts them off.
+#[repr(C)]
+pub struct Refusal {
+    pub asked: u64,
+    pub held: u64,
+}
+
+pub const fn refusal_at(card: usize) -> usize {
+    size_of::<Usage>() + card * size_of::<Refusal>()
+}
+
 /// One process. It holds a lock on the file's byte of the same number, which the kernel frees.
 #[repr(C)]
 pub(crate) struct Slot {

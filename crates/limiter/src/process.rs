@@ -11,7 +11,7 @@ use core::{
 };
 
 use crate::{
-    layout::{BUDGET, Budget, FORMAT, MAX_PROCESSES, Slot, USAGE, Usage},
+    layout::{BUDGET, Budget, FORMAT, MAX_PROCESSES, Refusal, Slot, USAGE, Usage, refusal_at},
     sys::{self, File},
     table::Table,
 };
@@ -104,6 +104,12 @@ impl Process {
             self.seat = Some((ManuallyDrop::new(file), number));
         }
         usage.slots.get(self.seat.as_ref()?.1)
+    }
+
+    pub(crate) fn record(&self, card: usize, refusal: &Refusal) {
+        if let Some((file, _)) = &self.seat {
+            file.write_at(refusal, refusal_at(card));
+        }
     }
 
     /// Empties the slots of processes that have ended, however they did.

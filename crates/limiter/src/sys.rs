@@ -38,6 +38,7 @@ unsafe extern "C" {
         file: c_int,
         offset: i64,
     ) -> Opaque;
+    fn pwrite(file: c_int, from: *const c_void, bytes: usize, offset: i64) -> isize;
     safe fn lseek(file: c_int, offset: i64, whence: c_int) -> i64;
     safe fn close(file: c_int) -> c_int;
     safe fn usleep(micros: u32) -> c_int;
@@ -91,6 +92,14 @@ impl File {
             let start = mmap(ptr::null_mut(), bytes, access, SHARED, self.descriptor, 0);
             (start.addr() != usize::MAX).then(|| &*start.cast())
         }
+    }
+
+    /// A failure is of no consequence to the callers.
+    pub(crate) fn write_at<T>(&self, value: &T, offset: usize) {
+        // SAFETY: the kernel reads only the value's own bytes.
+        unsafe {
+            pwrite(self.descriptor, ptr::from_ref(value).cast(), size_of::<T>(), offset as i64)
+        };
     }
 
     /// Never waits. The lock is the process's: a child does not inherit it, and death frees it.

@@ -66,8 +66,10 @@ pub(crate) fn announce(node: &Node) -> impl Future<Output = Infallible> {
                     ));
                     continue;
                 };
-                for pod in [None].into_iter().chain(state.holders(&gpu.uuid).iter().map(Some)) {
-                    node.outbox.send(Notice::warning(pod, "GpuIsolated", &finding));
+                node.outbox.send(Notice::warning(None, "GpuIsolated", &finding));
+                let finding = finding.for_holder();
+                for pod in state.holders(&gpu.uuid) {
+                    node.outbox.send(Notice::warning(Some(&pod), "GpuIsolated", &finding));
                 }
             }
         }

@@ -1,8 +1,6 @@
 //! The plugin's answers. They come from the state alone, and never wait for the driver.
 
-use std::collections::BTreeSet;
-
-use gpuyard_api::kubelet::device_plugin as wire;
+use gpuyard_api::{GPU_RESOURCE, kubelet::device_plugin as wire};
 use gpuyard_core::{
     container::edits::Edits,
     node::{
@@ -10,6 +8,8 @@ use gpuyard_core::{
         state::{Advertised, NodeState},
     },
 };
+
+const PLACEHOLDER: &str = "gpuyard-placeholder";
 
 pub(super) const OPTIONS: wire::Options = wire::Options { has_preferences: true };
 
@@ -21,18 +21,17 @@ pub(super) fn device_list(state: &NodeState, resource: &str) -> wire::DeviceList
             .map(|id| wire::Topology { nodes: vec![wire::NumaNode { id: id.into() }] }),
     };
     let own = state.plan.advertised.iter().filter(|it| it.device.resource == resource);
-    wire::DeviceList { devices: own.map(device).collect() }
+    let placeholder = (state.plan.needs_placeholder && resource == GPU_RESOURCE).then(|| {
+        wire::Device { id: PLACEHOLDER.into(), health: wire::HEALTHY.into(), topology: None }
+    });
+    wire::DeviceList { devices: own.map(device).chain(placeholder).collect() }
 }
 
 pub(super) fn preferred(state: &NodeState, choices: wire::Choices) -> wire::Selections {
-    let healthy = BTreeSet::from_iter(
-        state.plan.advertised.iter().filter(|it| it.is_healthy).map(|it| &it.device.id),
-    );
-    let select = |wire::Choice { mut available, required, size }| {
-        // The kubelet may not have heard yet. It tops up a short answer.
-        available.retain(|id| healthy.contains(id));
+    let select = |wire::Choice { available, required, size }| {
         let (inventory, size) =
             (state.checkpoint.inventory.as_ref(), usize::try_from(size).unwrap_or(0));
+        let available = state.best_devices(available, size);
         wire::Selection {
             ids: inventory
                 .map(|inventory| advertise::preferred(inventory, &available, &required, size))

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpuyard_api::GPU_RESOURCE;
 use gpuyard_core::{
     node::{resources, state::NodeState},
     request::quantity,
@@ -9,21 +10,27 @@ use gpuyard_core::{
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
-/// The devices that are listed, and those of them that are healthy, by resource.
+/// The devices that are listed, and those of them that pods may be sent to, by resource.
 pub(super) type Counts = BTreeMap<String, (u64, u64)>;
 
 /// Nothing of what the kubelet does not hear from us, since it would fail the pods that came.
 pub(super) fn counts(state: &NodeState) -> Counts {
     let count = |resource: &String| {
         let own = state.plan.advertised.iter().filter(|it| it.device.resource == *resource);
-        (
-            resource.clone(),
-            own.fold((0, 0), |(listed, healthy), it| {
-                (listed + 1, healthy + u64::from(it.is_healthy && !state.desired.is_stopping))
-            }),
-        )
+        let healthy = own.clone().filter(|it| it.is_healthy && !state.desired.is_stopping).count();
+        let awaited = if resource == GPU_RESOURCE { state.plan.awaited_cards } else { 0 };
+        (resource.clone(), (own.count() as u64, (healthy as u64).saturating_sub(awaited.into())))
     };
     state.observed.kubelet.registered.iter().filter(|_| !state.stands_back()).map(count).collect()
+}
+
+pub(super) fn allocatable(node: &Node, name: &str) -> Option<u64> {
+    Some(quantity::milli(&node.status.as_ref()?.allocatable.as_ref()?.get(name)?.0)? / 1000)
+}
+
+/// The count of whole cards that a [`patch`] writes.
+pub(super) fn count_in(patch: &Value) -> Option<u32> {
+    patch["allocatable"][GPU_RESOURCE].as_str()?.parse().ok()
 }
 
 /// A merge patch of the Node's status, if one is due.
@@ -33,8 +40,7 @@ pub(super) fn patch(
     counts: &Counts,
     before: &Counts,
 ) -> Option<Value> {
-    let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
-    let current = |name: &str| Some(quantity::milli(&allocatable?.get(name)?.0)? / 1000);
+    let current = |name: &str| allocatable(node, name);
     let mut patch = Value::Null;
     let mut set = |name: &str, capacity: Option<u64>, allocatable: Option<u64>| {
         for (list, amount) in [("capacity", capacity), ("allocatable", allocatable)] {
@@ -42,11 +48,12 @@ pub(super) fn patch(
         }
     };
 
-    // The kubelet says the same up to 10 s later, so this speaks only at a change. The controller
-    // lowers the count ahead of a share, and a withdrawal must not raise it again.
-    for (name, &(listed, healthy)) in
-        counts.iter().filter(|&(name, count)| before.get(name) != Some(count))
-    {
+    // The kubelet says the same up to 10 s later, so this speaks only at a change, or of a count that is
+    // too high. The controller may have lowered it ahead of a share, and a withdrawal must not raise it again.
+    let is_due = |&(name, count): &(&String, &(u64, u64))| {
+        before.get(name) != Some(count) || current(name).is_some_and(|current| current > count.1)
+    };
+    for (name, &(listed, healthy)) in counts.iter().filter(is_due) {
         let is_withdrawal = before.get(name).is_some_and(|before| healthy < before.1);
         set(
             name,
@@ -81,7 +88,6 @@ pub(super) fn patch(
 
 #[cfg(test)]
 mod tests {
-    use gpuyard_api::GPU_RESOURCE;
     use gpuyard_core::{
         model::{
             allocation::{Allocation, Owner, Share, Steps},
@@ -127,8 +133,8 @@ mod tests {
             .map(|patch| patch["allocatable"][GPU_RESOURCE].clone())
         };
         assert_eq!(
-            [written(2, 3), written(3, 2), written(2, 2)],
-            [Some(json!("1")), Some(json!("3")), None]
+            [written(2, 3), written(3, 2), written(2, 2), written(0, 0)],
+            [Some(json!("1")), Some(json!("3")), None, Some(json!("0"))]
         );
     }
 }

@@ -1,30 +1,28 @@
 //! What keeps a pod off a node, as the scheduler sees it: taints, a cordon, selectors.
 
+use gpuyard_core::diagnosis::why::Barrier;
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, PodSpec, Taint, Toleration};
 use kube::ResourceExt;
 
-pub(super) fn between(pod: &PodSpec, node: &Node) -> Option<String> {
+const CORDON: &str = "node.kubernetes.io/unschedulable";
+
+/// Where there are several, it gives the one that is least likely to go.
+pub(super) fn between(pod: &PodSpec, node: &Node) -> Option<Barrier> {
     let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-    let tolerates = |taint: &Taint| {
-        pod.tolerations.iter().flatten().any(|toleration| covers(toleration, taint))
+    let bars = |taint: &&Taint| {
+        taint.effect != "PreferNoSchedule"
+            && !pod.tolerations.iter().flatten().any(|it| covers(it, taint))
     };
-    if let Some(Taint { key, effect, .. }) =
-        taints.filter(|taint| taint.effect != "PreferNoSchedule").find(|taint| !tolerates(taint))
-    {
-        let is_cordon = key == "node.kubernetes.io/unschedulable";
-        return Some(if is_cordon {
-            "it is cordoned".into()
-        } else {
-            format!("the pod does not tolerate its taint {key}:{effect}")
-        });
-    }
-    if let Some((key, value)) = pod
-        .node_selector
-        .iter()
-        .flatten()
-        .find(|(key, value)| node.labels().get(*key) != Some(value))
-    {
-        return Some(format!("it lacks the label {key}={value} of the pod's nodeSelector"));
+    let taints = taints.filter(bars).map(|Taint { key, effect, .. }| {
+        if key == CORDON { Barrier::Cordon } else { Barrier::Taint(format!("{key}:{effect}")) }
+    });
+    taints.chain(selector(pod, node)).max()
+}
+
+fn selector(pod: &PodSpec, node: &Node) -> Option<Barrier> {
+    let mut labels = pod.node_selector.iter().flatten();
+    if let Some((key, value)) = labels.find(|(key, value)| node.labels().get(*key) != Some(value)) {
+        return Some(Barrier::Selector(Some(format!("{key}={value}"))));
     }
     let required = pod
         .affinity
@@ -44,7 +42,7 @@ pub(super) fn between(pod: &PodSpec, node: &Node) -> Option<String> {
                 .flatten()
                 .all(|rule| meets(node.metadata.name.as_ref(), rule))
     });
-    (!is_met).then(|| "it does not meet the pod's node affinity".into())
+    (!is_met).then_some(Barrier::Selector(None))
 }
 
 fn covers(toleration: &Toleration, taint: &Taint) -> bool {

@@ -105,6 +105,11 @@ impl Spec {
         self.list("/linux/devices").iter().any(|device| device["path"] == path)
     }
 
+    pub fn card_minors(&self) -> Vec<u32> {
+        let paths = self.list("/linux/devices").iter().filter_map(|device| device["path"].as_str());
+        paths.filter_map(device_nodes::card_minor).collect()
+    }
+
     /// Whether the engine has given it the driver, as Docker does from a CDI spec.
     pub fn has_driver(&self) -> bool {
         self.has_device(device_nodes::CONTROL) && self.env().get(VISIBLE) == Some(&"void")

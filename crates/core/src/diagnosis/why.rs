@@ -1,16 +1,21 @@
-//! Why a pod that has no node gets none.
+//! Why a pod gets no node, or not what it has asked for on its node.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
 use crate::{
     model::{
         allocation::Allocation,
         cause::{self, Finding, Severity},
-        device::Device,
-        units::Mib,
+        device::Offer,
+        id::Uuid,
+        resource::WHOLE,
     },
-    request::Request,
-    scheduling::capacity::FreeCapacity,
+    node::status::NodeStatus,
+    request::{PodRequest, Request},
+    scheduling::{
+        capacity::{FreeCapacity, FreeDevice, holdings},
+        scheduler::Gpus,
+    },
 };
 
 const MAX_NAMED: usize = 5;
@@ -19,184 +24,264 @@ const MAX_NAMED: usize = 5;
 #[derive(Debug, Clone, Default)]
 pub struct Candidate {
     pub name: String,
-    /// What keeps the pod off it whatever its cards: a taint, a cordon or a selector.
-    pub barrier: Option<String>,
-    pub devices: Vec<Device>,
-    pub allocations: Vec<Allocation>,
-    pub takes_shares: bool,
-    pub findings: Vec<Finding>,
+    pub barrier: Option<Barrier>,
+    pub status: NodeStatus,
+}
+
+/// What keeps a pod off a node whatever its cards.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Barrier {
+    Cordon,
+    /// A taint's key and effect.
+    Taint(String),
+    /// The pod itself rules the node out, by a label of its selector or else by its affinity.
+    Selector(Option<String>),
+}
+
+impl fmt::Display for Barrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cordon => write!(f, "it is cordoned"),
+            Self::Taint(taint) => write!(f, "the pod does not tolerate its taint {taint}"),
+            Self::Selector(Some(label)) => {
+                write!(f, "it lacks the label {label} of the pod's nodeSelector")
+            }
+            Self::Selector(None) => write!(f, "it does not meet the pod's node affinity"),
+        }
+    }
+}
+
+/// What can be in the way on a node that the pod could use.
+#[derive(Clone, Copy, PartialEq)]
+enum Obstacle {
+    Faults,
+    /// Processes with no allocation.
+    Strangers,
+    Pods,
+}
+
+const ALL: &[Obstacle] = &[Obstacle::Faults, Obstacle::Strangers, Obstacle::Pods];
+
+impl Obstacle {
+    fn remove(self, status: &mut NodeStatus) {
+        status.allocations.retain(|_| self != Self::Pods);
+        for card in &mut status.cards {
+            match self {
+                Self::Faults => _ = card.offer.get_or_insert(Offer::Whole),
+                Self::Strangers => card.foreign = None,
+                Self::Pods if card.draining => {
+                    (card.draining, card.advertised) = Default::default()
+                }
+                Self::Pods => {}
+            }
+        }
+    }
 }
 
 impl Candidate {
-    fn as_offered(&self) -> FreeCapacity {
-        FreeCapacity::new(&self.devices, &self.allocations)
+    fn capacity(&self, request: &Request, without: &[Obstacle]) -> FreeCapacity {
+        let mut status = self.status.clone();
+        without.iter().for_each(|obstacle| obstacle.remove(&mut status));
+        // kube-scheduler counts a pod on a withdrawn card against the cards that are left.
+        let is_withdrawn = |it: &&Allocation| {
+            status.cards.iter().any(|card| card.uuid == it.card && card.offer.is_none())
+        };
+        let held =
+            status.allocations.iter().filter(is_withdrawn).filter_map(Allocation::advertised);
+        let held = BTreeSet::from_iter(held.filter(|device| device.resource == WHOLE)).len() as u32;
+        let Gpus { devices, allocations, .. } = status.into();
+        let pending = if request.whole > 0 { held } else { 0 };
+        FreeCapacity { pending, ..FreeCapacity::new(&devices, &allocations) }
     }
 
-    fn if_all_were_offered(&self) -> FreeCapacity {
-        let offered = |device: &Device| Device { is_offered: true, ..device.clone() };
-        FreeCapacity::new(&Vec::from_iter(self.devices.iter().map(offered)), &self.allocations)
+    fn fits(&self, request: &Request, without: &[Obstacle]) -> bool {
+        self.capacity(request, without).admits(request)
     }
 
-    fn if_emptied(&self) -> FreeCapacity {
-        let emptied =
-            |device: &Device| Device { is_offered: true, foreign: Mib::ZERO, ..device.clone() };
-        FreeCapacity::new(&Vec::from_iter(self.devices.iter().map(emptied)), &[])
+    fn serves(&self, request: &Request) -> bool {
+        request.parts.is_empty() || self.status.sharing.is_some()
+    }
+
+    /// Whether its removal makes room alone, or no room can be made without that.
+    fn is_blocked_by(&self, request: &Request, obstacle: Obstacle) -> bool {
+        let fits = |without: &[Obstacle]| self.fits(request, without);
+        let others = Vec::from_iter(ALL.iter().copied().filter(|&other| other != obstacle));
+        !fits(&[]) && (fits(&[obstacle]) || (fits(ALL) && !fits(&others)))
     }
 
     fn blame(&self, is_meant: impl Fn(&Finding) -> bool) -> Option<Finding> {
-        let finding = self.findings.iter().find(|finding| is_meant(finding))?;
+        let finding = self.status.findings.iter().find(|finding| is_meant(finding))?;
         Some(Finding {
             evidence: format!("{}: {}", self.name, finding.evidence),
             ..finding.clone()
         })
     }
 
-    /// What stands between the pod and room that this node has.
-    fn hindrance(&self, request: &Request) -> Option<Finding> {
-        let fits = |capacity: FreeCapacity| !capacity.fits(request).is_empty();
-        let is_grave = |finding: &Finding| {
-            finding.severity == Severity::Error
-                || [
-                    cause::GPU_ISOLATED_BY_ADMIN.id,
-                    cause::MIG_MODE_NOT_OFFERED.id,
-                    cause::DRIVER_BEING_INSTALLED.id,
-                    cause::ANOTHER_DEVICE_PLUGIN.id,
-                ]
-                .contains(&&*finding.cause)
+    /// What the node's agent has found that stands between the pod and its cards.
+    fn troubles(&self, request: &Request) -> impl Iterator<Item = Finding> {
+        let is_one_of = |finding: &Finding, causes: &[&cause::Cause]| {
+            causes.iter().any(|it| it.id == finding.cause)
         };
-        match &self.barrier {
-            Some(barrier) => fits(self.as_offered()).then(|| {
-                cause::GPU_NODE_EXCLUDED.found(format!("{} has room, but {barrier}", self.name))
-            }),
-            None if !fits(self.as_offered()) => self
-                .blame(is_grave)
-                .filter(|_| self.devices.is_empty() || fits(self.if_all_were_offered())),
-            None if !request.parts.is_empty() && !self.takes_shares => {
-                let causes = [cause::SHARING_UNAVAILABLE.id, cause::SHARING_NOT_SELECTED.id];
-                self.blame(|finding| causes.contains(&&*finding.cause))
-            }
-            None => None,
-        }
+        let withdrawals = [
+            &cause::GPU_ISOLATED_BY_ADMIN,
+            &cause::GPU_AWAITS_PEER_RESET,
+            &cause::MIG_MODE_NOT_OFFERED,
+            &cause::DRIVER_BEING_INSTALLED,
+            &cause::ANOTHER_DEVICE_PLUGIN,
+        ];
+        let is_unserved = self.status.cards.iter().all(|card| card.excluded);
+        let fault = self.blame(|it| it.severity == Severity::Error || is_one_of(it, &withdrawals));
+        let stranger = self.blame(|it| is_one_of(it, &[&cause::GPU_MEMORY_HELD_OUTSIDE_GRANTS]));
+        let no_shares = self.blame(|it| {
+            is_one_of(it, &[&cause::SHARING_UNAVAILABLE, &cause::SHARING_NOT_SELECTED])
+        });
+        [
+            fault.filter(|_| is_unserved || self.is_blocked_by(request, Obstacle::Faults)),
+            stranger.filter(|_| self.is_blocked_by(request, Obstacle::Strangers)),
+            no_shares.filter(|_| !self.serves(request) && self.fits(request, ALL)),
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
-/// Nothing where a node has the GPUs for it, so that the cause lies elsewhere.
+/// The nodes that the pod could use come first. Nothing where one has the GPUs for it, so that the cause lies elsewhere.
 pub fn unplaced(request: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     if nodes.is_empty() {
         return vec![cause::NO_GPU_NODES.found("no node has a GpuNode")];
     }
-    let fits = |capacity: FreeCapacity| !capacity.fits(request).is_empty();
+    let has_room = |node: &Candidate| node.serves(request) && node.fits(request, &[]);
     let open = Vec::from_iter(nodes.iter().filter(|node| node.barrier.is_none()));
-    if open
-        .iter()
-        .any(|node| fits(node.as_offered()) && (node.takes_shares || request.parts.is_empty()))
-    {
+    if open.iter().any(|node| has_room(node)) {
         return Vec::new();
     }
-    let mut findings = Vec::new();
-    for finding in nodes.iter().filter_map(|node| node.hindrance(request)) {
-        if findings.iter().all(|known: &Finding| known.cause != finding.cause) {
+    let mut findings = Vec::<Finding>::new();
+    for finding in open.iter().flat_map(|node| node.troubles(request)) {
+        if findings.iter().all(|known| known.cause != finding.cause) {
             findings.push(finding);
         }
     }
-    // A node that is meant for others is the weaker reason.
-    findings.sort_by_key(|finding| finding.cause == cause::GPU_NODE_EXCLUDED.id);
     let full = Vec::from_iter(
-        open.iter()
-            .copied()
-            .filter(|node| fits(node.if_emptied()) && !fits(node.if_all_were_offered())),
+        open.iter().copied().filter(|node| node.is_blocked_by(request, Obstacle::Pods)),
     );
-    if !full.is_empty() {
-        findings.push(crowded(request, &full));
+    findings.extend((!full.is_empty()).then(|| crowded(request, &full)));
+
+    let barred = nodes.iter().filter(|node| node.fits(request, ALL));
+    let barred =
+        barred.filter_map(|node| Some((node.barrier.as_ref()?, has_room(node), &node.name)));
+    let is_unwanted = |barrier: &Barrier| matches!(barrier, Barrier::Selector(_));
+    let nearest =
+        barred.min_by_key(|&(barrier, has_room, _)| (is_unwanted(barrier), !has_room, barrier));
+    if let Some((barrier, has_room, name)) = nearest
+        && (findings.is_empty() || (has_room && !is_unwanted(barrier)))
+    {
+        let state = if has_room { "has room" } else { "could hold it" };
+        findings.push(cause::GPU_NODE_EXCLUDED.found(format!("{name} {state}, but {barrier}")));
     }
     if findings.is_empty() {
-        findings.push(
-            match nodes.iter().find_map(|node| {
-                Some((node, node.barrier.as_ref().filter(|_| fits(node.if_emptied()))?))
-            }) {
-                Some((node, barrier)) => cause::GPU_NODE_EXCLUDED
-                    .found(format!("{} could hold it, but {barrier}", node.name)),
-                None => cause::REQUEST_FITS_NO_NODE.found(format!(
-                    "none of the {} GPU node(s) has cards that could hold it",
-                    nodes.len()
-                )),
-            },
-        );
+        findings.push(too_large(request, nodes));
     }
     findings
 }
 
+fn too_large(request: &Request, nodes: &[Candidate]) -> Finding {
+    let emptied = nodes.iter().map(|node| node.capacity(request, ALL));
+    cause::REQUEST_FITS_NO_NODE.found(match request.whole {
+        0 => {
+            let largest = emptied.map(|it| it.largest_free(&request.selector)).max().unwrap_or_default();
+            format!("no node has cards enough for its share(s), and the largest share that one could give it is {largest} MiB")
+        }
+        whole => {
+            let most = emptied.map(|it| it.units()).max().unwrap_or(0);
+            format!("it asks for {whole} whole GPU(s) of the kind that it may use, and no node offers more than {most} of any kind")
+        }
+    })
+}
+
 fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
-    let owners = nodes.iter().flat_map(|node| &node.allocations).map(|it| &it.owner);
+    let owners = nodes.iter().flat_map(|node| &node.status.allocations).map(|it| &it.owner);
     let holders = Vec::from_iter(BTreeSet::from_iter(
         owners.map(|owner| format!("{}/{}", owner.namespace, owner.pod)),
     ));
     let more = holders.len().saturating_sub(MAX_NAMED);
     let mut names = holders[..holders.len() - more].join(", ");
     names.extend((more > 0).then(|| format!(" and {more} more")));
-    let capacities = Vec::from_iter(nodes.iter().map(|node| node.as_offered()));
-    let cards = capacities.iter().flat_map(|capacity| &capacity.devices);
-    // Memory that only replicas or MIG instances could use is no room for a share.
-    let cards = cards.filter(|card| request.whole > 0 || card.free_compute > 0);
-    let (free, largest) = (
-        cards.clone().map(|card| card.free.0).sum::<u64>(),
-        cards.clone().map(|card| card.free.0).max().unwrap_or(0),
-    );
-    let size = cards.map(|card| card.size).min().unwrap_or_default();
-    let asked = request
-        .parts
-        .iter()
-        .map(|part| part.share.memory.on_card_of(size).0 * u64::from(part.share.cards))
-        .sum::<u64>()
-        + u64::from(request.whole) * size.0;
-    if free > 0 && free >= asked && (request.whole > 0 || largest < asked) {
-        cause::ROOM_ONLY_ACROSS_CARDS.found(format!("it asks for {asked} MiB; {free} are free in all, and at most {largest} on one card. The rest is held by {names}"))
-    } else {
-        cause::ALL_GPUS_IN_USE.found(format!("the cards that it could use are held by {names}"))
+
+    let capacities = Vec::from_iter(nodes.iter().map(|node| node.capacity(request, &[])));
+    let scattered = |what: String| {
+        cause::ROOM_ONLY_ACROSS_CARDS.found(format!("{what}. The rest is held by {names}"))
+    };
+    let in_use = |what: &str| {
+        cause::ALL_GPUS_IN_USE
+            .found(format!("{what}the cards that it could use are held by {names}"))
+    };
+    let (Some(part), 0) = (request.parts.first(), request.whole) else {
+        let (whole, free) =
+            (request.whole, capacities.iter().map(FreeCapacity::free_milli).sum::<f64>() / 1000.0);
+        let idle =
+            capacities.iter().map(|it| it.units().saturating_sub(it.pending)).max().unwrap_or(0);
+        return if free >= whole.into() && idle < whole {
+            scattered(format!(
+                "it asks for {whole} whole GPU(s); {free:.1} are free in all, and at most {idle} are idle on one node"
+            ))
+        } else {
+            in_use("")
+        };
+    };
+    let cards =
+        capacities.iter().flat_map(|it| &it.devices).filter(|card| card.suits(&request.selector));
+    let has_memory = cards.clone().filter(|card| card.needed_by(part).0 <= card.free);
+    if let Some(card) = has_memory.max_by_key(|card| card.free_compute)
+        && let (_, floor) = card.needed_by(part)
+        && (1..floor).contains(&card.free_compute)
+    {
+        return in_use(&format!(
+            "it needs {floor}% of a card's time, and at most {}% is free; ",
+            card.free_compute
+        ));
     }
+    let rooms = cards.clone().map(FreeDevice::largest_share);
+    let (free, largest) =
+        (rooms.clone().map(u64::from).sum::<u64>(), rooms.max().unwrap_or_default());
+    match cards.map(|card| card.needed_by(part).0).min() {
+        Some(asked) if largest < asked && asked.0 <= free => scattered(format!(
+            "it asks for {asked} MiB; {free} are free in all, and at most {largest} on one card"
+        )),
+        _ => in_use(""),
+    }
+}
+
+/// What the node's status shows to be wrong for a pod on it.
+pub fn placed(pod: &PodRequest, status: &NodeStatus) -> Vec<Finding> {
+    let concerns_it = |finding: &&Finding| {
+        let is_on =
+            |card: &Uuid| status.allocations.iter().any(|it| it.card == *card && pod.holds(it));
+        finding.severity == Severity::Error && finding.card.as_ref().is_none_or(is_on)
+    };
+    let starved =
+        status.cards.iter().flat_map(|card| card.devices(&status.allocations)).filter_map(|card| {
+            let held = holdings(&card, &status.allocations);
+            let own = held
+                .iter()
+                .find(|it| it.allocation.pod_uid() == Some(&pod.uid) && it.compute == 0)?
+                .floor;
+            let reserved: u32 =
+                held.iter().filter(|it| it.allocation.is_share()).map(|it| it.compute).sum();
+            let evidence = format!(
+                "its floor is {own}% of the time of {}, of which other pods reserve {reserved}%",
+                card.uuid
+            );
+            (own + reserved > 100).then(|| cause::SHARE_STARVED.found(evidence))
+        });
+    status
+        .findings
+        .iter()
+        .filter(concerns_it)
+        .cloned()
+        .map(Finding::for_holder)
+        .chain(starved)
+        .collect()
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fixtures::{shares, t4s};
-
-    fn node(free: &[u64]) -> Candidate {
-        let cards = t4s(&vec![1000; free.len()]).into_iter().zip(free);
-        Candidate {
-            devices: cards
-                .map(|(card, free)| Device { foreign: Mib(1000 - free), ..card })
-                .collect(),
-            takes_shares: true,
-            ..Candidate::default()
-        }
-    }
-
-    #[test]
-    fn tells_the_reasons_apart() {
-        let tainted = Candidate { barrier: Some("a taint".into()), ..node(&[1000]) };
-        let broken =
-            Candidate { findings: vec![cause::DRIVER_NOT_INSTALLED.found("")], ..node(&[]) };
-        let mut isolated =
-            Candidate { findings: vec![cause::UNCORRECTABLE_ECC.found("")], ..node(&[1000, 0]) };
-        isolated.devices[0].is_offered = false;
-        for (nodes, mib, wanted) in [
-            (vec![], 600, "no-gpu-nodes"),
-            (vec![node(&[100, 0])], 600, "all-gpus-in-use"),
-            (vec![node(&[400, 400])], 600, "room-only-across-cards"),
-            (vec![node(&[1000, 1000])], 1001, "request-fits-no-node"),
-            (vec![tainted.clone(), node(&[0])], 600, "gpu-node-excluded all-gpus-in-use"),
-            (vec![tainted.clone(), broken], 600, "driver-not-installed gpu-node-excluded"),
-            (vec![isolated], 600, "uncorrectable-ecc"),
-            (vec![tainted, node(&[600])], 600, ""),
-        ] {
-            assert_eq!(
-                Vec::from_iter(
-                    unplaced(&shares(&[mib]), &nodes).into_iter().map(|finding| finding.cause)
-                )
-                .join(" "),
-                wanted
-            );
-        }
-    }
-}
+mod tests;

@@ -42,6 +42,10 @@ pub fn card_node(minor: u32) -> String {
     format!("/dev/nvidia{minor}")
 }
 
+pub fn card_minor(node: &str) -> Option<u32> {
+    node.strip_prefix("/dev/nvidia")?.parse().ok()
+}
+
 pub fn imex_channel(number: u32) -> String {
     format!("/dev/nvidia-caps-imex-channels/channel{number}")
 }

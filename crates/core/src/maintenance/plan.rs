@@ -78,6 +78,8 @@ pub struct Plan {
 pub enum NodeAction {
     Repair(Need, MaintenanceSlot),
     EvictOverruns(Vec<PodUid>),
+    /// Their owners have asked for it, so it needs no slot.
+    EvictFromFaultyCards(Vec<PodUid>),
     Driver(Step),
 }
 
@@ -139,8 +141,8 @@ impl ClusterState {
             .iter()
             .filter_map(|(name, node)| Some((name, node.troubled.as_deref()?)));
         let mut repairs = BTreeMap::from_iter(troubled.clone().filter_map(|(name, node)| {
-            let need =
-                repair::need(&faulty_gpus(&node.spec, &node.status), settings.health.remediation);
+            let allowed = rules.policy.for_pool(node.status.pool.as_deref()).health.remediation;
+            let need = repair::need(&faulty_gpus(&node.spec, &node.status), allowed);
             Some((name.clone(), need?))
         }));
         // A repair needs a driver, so a change that has begun goes first. One that has not, waits.
@@ -175,6 +177,10 @@ impl ClusterState {
                 NodeAction::Repair(repairs.get(&slot.node)?.clone(), slot.clone()),
             ))
         });
+        let willing = troubled.clone().filter(|(_, node)| !node.status.fault_evictions.is_empty());
+        let willing = willing.map(|(name, node)| {
+            (name.clone(), NodeAction::EvictFromFaultyCards(node.status.fault_evictions.clone()))
+        });
         let evicting = troubled
             .filter(|(_, node)| settings.sharing.evict_overruns && !node.status.overruns.is_empty())
             .map(|(name, node)| {
@@ -184,7 +190,7 @@ impl ClusterState {
             steps.iter().filter(|(name, step)| step.need() != Need::Driver || has(&held, name));
         let changing =
             changing.map(|(name, step)| (name.clone(), NodeAction::Driver(step.clone())));
-        let actions = Vec::from_iter(repairing.chain(evicting).chain(changing));
+        let actions = Vec::from_iter(repairing.chain(willing).chain(evicting).chain(changing));
 
         progress.is_at_rest = needs.is_empty() && actions.is_empty() && tainted.count() == 0;
         let started =

@@ -89,6 +89,21 @@ impl Allocation {
     }
 }
 
+impl Share {
+    pub fn floor(&self, card: Mib) -> u32 {
+        floor(self.memory, self.compute, card)
+    }
+}
+
+/// The percent of a card's time that no other pod can reserve: what the share reserves, or else as
+/// large a part as it has of the memory.
+pub fn floor(memory: Mib, compute: u32, card: Mib) -> u32 {
+    match compute {
+        0 => (memory.0.saturating_mul(100) / card.0.max(1)).clamp(1, 100) as u32,
+        reserved => reserved,
+    }
+}
+
 impl Steps {
     /// The most that is held at any one time.
     pub fn peak(holds: impl Iterator<Item = (Self, u64)> + Clone) -> u64 {

@@ -78,6 +78,19 @@ impl Finding {
     pub fn about(self, card: &Uuid) -> Self {
         Self { card: Some(card.clone()), ..self }
     }
+
+    /// A card's fault, for the owner of a pod that is on the card.
+    pub fn for_holder(self) -> Self {
+        let fix = format!(
+            "delete the pod, so that its successor gets a sound card; for the card itself, {}",
+            self.fix
+        );
+        if self.card.is_some() && self.severity == Severity::Error {
+            Self { fix, ..self }
+        } else {
+            self
+        }
+    }
 }
 
 pub fn by_id(id: &str) -> Option<&'static Cause> {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 pub use self::{
     driver::{DriverChanges, DriverPolicy, ModuleType, NVIDIAS_IMAGES},
     offering::{CardName, MigStrategy, Offering, Replicas, TimeSlicing},
-    pool::Pool,
+    pool::{HealthChanges, Pool},
 };
 
 pub type Labels = BTreeMap<String, String>;

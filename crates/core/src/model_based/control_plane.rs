@@ -24,8 +24,10 @@ pub(super) struct ApiPod {
 }
 
 /// Each watch holds what its client has not heard yet.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct ApiServer {
+    /// Each Node's allocatable `nvidia.com/gpu`.
+    pub(super) counts: [u32; NODES],
     pods: BTreeMap<PodUid, ApiPod>,
     pub(super) statuses: BTreeMap<usize, NodeStatus>,
     pod_watch: VecDeque<(PodUid, Option<ApiPod>)>,
@@ -49,8 +51,13 @@ impl ApiServer {
         self.gpu_pods().filter(move |pod| pod.node == Some(node)).map(|pod| &pod.request)
     }
 
-    pub(super) fn whole_cards_asked(&self, node: usize) -> u32 {
+    fn whole_cards_asked(&self, node: usize) -> u32 {
         self.pods_on(node).map(|pod| pod.resources.whole).sum()
+    }
+
+    /// What any kube-scheduler checks.
+    pub(super) fn has_count_for(&self, request: &Request, node: usize) -> bool {
+        request.whole <= self.counts[node].saturating_sub(self.whole_cards_asked(node))
     }
 
     pub(super) fn put(&mut self, pod: ApiPod) {
@@ -143,7 +150,11 @@ impl Controller {
     pub(super) fn bind(&mut self, api: &mut ApiServer, now: Instant) -> Option<()> {
         let (uid, node) = self.binding.pop_front()?;
         let claim = self.scheduler.claim(&uid, &node_name(node), now).ok();
-        let pod = api.pods.get(&uid).filter(|pod| pod.node.is_none()).cloned();
+        let pod = api
+            .pods
+            .get(&uid)
+            .filter(|pod| pod.node.is_none() && api.has_count_for(&pod.request.resources, node))
+            .cloned();
         let Some((claim, mut pod)) = claim.zip(pod) else {
             self.scheduler.unclaim(&uid);
             return None;

@@ -10,9 +10,10 @@ use crate::{
     fixtures::ready_node,
     health::{RepairAction, Symptom},
     model::{
-        allocation::{Allocation, Owner},
+        allocation::{Allocation, Owner, floor},
         cause,
         device::{AdvertisedDevice, Offer},
+        gpu::Gpu,
         id::{PodUid, Uuid},
         resource::WHOLE,
         units::Mib,
@@ -27,6 +28,7 @@ use crate::{
 
 pub(super) const CARDS: usize = 3;
 
+#[derive(Clone)]
 pub(super) struct Node {
     pub(super) agent: NodeState,
     ledger: Checkpoint,
@@ -36,6 +38,7 @@ pub(super) struct Node {
     admitted: BTreeMap<PodUid, Admitted>,
 }
 
+#[derive(Clone)]
 struct Admitted {
     request: PodRequest,
     devices: Vec<AdvertisedDevice>,
@@ -46,14 +49,15 @@ struct Admitted {
 }
 
 impl Admitted {
-    /// The most memory and compute that its containers can use of a card at one time.
-    fn peak(&self, card: &Uuid) -> (u64, u32) {
+    /// The most memory and time that its containers are promised of a card at one time.
+    fn peak(&self, gpu: &Gpu) -> (u64, u32) {
         let at = |step: u32| {
             let running = self.request.resources.parts.iter().zip(&self.caps);
             let running =
                 running.filter(|(part, _)| (part.steps.first..=part.steps.last).contains(&step));
             let held = running.filter_map(|(part, caps)| {
-                Some((caps.iter().find(|cap| cap.0 == *card)?.1.0, part.share.compute))
+                let memory = caps.iter().find(|cap| cap.0 == gpu.uuid)?.1;
+                Some((memory.0, floor(memory, part.share.compute, gpu.sellable())))
             });
             held.fold((0, 0), |sum, held| (sum.0 + held.0, sum.1 + held.1))
         };
@@ -80,7 +84,7 @@ impl Node {
     }
 
     pub(super) fn hear_of_pods(&mut self, pods: Vec<PodRequest>) {
-        let running = |request| RunningPod { request, is_pending: true, names: BTreeMap::new() };
+        let running = |request| RunningPod { request, is_pending: true, ..RunningPod::default() };
         self.update(|agent| agent.observed.pods = Some(pods.into_iter().map(running).collect()));
     }
 
@@ -93,6 +97,17 @@ impl Node {
         });
         let list = list.collect();
         self.update(|agent| agent.record_kubelet(list, now));
+    }
+
+    /// The agent hears of its Node's count.
+    pub(super) fn observe_count(&mut self, count: u32, now: Instant) {
+        self.update(|agent| agent.observed.count.observe(count, now));
+    }
+
+    /// The count that the agent writes.
+    pub(super) fn count(&self) -> u32 {
+        let plan = &self.agent.plan;
+        plan.advertised.iter().filter(|it| it.is_counted()).count() as u32 - plan.awaited_cards
     }
 
     pub(super) fn save(&mut self) {
@@ -119,7 +134,8 @@ impl Node {
         self.poll(now);
     }
 
-    fn apply(&mut self, settings: Settings) {
+    fn apply(&mut self, mut settings: Settings) {
+        settings.policy.scheduling.whole_gpus = true;
         self.settings = settings.clone();
         self.update(|agent| agent.desired.settings = Some(settings));
     }
@@ -203,7 +219,7 @@ impl Node {
 
     pub(super) fn check_containers(&self) -> Result<(), String> {
         for gpu in self.agent.gpus() {
-            let peaks = self.admitted.values().map(|pod| pod.peak(&gpu.uuid));
+            let peaks = self.admitted.values().map(|pod| pod.peak(gpu));
             let (mib, compute) = peaks.fold((0, 0), |sum, peak| (sum.0 + peak.0, sum.1 + peak.1));
             let devices = self.admitted.values().flat_map(|pod| &pod.devices);
             let devices = Vec::from_iter(devices.filter(|device| device.target() == &*gpu.uuid));

@@ -1,5 +1,6 @@
 //! All that a node's agent knows: what it has observed, what is desired of it, and its checkpoint.
 
+mod count;
 mod installation;
 mod kubelet;
 mod owners;
@@ -31,7 +32,8 @@ use crate::{
 };
 
 pub use self::{
-    kubelet::{AllocateError, HAND_OUT_LASTS},
+    count::WholeCount,
+    kubelet::{AllocateError, RECORDED_WITHIN},
     owners::ProcessOwner,
     plan::{Advertised, Plan},
     repair::RepairStep,
@@ -58,6 +60,8 @@ pub struct Observed {
     /// How shares reach containers. Absent until the runtime has been examined.
     pub runtime: Option<Result<Via, Finding>>,
     pub kubelet: Kubelet,
+    /// The Node's allocatable `nvidia.com/gpu`.
+    pub count: WholeCount,
     /// The node's pods that have not ended, once the API server has listed them.
     pub pods: Option<Vec<RunningPod>>,
     /// The recipe of a driver pod that has failed, and how.
@@ -90,11 +94,15 @@ pub struct Kubelet {
     pub registered: BTreeSet<String>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct RunningPod {
     pub request: PodRequest,
     /// Some of its containers are yet to be made.
     pub is_pending: bool,
+    /// The kubelet has accepted it.
+    pub is_admitted: bool,
+    /// Its owner wants it evicted from a faulty card.
+    pub evicts_on_fault: bool,
     /// Its containers' names, by the runtime's ids.
     pub names: BTreeMap<String, String>,
 }
@@ -119,6 +127,10 @@ pub struct DesiredState {
     /// Absent until the API server has told it all.
     pub settings: Option<Settings>,
     pub orders: BTreeMap<Uuid, Order>,
+    /// The generation of the `GpuNode`'s spec.
+    pub generation: Option<i64>,
+    /// The pods that need the placeholder until the kubelet has admitted them.
+    pub admitting: BTreeSet<PodUid>,
     /// gpuyard is being uninstalled.
     pub is_leaving: bool,
     /// The uninstall has been called off since.
@@ -153,7 +165,7 @@ impl NodeState {
     /// `published` is what the `GpuNode` had of the allocations.
     pub fn obey(
         &mut self,
-        NodeSpec { isolated, orders, driver }: NodeSpec,
+        NodeSpec { isolated, orders, driver, .. }: NodeSpec,
         published: Vec<Allocation>,
     ) {
         (self.checkpoint.health.isolated, self.checkpoint.driver_order) = (isolated, driver);

@@ -22,6 +22,7 @@ pub struct NodeSpec {
     pub isolated: BTreeMap<Uuid, String>,
     pub orders: BTreeMap<Uuid, Order>,
     pub driver: Option<String>,
+    pub admitting: Option<PodUid>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -36,7 +37,9 @@ pub struct NodeStatus {
     pub installation: Option<Installation>,
     pub pool: Option<String>,
     pub policy_generation: Option<i64>,
+    pub observed_generation: Option<i64>,
     pub overruns: Vec<PodUid>,
+    pub fault_evictions: Vec<PodUid>,
     pub uninstall_report: Option<String>,
 }
 
@@ -56,6 +59,7 @@ pub struct CardStatus {
     pub advertised: BTreeMap<String, u32>,
     pub instances: BTreeMap<Uuid, Mib>,
     pub unshared: bool,
+    pub draining: bool,
     pub excluded: bool,
     pub reset_with: Vec<Uuid>,
 }
@@ -81,7 +85,7 @@ impl CardStatus {
     /// The card, followed by its MIG instances.
     pub fn devices(&self, allocations: &[Allocation]) -> Vec<Device> {
         let card = Device {
-            is_offered: self.offer.is_some(),
+            is_offered: self.offer.is_some() && !self.draining,
             ..Device::card(self.uuid.clone(), &self.name, self.sellable())
         };
         let divided = Device { takes_shares: false, units: 0, ..card.clone() };
@@ -123,8 +127,8 @@ impl CardStatus {
 
 impl From<NodeStatus> for Gpus {
     fn from(status: NodeStatus) -> Self {
-        let devices =
-            status.cards.iter().flat_map(|card| card.devices(&status.allocations)).collect();
+        let cards = status.cards.iter().filter(|card| !card.excluded);
+        let devices = cards.flat_map(|card| card.devices(&status.allocations)).collect();
         Self {
             devices,
             allocations: status.allocations,

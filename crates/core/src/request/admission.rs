@@ -1,20 +1,26 @@
 //! What the webhook makes of a Pod, or of a workload with a pod template.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
     MARKER, REQUESTED, ShareRequest,
-    dialect::{self, Ask, CCE_CARDS, ENCODED},
+    dialect::{self, Ask, CCE_CARDS, ENCODED, HAMI_PRIORITY, Quantities},
+    namespace::{self, Constraint},
     pod::Resources,
+    warnings,
 };
 use crate::model::{
     policy::{Scheduling, Unit},
     resource::{GPUSHARE_MEMORY, WHOLE},
+    units::Mib,
 };
 
 pub const SCHEDULER: &str = "gpuyard";
+const LISTS: [&str; 2] = ["containers", "initContainers"];
+/// Kubernetes notes here which limits a LimitRange has filled in.
+const DEFAULTS_ANNOTATION: &str = "kubernetes.io/limit-ranger";
 
 #[derive(Debug, Clone, Copy)]
 pub struct Rules<'a> {
@@ -22,50 +28,63 @@ pub struct Rules<'a> {
     pub scheduling: &'a Scheduling,
     /// The admin's own scheduler calls us for gpushare's pods.
     pub serves_gpushare: bool,
+    /// Those of the object's namespace.
+    pub constraints: &'a [Constraint],
+    /// The sizes of the cluster's smallest and largest cards.
+    pub cards: Option<(Mib, Mib)>,
 }
 
-/// Rewrites `object` in place; doing so twice changes nothing more. An error is for the user to read.
-pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<()> {
+/// Rewrites `object` in place; doing so twice changes nothing more. The warnings that it returns, and an
+/// error, are for the user to read.
+pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<String>> {
     let template = match kind {
         "Pod" => "",
         "PodTemplate" => "/template",
         "CronJob" => "/spec/jobTemplate/spec/template",
         _ => "/spec/template",
     };
-    let Some(pod) = object.pointer_mut(template) else { return Ok(()) };
-    let cce_cards = pod["metadata"]["labels"][CCE_CARDS].as_str().map(String::from);
-    let Some(spec) = pod.get_mut("spec").and_then(Value::as_object_mut) else { return Ok(()) };
+    let Some(pod) = object.pointer_mut(template) else { return Ok(Vec::new()) };
+    let metadata = pod["metadata"].clone();
+    let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else {
+        return Ok(Vec::new());
+    };
 
     let (mut has_share, mut has_whole, mut is_gpushare) = (false, false, false);
-    let lists =
-        spec.iter_mut().filter(|(key, _)| ["containers", "initContainers"].contains(&key.as_str()));
-    for container in lists.filter_map(|(_, list)| list.as_array_mut()).flatten() {
-        let Ok(Resources { limits, requests }) = Resources::deserialize(&container["resources"])
+    let mut warnings = Vec::from_iter(warnings::of_annotations(&metadata["annotations"]));
+    for container in containers(spec) {
+        let name = format!("container {}", container["name"].as_str().unwrap_or_default());
+        let Some((ask, limits)) = read(container, &metadata, rules.unit).context(name.clone())?
         else {
             continue;
         };
-        let ask = dialect::read(&limits, &requests, rules.unit, cce_cards.as_deref());
-        match ask.map_err(|reason| {
-            anyhow!("container {}: {reason}", container["name"].as_str().unwrap_or_default())
-        })? {
+        let mut own = Vec::from_iter(warnings::of_names(&limits));
+        match ask {
             Ask::Whole(count) => has_whole |= count > 0,
-            Ask::Share(share) if kind == "Pod" => {
-                rewrite(container, share);
+            Ask::Share(share) => {
+                own.extend(warnings::of_size(share, rules.cards));
+                if kind == "Pod" {
+                    let extra = namespace::extra_limits(rules.constraints, share, &limits);
+                    rewrite(container, share, &extra.context(name.clone())?);
+                } else {
+                    encode_fraction(container);
+                }
                 (has_share, is_gpushare) =
                     (true, is_gpushare || limits.contains_key(GPUSHARE_MEMORY));
             }
-            Ask::Share(_) => encode_fraction(container),
         }
+        if kind == "Pod" {
+            quantities(container).for_each(|map| _ = map.remove(HAMI_PRIORITY));
+        }
+        warnings.extend(own.iter().map(|warning| format!("{name}: {warning}")));
     }
     if kind != "Pod" {
-        return Ok(());
+        return Ok(warnings);
     }
 
-    let named = spec
-        .get("schedulerName")
-        .and_then(Value::as_str)
-        .filter(|name| !["", "default-scheduler"].contains(name));
-    let is_ours = match named {
+    let is_ours = match spec["schedulerName"]
+        .as_str()
+        .filter(|name| !["", "default-scheduler"].contains(name))
+    {
         Some(name) => {
             has_share && rules.scheduling.replaces.iter().any(|replaced| replaced == name)
         }
@@ -73,17 +92,96 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<()> {
         None => has_whole && rules.scheduling.whole_gpus,
     };
     if is_ours {
-        spec.insert("schedulerName".into(), SCHEDULER.into());
+        spec["schedulerName"] = SCHEDULER.into();
     }
     if has_share {
-        let toleration = json!({ "key": WHOLE, "operator": "Exists", "effect": "NoSchedule" });
-        if let Value::Array(tolerations) = spec.entry("tolerations").or_insert(json!([]))
-            && !tolerations.contains(&toleration)
-        {
-            tolerations.push(toleration);
+        tolerate(spec);
+    }
+    Ok(warnings)
+}
+
+/// An update from the pod's own manifest brings back what [`admit`] has replaced, and a Pod's spec cannot
+/// change. So this puts `stored`'s form in again, wherever the two mean the same.
+pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
+    let (metadata, stored) = (pod["metadata"].clone(), &stored["spec"]);
+    let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else { return Ok(()) };
+    let mut has_share = false;
+    for container in containers(spec) {
+        let mut before = LISTS.iter().filter_map(|list| stored[list].as_array()).flatten();
+        let Some(before) = before.find(|it| it["name"] == container["name"]) else { continue };
+        let ask = |container| read(container, &metadata, unit).ok().flatten().map(|(ask, _)| ask);
+        if let Some(Ask::Share(share)) = ask(before) {
+            ensure!(
+                ask(container) == Some(Ask::Share(share)),
+                "a pod's GPUs cannot change; delete the pod and create it again"
+            );
+            let limits = Quantities::deserialize(&before["resources"]["limits"])?;
+            let extra =
+                limits.into_iter().filter(|(name, _)| dialect::RESOURCES.contains(&&**name));
+            let env = container["env"].clone();
+            rewrite(container, share, &extra.collect());
+            // Another webhook may have added variables after ours, and their order cannot change either.
+            if env == before["env"] {
+                container["env"] = env;
+            }
+            has_share = true;
+        }
+        if before["resources"]["limits"][HAMI_PRIORITY].is_null() {
+            quantities(container).for_each(|map| _ = map.remove(HAMI_PRIORITY));
+        }
+    }
+    if stored["schedulerName"] == SCHEDULER {
+        spec["schedulerName"] = SCHEDULER.into();
+    }
+    if has_share {
+        tolerate(spec);
+        // Their order does not matter to Kubernetes, but a diff would show it.
+        let list = |spec: &Value| spec["tolerations"].as_array().cloned().unwrap_or_default();
+        let (new, old) = (list(spec), list(stored));
+        if new.len() == old.len() && new.iter().all(|it| old.contains(it)) {
+            spec["tolerations"] = old.into();
         }
     }
     Ok(())
+}
+
+fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let fields = spec.as_object_mut().into_iter().flatten();
+    let lists = fields.filter(|(key, _)| LISTS.contains(&key.as_str()));
+    lists.filter_map(|(_, list)| list.as_array_mut()).flatten().filter(|it| it.is_object())
+}
+
+/// What the container asks for, and its limits. Nothing where the API server will refuse them anyway.
+fn read(container: &Value, metadata: &Value, unit: Unit) -> Result<Option<(Ask, Quantities)>> {
+    let Ok(Resources { mut limits, mut requests }) =
+        Resources::deserialize(&container["resources"])
+    else {
+        return Ok(None);
+    };
+    // Beside a share, a LimitRange's default is no request for whole cards.
+    let note = format!("container {}", container["name"].as_str().unwrap_or_default());
+    let notes =
+        metadata["annotations"][DEFAULTS_ANNOTATION].as_str().unwrap_or_default().split("; ");
+    let is_default = notes
+        .filter(|it| it.ends_with(&note) && it.contains(" limit for "))
+        .any(|it| it.split([' ', ',']).any(|word| word == WHOLE));
+    let has_share =
+        limits.keys().any(|name| name != WHOLE && dialect::RESOURCES.contains(&&**name));
+    if is_default && has_share {
+        limits.remove(WHOLE);
+        requests.remove(WHOLE);
+    }
+    let ask = dialect::read(&limits, &requests, unit, metadata["labels"][CCE_CARDS].as_str())?;
+    Ok(Some((ask, limits)))
+}
+
+fn tolerate(spec: &mut Value) {
+    let toleration = json!({ "key": WHOLE, "operator": "Exists", "effect": "NoSchedule" });
+    let mut tolerations = spec["tolerations"].as_array().cloned().unwrap_or_default();
+    if !tolerations.contains(&toleration) {
+        tolerations.push(toleration);
+    }
+    spec["tolerations"] = tolerations.into();
 }
 
 fn quantities(container: &mut Value) -> impl Iterator<Item = &mut serde_json::Map<String, Value>> {
@@ -103,10 +201,10 @@ fn encode_fraction(container: &mut Value) {
     }
 }
 
-fn rewrite(container: &mut Value, share: ShareRequest) {
+fn rewrite(container: &mut Value, share: ShareRequest, extra: &Quantities) {
     for map in quantities(container) {
-        // gpushare's stays, for schedulers that pick their extender by it. Even `nvidia.com/gpu: 0`
-        // must go: the kubelet fails it on a node whose cards are all shared.
+        // gpushare's stays, for schedulers that pick their extender by it. `nvidia.com/gpu: 0` goes
+        // where it can, since the kubelet admits it only while it has a healthy device.
         map.retain(|name, _| {
             name == GPUSHARE_MEMORY || !dialect::RESOURCES.contains(&name.as_str())
         });
@@ -116,6 +214,7 @@ fn rewrite(container: &mut Value, share: ShareRequest) {
                 .into_iter()
                 .map(|(name, amount)| (name.into(), amount.to_string().into())),
         );
+        map.extend(extra.iter().map(|(name, amount)| (name.clone(), amount.as_str().into())));
     }
     let mut env = container["env"].as_array().cloned().unwrap_or_default();
     env.retain(|variable| variable["name"] != MARKER);
@@ -124,72 +223,4 @@ fn rewrite(container: &mut Value, share: ShareRequest) {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fixtures::quantities;
-
-    fn pod(limits: &str, scheduler: &str) -> Value {
-        let resources = json!({ "limits": quantities(limits), "requests": quantities(limits) });
-        json!({ "spec": { "schedulerName": scheduler, "containers": [{ "name": "main", "resources": resources }] } })
-    }
-
-    fn admitted(kind: &str, mut object: Value, scheduling: &Scheduling) -> Value {
-        let rules = Rules { unit: Unit::GiB, scheduling, serves_gpushare: true };
-        admit(kind, &mut object, rules).unwrap();
-        let once = object.clone();
-        admit(kind, &mut object, rules).unwrap();
-        assert_eq!(object, once);
-        object
-    }
-
-    #[test]
-    fn a_pod_gets_plain_resources_a_marker_and_a_toleration() {
-        let mut expected = pod("cpu=1 gpuyard.io/gpu-milli=500", "gpuyard");
-        expected["spec"]["containers"][0]["env"] =
-            json!([{ "name": "GPUYARD_SHARE", "value": "requested" }]);
-        expected["spec"]["tolerations"] =
-            json!([{ "key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule" }]);
-        assert_eq!(
-            admitted(
-                "Pod",
-                pod("cpu=1 nvidia.com/gpu=1000000500", "default-scheduler"),
-                &Scheduling::default()
-            ),
-            expected
-        );
-    }
-
-    #[test]
-    fn a_template_changes_only_in_its_fraction() {
-        let job = |limits| json!({ "spec": { "jobTemplate": { "spec": { "template": pod(limits, "volcano") } } } });
-        for (before, after) in [
-            ("nvidia.com/gpu=500m", "nvidia.com/gpu=1000000500"),
-            ("aliyun.com/gpu-mem=3", "aliyun.com/gpu-mem=3"),
-        ] {
-            assert_eq!(admitted("CronJob", job(before), &Scheduling::default()), job(after));
-        }
-    }
-
-    #[test]
-    fn the_policy_says_which_pods_come_to_our_scheduler() {
-        let (usual, switched) = (
-            Scheduling::default(),
-            Scheduling { whole_gpus: true, replaces: Vec::new(), ..Scheduling::default() },
-        );
-        let cases = [
-            ("nvidia.com/gpumem=1", "hami-scheduler", ["gpuyard", "hami-scheduler"]),
-            ("nvidia.com/gpumem=1", "own", ["own", "own"]),
-            ("nvidia.com/gpu=1", "", ["", "gpuyard"]),
-            ("nvidia.com/gpu=1", "volcano", ["volcano", "volcano"]),
-            ("aliyun.com/gpu-mem=1", "", ["", ""]),
-        ];
-        for (limits, named, expected) in cases {
-            assert_eq!(
-                [&usual, &switched].map(|policy| {
-                    admitted("Pod", pod(limits, named), policy)["spec"]["schedulerName"].clone()
-                }),
-                expected
-            );
-        }
-    }
-}
+mod tests;

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use super::{Memory, ShareRequest, quantity};
 use crate::model::{
     policy::Unit,
-    resource::{CARDS, COMPUTE, GPUSHARE_MEMORY, MEMORY, MILLI, WHOLE},
+    resource::{CARDS, COMPUTE, GPUSHARE_MEMORY, MEMORY, MILLI, WHOLE, is_advertised},
 };
 
 const CCE_MEMORY: &str = "volcano.sh/gpu-mem.128Mi";
@@ -17,6 +17,12 @@ pub const CCE_CARDS: &str = "volcano.sh/gpu-num";
 const HAMI_MEMORY: &str = "nvidia.com/gpumem";
 const HAMI_PERCENT: &str = "nvidia.com/gpumem-percentage";
 const HAMI_COMPUTE: &str = "nvidia.com/gpucores";
+/// 1 is HAMi's usual priority, and 0 pauses other pods' kernels.
+pub const HAMI_PRIORITY: &str = "nvidia.com/priority";
+
+/// Other stacks' names, which no node has. A Pod keeps one only for a quota to count.
+pub const QUOTA_ONLY: [&str; 5] =
+    [CCE_MEMORY, CCE_COMPUTE, HAMI_MEMORY, HAMI_PERCENT, HAMI_COMPUTE];
 
 pub const RESOURCES: [&str; 11] = [
     WHOLE,
@@ -44,6 +50,15 @@ pub type Quantities = BTreeMap<String, String>;
 pub enum Ask {
     Whole(u32),
     Share(ShareRequest),
+}
+
+/// Whether the name looks like a request for GPUs, and is none that gpuyard serves.
+pub fn is_unknown(name: &str) -> bool {
+    let families =
+        ["gpuyard.io/", "nvidia.com/gpu", "aliyun.com/gpu", "volcano.sh/gpu", "volcano.sh/vgpu"];
+    families.iter().any(|start| name.starts_with(start))
+        && !RESOURCES.contains(&name)
+        && !is_advertised(name)
 }
 
 /// `nvidia.com/gpu`, in thousandths.

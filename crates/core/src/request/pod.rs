@@ -48,6 +48,17 @@ impl PodSpec {
         self.affinity.is_some() || self.topology_spread_constraints.is_some()
     }
 
+    /// Whether a container has `nvidia.com/gpu: 0`, which makes the kubelet look for a healthy device.
+    pub fn has_zero_limit(&self) -> bool {
+        let mut limits = self.lifetimes().filter_map(|(it, _)| it.resources.limits.get(WHOLE));
+        limits.any(|limit| quantity::milli(limit) == Some(0))
+    }
+
+    /// The names of the resources in its containers' limits.
+    pub fn resources(&self) -> impl Iterator<Item = &str> {
+        self.lifetimes().flat_map(|(it, _)| it.resources.limits.keys().map(String::as_str))
+    }
+
     /// An init container runs in its own step, a sidecar from its step on, and the rest in the last.
     fn lifetimes(&self) -> impl Iterator<Item = (&Container, Steps)> + Clone {
         let last = self.init_containers.len() as u32;

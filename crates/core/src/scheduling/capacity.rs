@@ -28,7 +28,7 @@ pub struct FreeDevice {
     pub allocated: Mib,
     /// Nothing of a device that is not offered.
     pub free: Mib,
-    /// Nothing of a device that takes no shares.
+    /// The percent of its time that is in no share's floor. Nothing of a device that takes no shares.
     pub free_compute: u32,
     /// How often it can still be had as `nvidia.com/gpu`.
     pub units: u32,
@@ -39,6 +39,8 @@ pub struct Holding<'a> {
     pub allocation: &'a Allocation,
     pub memory: Mib,
     pub compute: u32,
+    /// The time that others cannot reserve, which is `compute` at least.
+    pub floor: u32,
 }
 
 /// Containers that never run together count once, and so does a device that an init container hands on.
@@ -46,16 +48,19 @@ pub fn holdings<'a>(device: &Device, allocations: &'a [Allocation]) -> Vec<Holdi
     let mut own = Vec::from_iter(allocations.iter().filter(|it| it.device == device.uuid));
     own.sort_by_key(|it| (it.advertised(), &it.owner.namespace, &it.owner.pod, &it.source));
     let holding = |group: &[&'a Allocation]| {
-        let peak = |amount: fn(&Share) -> u64| {
+        let peak = |amount: &dyn Fn(&Share) -> u64| {
             let shares = group.iter().filter_map(|it| it.share());
             Steps::peak(shares.map(|share| (share.steps, amount(share))))
         };
         let (memory, compute) = match group[0].amount {
             Amount::All => (device.memory, if device.parent.is_some() { 0 } else { 100 }),
             Amount::Replica => (Mib::ZERO, 0),
-            Amount::Share(_) => (Mib(peak(|it| it.memory.0)), peak(|it| it.compute.into()) as u32),
+            Amount::Share(_) => {
+                (Mib(peak(&|it| it.memory.0)), peak(&|it| it.compute.into()) as u32)
+            }
         };
-        Holding { allocation: group[0], memory, compute }
+        let floor = compute.max(peak(&|it| it.floor(device.memory).into()) as u32);
+        Holding { allocation: group[0], memory, compute, floor }
     };
     own.chunk_by(|a, b| a.source == b.source).map(holding).collect()
 }
@@ -72,12 +77,12 @@ impl FreeDevice {
             allocated: Mib::ZERO,
             free: if is_usable { size.saturating_sub(device.foreign) } else { Mib::ZERO },
             free_compute: if device.takes_shares { 100 } else { 0 },
-            units: if is_usable && device.foreign == Mib::ZERO { device.units } else { 0 },
+            units: if is_usable { device.units } else { 0 },
         };
-        for Holding { allocation, memory, compute } in holdings(device, allocations) {
+        for Holding { allocation, memory, floor, .. } in holdings(device, allocations) {
             free.allocated = [free.allocated, memory].into_iter().sum();
             match (allocation.amount, allocation.advertised()) {
-                (Amount::Share(_), _) => free.take_share(memory, compute),
+                (Amount::Share(_), _) => free.take_share(memory, floor),
                 (Amount::Replica, Some(replica)) => {
                     free.take_units((replica.resource == WHOLE).into())
                 }
@@ -87,9 +92,9 @@ impl FreeDevice {
         free
     }
 
-    pub(super) fn take_share(&mut self, memory: Mib, compute: u32) {
+    pub(crate) fn take_share(&mut self, memory: Mib, floor: u32) {
         self.free = self.free.saturating_sub(memory);
-        (self.free_compute, self.units) = (self.free_compute.saturating_sub(compute), 0);
+        (self.free_compute, self.units) = (self.free_compute.saturating_sub(floor), 0);
     }
 
     pub(super) fn take_units(&mut self, count: u32) {
@@ -151,7 +156,7 @@ mod tests {
             Device { uuid: "MIG-0".into(), memory: Mib(5000), units: 1, ..sliced.clone() };
         assert_eq!(after(card.clone(), &[]), (0, 40_000, 1));
         assert_eq!(after(card.clone(), &["GPU-0", "GPU-0"]), (40_000, 0, 0));
-        assert_eq!(after(Device { foreign: Mib(1000), ..card }, &[]), (0, 39_000, 0));
+        assert_eq!(after(Device { foreign: Mib(1000), ..card }, &[]), (0, 39_000, 1));
         assert_eq!(after(sliced, &["GPU-0::0", "GPU-0::2", "GPU-0::0"]), (0, 40_000, 1));
         assert_eq!(after(instance.clone(), &["MIG-1"]), (0, 5000, 1));
         assert_eq!(after(instance, &["MIG-0"]), (5000, 0, 0));

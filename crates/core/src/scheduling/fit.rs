@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 
 use super::capacity::{FreeCapacity, FreeDevice};
 use crate::{
-    model::{allocation::Steps, units::Mib},
+    model::{
+        allocation::{Steps, floor},
+        units::Mib,
+    },
     request::{Part, Request, Selector},
 };
 
@@ -18,23 +21,41 @@ pub struct Fit {
 }
 
 impl FreeDevice {
-    /// As in HAMi, a card whose time is all sold takes nobody else.
-    fn has_room_for(&self, (memory, compute): (Mib, u32)) -> bool {
-        memory <= self.free && compute.max(1) <= self.free_compute
+    fn has_room_for(&self, (memory, floor): (Mib, u32)) -> bool {
+        memory <= self.free && floor <= self.free_compute
     }
 
-    fn suits(&self, selector: &Selector) -> bool {
+    /// The most memory that a share which reserves no time could get here.
+    pub fn largest_share(&self) -> Mib {
+        match u64::from(self.free_compute) {
+            0 => Mib::ZERO,
+            percent => self.free.min(Mib((self.size.0 * (percent + 1) - 1) / 100)),
+        }
+    }
+
+    /// Whether processes outside all allocations hold a part of a card that can be had whole.
+    pub(super) fn is_encumbered(&self) -> bool {
+        self.units > 0 && self.free < self.size
+    }
+
+    pub fn suits(&self, selector: &Selector) -> bool {
         selector.allows_model(&self.model) && selector.allows_uuid(&self.card)
     }
 
-    /// The memory and compute that these parts of one pod hold here at their peak.
+    /// The part's memory and its floor of time, on this card.
+    pub fn needed_by(&self, part: &Part) -> (Mib, u32) {
+        let memory = part.share.memory.on_card_of(self.size);
+        (memory, floor(memory, part.share.compute, self.size))
+    }
+
+    /// The memory and time that these parts of one pod hold here at their peak.
     fn held_by<'a>(&self, parts: impl Iterator<Item = &'a Part> + Clone) -> (Mib, u32) {
         let peak = |amount: &dyn Fn(&Part) -> u64| {
             Steps::peak(parts.clone().map(|part| (part.steps, amount(part))))
         };
         (
-            Mib(peak(&|part| part.share.memory.on_card_of(self.size).0)),
-            peak(&|part| part.share.compute.into()) as u32,
+            Mib(peak(&|part| self.needed_by(part).0.0)),
+            peak(&|part| self.needed_by(part).1.into()) as u32,
         )
     }
 }
@@ -68,10 +89,8 @@ impl FreeCapacity {
         let has_spare = self.units() > self.pending;
         self.devices
             .iter()
-            .filter(|card| {
-                card.free_compute > 0 && card.suits(selector) && (has_spare || card.units == 0)
-            })
-            .map(|card| card.free)
+            .filter(|card| card.suits(selector) && (has_spare || card.units == 0))
+            .map(FreeDevice::largest_share)
             .max()
             .unwrap_or_default()
     }
@@ -86,8 +105,7 @@ impl FreeCapacity {
         match (request.whole, &request.parts[..]) {
             (whole, []) => spare.min(cards.map(|card| card.units).sum()) >= whole,
             (0, [part]) if part.share.cards == 1 => cards.any(|card| {
-                let held = (part.share.memory.on_card_of(card.size), part.share.compute);
-                (spare > 0 || card.units == 0) && card.has_room_for(held)
+                (spare > 0 || card.units == 0) && card.has_room_for(card.needed_by(part))
             }),
             _ => !self.fits(request).is_empty(),
         }
@@ -110,8 +128,8 @@ impl FreeCapacity {
             .filter(|(_, card)| takes_a_part(card) && card.suits(&request.selector))
         {
             let is_alike = |other: &FreeDevice| {
-                (other.size, other.free, other.free_compute)
-                    == (card.size, card.free, card.free_compute)
+                (other.size, other.free, other.free_compute, other.units)
+                    == (card.size, card.free, card.free_compute, card.units)
                     && other.suits(&request.selector)
             };
             if !self.devices[..first].iter().any(is_alike) {
@@ -119,6 +137,12 @@ impl FreeCapacity {
                     self.fit(request, |_, card| card == first).filter(|fit| !fits.contains(fit)),
                 );
             }
+        }
+        // Containers on different cards cannot reuse each other's room.
+        if fits.len() > 1 && request.parts.len() > 1 {
+            let cards = |fit: &Fit| (0..self.devices.len()).filter(|&at| fit.uses(at)).count();
+            let fewest = fits.iter().map(cards).min();
+            fits.retain(|fit| Some(cards(fit)) == fewest);
         }
         fits
     }
@@ -158,11 +182,13 @@ impl FreeCapacity {
                 fit.parts[number].push(at);
             }
         }
-        fit.whole = suitable()
-            .filter(|&at| !fit.uses(at))
-            .flat_map(|at| std::iter::repeat_n(at, self.devices[at].units as usize))
-            .take(request.whole as usize)
-            .collect();
+        let is_encumbered = |&at: &usize| self.devices[at].is_encumbered();
+        fit.whole =
+            (suitable().filter(|at| !is_encumbered(at)).chain(suitable().filter(is_encumbered)))
+                .filter(|&at| !fit.uses(at))
+                .flat_map(|at| std::iter::repeat_n(at, self.devices[at].units as usize))
+                .take(request.whole as usize)
+                .collect();
         (fit.whole.len() == request.whole as usize).then_some(fit)
     }
 
@@ -172,8 +198,8 @@ impl FreeCapacity {
         for (at, card) in self.devices.iter_mut().enumerate().filter(|(at, _)| fit.uses(*at)) {
             match fit.whole.iter().filter(|&&whole| whole == at).count() {
                 0 => {
-                    let (memory, compute) = card.held_by(fit.parts_on(request, at));
-                    card.take_share(memory, compute);
+                    let (memory, floor) = card.held_by(fit.parts_on(request, at));
+                    card.take_share(memory, floor);
                 }
                 count => card.take_units(count as u32),
             }
@@ -223,6 +249,33 @@ mod tests {
     }
 
     #[test]
+    fn a_pods_containers_stay_on_as_few_cards_as_can_hold_them() {
+        let (capacity, mut pod) = (free_t4s(&[(1000, 500), (1000, 1000)]), shares(&[600, 400]));
+        for last in [0, 1] {
+            (pod.parts[0].steps.last, pod.parts[1].steps) = (last, Steps { first: 1, last: 1 });
+            let cards = capacity.fits(&pod).into_iter().map(|fit| fit.parts.concat());
+            assert_eq!(Vec::from_iter(cards), [[1, 1]]);
+        }
+    }
+
+    #[test]
+    fn a_reservation_takes_nothing_of_another_shares_floor() {
+        let (mut reserving, mut capacity) = (shares(&[10]), free_t4s(&[(1000, 1000)]));
+        capacity.take(&shares(&[900]), &Fit { parts: vec![vec![0]], whole: Vec::new() });
+        let admitted = [10, 11].map(|percent| {
+            reserving.parts[0].share.compute = percent;
+            capacity.admits(&reserving)
+        });
+        assert_eq!(admitted, [true, false]);
+
+        // Nor does a share come where its floor has been reserved.
+        let mut capacity = free_t4s(&[(1000, 1000)]);
+        capacity.take(&reserving, &Fit { parts: vec![vec![0]], whole: Vec::new() });
+        assert_eq!(capacity.largest_free(&Selector::default()), Mib(899));
+        assert_eq!([899, 900].map(|mib| capacity.admits(&shares(&[mib]))), [true, false]);
+    }
+
+    #[test]
     fn cards_that_whole_pods_are_owed_stay_idle() {
         let capacity = FreeCapacity { pending: 1, ..free_t4s(&[(1000, 1000), (1000, 100)]) };
         assert_eq!(
@@ -257,9 +310,9 @@ mod tests {
             (pending, whole, compute, barred) in (0..2_u32, 0..3_u32, 0..3_u32, 0..4_u8),
         ) {
             let mut capacity = FreeCapacity { pending, ..free_t4s(&Vec::from_iter(cards.iter().map(|card| (4, card.0)))) };
-            capacity.devices.iter_mut().zip(cards).for_each(|(card, (_, free))| card.free_compute = free);
+            capacity.devices.iter_mut().zip(cards).for_each(|(card, (_, free))| card.free_compute = free * 25);
             let mut pod = Request { whole, ..shares(&mib) };
-            pod.parts.iter_mut().for_each(|part| part.share.compute = compute);
+            pod.parts.iter_mut().for_each(|part| part.share.compute = compute * 25);
             pod.selector.not_uuids = vec![format!("gpu-{barred}")];
             prop_assert_eq!(capacity.admits(&pod), !capacity.fits(&pod).is_empty());
         }

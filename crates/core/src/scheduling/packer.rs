@@ -13,6 +13,10 @@ const MAX_REMEMBERED: usize = 400_000;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Score(i32, i32);
 
+impl Score {
+    pub(super) const WORST: Self = Self(i32::MAX, i32::MAX);
+}
+
 /// A room, and a key that is the same for rooms that are alike.
 #[derive(Debug, Clone, Default)]
 pub struct KeyedCapacity {
@@ -55,7 +59,7 @@ impl KeyedCapacity {
 
     /// The worst score, if the pod fits at all.
     pub fn last_resort(&self, request: &Request) -> Option<Score> {
-        self.capacity.admits(request).then_some(Score(i32::MAX, i32::MAX))
+        self.capacity.admits(request).then_some(Score::WORST)
     }
 }
 
@@ -156,7 +160,16 @@ impl Packer {
                 Strategy::Binpack => (on_cards, on_node),
                 Strategy::Spread => (-on_cards, -on_node),
             };
-            (Score(first.round() as i32, second.round() as i32), fit)
+            // The kubelet offers such a card like any other, so it is a last resort and no obstacle.
+            let is_poor = fit.whole.iter().any(|&at| capacity.devices[at].is_encumbered());
+            (
+                if is_poor {
+                    Score::WORST
+                } else {
+                    Score(first.round() as i32, second.round() as i32)
+                },
+                fit,
+            )
         };
         fits.into_iter().map(score).min_by_key(|(score, _)| *score)
     }

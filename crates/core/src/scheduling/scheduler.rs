@@ -60,7 +60,7 @@ pub enum Refusal {
     RoomGone,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Claim {
     pub plan: BindingPlan,
     /// Set if it takes an idle card: the whole cards that the node then has left to offer.
@@ -178,18 +178,30 @@ impl Scheduler {
                 KeyedCapacity::last_resort,
             )
             .into_iter();
-        capacities.iter().map(|keyed| keyed.and_then(|_| scores.next().flatten())).collect()
+        let score = |(keyed, name): (&Option<_>, &&str)| {
+            keyed
+                .and_then(|_| scores.next().flatten())
+                .or_else(|| self.nodes.get(name)?.unserved_score(request))
+        };
+        capacities.iter().zip(names).map(score).collect()
     }
 
     fn reserve(&mut self, mut pod: Pod, name: &str, now: Instant) -> Option<()> {
-        let keyed =
-            self.nodes.get(name).filter(|node| node.can_serve(&pod.request.resources))?.keyed();
-        let (_, fit) = self.packer.best(&pod.request.resources, keyed)?;
-        let uuids = |cards: Vec<usize>| {
-            cards.iter().map(|&at| keyed.capacity().devices[at].card.clone()).collect()
-        };
-        pod.request.plan =
-            pod.request.containers.iter().cloned().zip(fit.parts.into_iter().map(uuids)).collect();
+        let request = &pod.request.resources;
+        let node = self.nodes.get(name).filter(|node| node.can_serve(request))?;
+        if node.unserved_score(request).is_none() {
+            let (_, fit) = self.packer.best(request, node.keyed())?;
+            let devices = &node.keyed().capacity().devices;
+            let uuids =
+                |cards: Vec<usize>| cards.iter().map(|&at| devices[at].card.clone()).collect();
+            pod.request.plan = pod
+                .request
+                .containers
+                .iter()
+                .cloned()
+                .zip(fit.parts.into_iter().map(uuids))
+                .collect();
+        }
         self.reserved_until.insert(pod.request.uid.clone(), now + RESERVED_FOR);
         self.place(pod, name);
         Some(())
@@ -317,6 +329,12 @@ impl Scheduler {
     /// Whether another scheduler may be about to give an idle card to a pod.
     pub fn has_foreign_whole_pods(&self) -> bool {
         self.unbound.values().any(|pod| pod.is_foreign && pod.request.resources.whole > 0)
+    }
+
+    /// Whether the kubelet will admit the pod only while it has a healthy device, although it asks for none.
+    pub fn needs_placeholder(&self, uid: &PodUid) -> bool {
+        let pod = self.node_of.get(uid).and_then(|node| self.nodes.get(node)?.pods.get(uid));
+        pod.is_some_and(|pod| pod.has_zero_limit && !pod.request.resources.parts.is_empty())
     }
 
     /// Gives up the cards, for a binding that failed.

@@ -44,6 +44,8 @@ const RESOLUTION: f64 = 0.001;
 pub struct Pacer {
     /// 0 for a container that has no share of time.
     percent: u32,
+    /// Those with no share of time divide the rest in proportion to this.
+    floor: u32,
     /// Absent while it is not held back.
     ceiling: Option<f64>,
     started: u64,
@@ -73,6 +75,7 @@ impl Pacer {
     pub fn new(percent: u32, launches: u64) -> Self {
         Self {
             percent,
+            floor: 1,
             ceiling: None,
             started: launches,
             credit: 0.0,
@@ -85,6 +88,10 @@ impl Pacer {
             idle_for: f64::INFINITY,
             contexts: 0,
         }
+    }
+
+    pub fn with_floor(self, floor: u32) -> Self {
+        Self { floor, ..self }
     }
 
     /// Launches whose numbers are below this may go.
@@ -148,7 +155,7 @@ impl Pacer {
 /// One step for all containers on a card, `span` after the last.
 ///
 /// Time slices go round evenly, so a share would be no more than a cap if the others ran free. While
-/// a container with a share of time is at work, those without one divide the rest.
+/// a container with a share of time is at work, those without one divide the rest by their floors.
 pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
     let active =
         containers.iter().filter(|(pacer, reading)| pacer.is_active(reading.launches)).count();
@@ -157,17 +164,19 @@ pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
     let is_saturated = active > 1 && busy > SATURATED * span;
     for (pacer, reading) in containers.iter_mut() {
         if span > STALLED || reading.launches < pacer.started {
-            **pacer = Pacer::new(pacer.percent, reading.launches);
+            **pacer = Pacer::new(pacer.percent, reading.launches).with_floor(pacer.floor);
         }
         let is_starved = active > 1 && reading.busy == 0.0 && pacer.credit > BEYOND_NOISE;
         pacer.learn(*reading, span, if is_starved { &STARVED } else { trust }, is_saturated);
     }
     let span = span.min(STALLED);
-    let (mut reserved, mut loads) = (0.0, Vec::new());
+    let (mut reserved, mut load, mut floors) = (0.0, 0.0, 0);
     for (pacer, reading) in containers.iter_mut() {
         let is_at_work = pacer.idle_for < RESERVED_FOR;
         if pacer.percent == 0 {
-            loads.extend(is_at_work.then_some(pacer.load));
+            if is_at_work {
+                (load, floors) = (load + pacer.load, floors + pacer.floor);
+            }
             continue;
         }
         let rate = pacer.charge(f64::from(pacer.percent) / 100.0, reading.busy, span, trust);
@@ -179,10 +188,10 @@ pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
         reserved += if is_at_work { rate.max(f64::EPSILON) } else { 0.0 };
     }
     let rest = (1.0 - reserved).max(MIN_REST);
-    let (even, unused) = (rest / loads.len().max(1) as f64, rest - loads.iter().sum::<f64>());
     for (pacer, reading) in containers.iter_mut().filter(|(pacer, _)| pacer.percent == 0) {
         if reserved > 0.0 {
-            let share = even.max(unused + pacer.load).min(rest);
+            let own = rest * f64::from(pacer.floor) / f64::from(floors.max(pacer.floor));
+            let share = own.max(rest - load + pacer.load).min(rest);
             let rate = pacer.charge(share, reading.busy, span, trust);
             pacer.allow(rate.min(share) * span);
         } else {

@@ -2,11 +2,13 @@
 //!
 //! A cluster takes half a minute to start, so each test tells one story in several steps.
 
+mod contention;
 mod diagnosis;
 mod drivers;
 mod enforcement;
 mod engines;
 mod faults;
+mod habits;
 mod hardware;
 mod harness;
 mod images;
@@ -15,6 +17,7 @@ mod node_life;
 mod offers;
 mod packages;
 mod production;
+mod promises;
 mod requests;
 mod shares;
 mod support;

@@ -10,7 +10,7 @@ use testbed::{
 };
 
 use crate::{
-    enforcement,
+    enforcement, promises,
     support::{
         AGENTS, ALLOCATABLE, Steps, assert_fails, container, eventually, list, pod_with, workload,
     },
@@ -46,6 +46,7 @@ fn story(name: &str, containerd: Containerd, via: &str) -> Result<Lease> {
     whole_and_shared_pods_mix(&cluster)?;
     enforcement::memory_is_capped(&cluster)?;
     a_pod_that_fits_no_card_waits_and_is_woken(&cluster)?;
+    promises::a_new_container_waits_for_the_memory_of_a_deleted_one(&cluster)?;
     forgeries_gain_nothing(&cluster)?;
     grants_survive_restarts(&cluster)?;
     a_job_during_an_agent_rollout_gets_its_card(&cluster)?;

@@ -17,9 +17,16 @@ const SYNCHRONISING: Load = (1400, 1);
 /// Each program's percent of the card's time, with what it has left in its queue, which it would run
 /// unhindered once its neighbour had gone. The agent looks `late` nanoseconds after each sample.
 fn run(programs: &[(u32, Load)], late: u64) -> Vec<f64> {
+    run_paced(
+        Vec::from_iter(programs.iter().map(|&(percent, load)| (Pacer::new(percent, 0), load))),
+        late,
+    )
+}
+
+fn run_paced(programs: Vec<(Pacer, Load)>, late: u64) -> Vec<f64> {
     let mut card = Card::default();
     card.seats_used = programs.len();
-    let mut pacers = Vec::from_iter(programs.iter().map(|&(percent, _)| Pacer::new(percent, 0)));
+    let mut pacers = Vec::from_iter(programs.iter().map(|(pacer, _)| pacer.clone()));
     let (mut queues, mut launches) =
         (vec![VecDeque::new(); programs.len()], vec![0; programs.len()]);
     let mut is_waiting = vec![false; programs.len()];
@@ -79,4 +86,12 @@ fn shares_hold_alone_and_beside_a_busy_neighbour() {
 fn two_shares_hold_beside_each_other() {
     let got = run(&[(10, SYNCHRONISING), (60, SYNCHRONISING)], 0);
     assert!((got[0] - 10.0).abs() < 5.0 && (got[1] - 60.0).abs() < 5.0, "{got:?}");
+}
+
+#[test]
+fn beside_a_reservation_each_share_keeps_its_floor() {
+    let pacers =
+        [Pacer::new(20, 0), Pacer::new(0, 0).with_floor(70), Pacer::new(0, 0).with_floor(10)];
+    let got = run_paced(pacers.map(|pacer| (pacer, BUSY)).into(), 0);
+    assert!(got[0] > 15.0 && got[1] > 60.0 && got[2] > 5.0, "{got:?}");
 }

@@ -41,7 +41,7 @@ fn usage(command: &str) -> Facts {
             (Some(title), _) => section = title,
             _ if name.is_empty() || name == "help" => {}
             (_, "Commands") => facts.extend(usage(&format!("{command} {name}"))),
-            (_, "Options" | "Arguments") => {
+            (_, "Options" | "Arguments" | "Cluster options") => {
                 let notes = line.split('[').skip(1).filter_map(|rest| rest.split_once(']'));
                 let notes = notes.filter_map(|(note, _)| note.split_once(": "));
                 for (kind, values) in notes {

@@ -36,6 +36,12 @@ pub struct GpuNodeStatus {
     /// The generation of the policy that the agent has applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy_generation: Option<i64>,
+    /// The generation of the spec that the agent has seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The UIDs of pods on faulty cards that have asked to be evicted from one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fault_evictions: Vec<String>,
     /// The UIDs of pods that hold more than their shares, where the policy has those evicted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub overruns: Vec<String>,
@@ -77,6 +83,9 @@ pub struct Card {
     /// It takes no new shares.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub unshared: bool,
+    /// Pods hold it in a way that the policy no longer offers. It takes no new pod until they have ended.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub draining: bool,
     /// The policy keeps it out, or another plugin serves it. It is never remedied.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub excluded: bool,
@@ -149,7 +158,9 @@ convert!(
         installation,
         pool,
         policy_generation,
+        observed_generation,
         overruns,
+        fault_evictions,
         farewell: uninstall_report
     }
 );
@@ -169,6 +180,7 @@ convert!(
         pieces: advertised,
         instances_mib: instances,
         unshared,
+        draining,
         excluded,
         reset_with
     }

@@ -180,7 +180,7 @@ pub enum ModuleType {
     Proprietary,
 }
 
-/// Each field that a pool has replaces the policy's; its driver does so field by field.
+/// Each field that a pool has replaces the policy's; its driver and health do so field by field.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pool {
@@ -189,11 +189,18 @@ pub struct Pool {
     /// Its nodes have all these labels.
     pub node_selector: BTreeMap<String, String>,
     pub driver: Option<DriverChanges>,
+    pub health: Option<HealthChanges>,
     pub extra_devices: Option<Vec<ExtraDevice>>,
     pub time_slicing: Option<TimeSlicing>,
     pub mig_strategy: Option<MigStrategy>,
     pub excluded_cards: Option<Vec<CardName>>,
     pub unshared_cards: Option<Vec<CardName>>,
+}
+
+/// What a pool has otherwise than the policy's health.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HealthChanges {
+    pub remediation: Option<Remediation>,
 }
 
 fn whole() -> String {
@@ -241,6 +248,7 @@ convert!(
         max_ecc_errors
     }
 );
+convert!(HealthChanges = policy::HealthChanges { remediation });
 convert!(enum Remediation = policy::Remediation { Isolate, Evict, Reset, Reboot });
 convert!(enum ExtraDevice = policy::ExtraDevice { Infiniband, Gdrcopy, Imex });
 convert!(
@@ -280,6 +288,7 @@ convert!(
         name,
         node_selector,
         driver,
+        health,
         extra_devices,
         time_slicing,
         mig_strategy,

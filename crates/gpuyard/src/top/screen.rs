@@ -3,7 +3,11 @@
 use std::{sync::mpsc, thread, time::Duration};
 
 use anyhow::Result;
-use gpuyard_client::live::{self, Live};
+use gpuyard_client::{
+    Target,
+    live::{self, Live},
+    overview::Scope,
+};
 use ratatui::{
     DefaultTerminal, Frame,
     crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers},
@@ -28,9 +32,11 @@ struct Screen {
     scrolled: [usize; 2],
 }
 
-pub(super) fn run(live: Live, sort: Sort) -> Result<()> {
+pub(super) fn run(live: Live, sort: Sort, target: Target, scope: Scope) -> Result<()> {
     let (sender, news) = mpsc::channel();
-    thread::spawn(move || gpuyard_client::block_on(live::follow(|live| sender.send(live).is_ok())));
+    thread::spawn(move || {
+        gpuyard_client::block_on(live::follow(&target, &scope, |live| sender.send(live).is_ok()))
+    });
     let screen =
         Screen { live, failure: None, sort, is_reversed: false, focus: 0, scrolled: [0; 2] };
     let outcome = screen.show(&mut ratatui::try_init()?, &news);

@@ -7,8 +7,8 @@ use gpuyard_client::{
 
 pub(super) const CARDS: [&str; 9] =
     ["NODE", "GPU", "MODEL", "USE", "BUSY", "USED (MiB)", "GRANTED (MiB)", "TEMP", "POWER"];
-pub(super) const PODS: [&str; 7] =
-    ["POD", "NODE", "GPU", "BUSY", "RESERVED", "USED (MiB)", "GRANTED (MiB)"];
+pub(super) const PODS: [&str; 8] =
+    ["POD", "NODE", "GPU", "BUSY", "RESERVED", "USED (MiB)", "GRANTED (MiB)", "REFUSED"];
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum Sort {
@@ -87,7 +87,7 @@ pub(super) fn cards(live: &Live, sort: Sort) -> impl Iterator<Item = Row<9>> {
     sorted(all_cards(live).map(row).collect())
 }
 
-pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<7>> {
+pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<8>> {
     let mut rows = Vec::new();
     for (node, card) in all_cards(live) {
         rows.extend(card.pods.iter().map(|pod| {
@@ -99,6 +99,7 @@ pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<7>> {
                 figure((pod.compute > 0).then_some(pod.compute.into()), "%"),
                 figure(pod.used_mib, ""),
                 pod.memory_mib.to_string(),
+                figure(pod.refusals.map(|count| count as f64), ""),
             ];
             Row {
                 cells,

@@ -3,7 +3,7 @@
 /**
  * @typedef {{namespace: string, name: string, memoryMiB: number, compute: number, usedMiB?: number, computeUsed?: number}} Pod
  * @typedef {{busyPercent: ?number, usedMiB: ?number, celsius: ?number, watts: ?number, isStale: boolean, history: [number, number][]}} Usage
- * @typedef {{index: number, name: string, offer: ?string, fault: ?object, sellableMiB: number, grantedMiB: number, foreignMiB?: number, pods: Pod[], usage?: Usage}} Card
+ * @typedef {{index: number, name: string, offer: ?string, fault: ?object, sellableMiB: number, grantedMiB: number, foreignMiB?: number, cordoned?: boolean, pods: Pod[], usage?: Usage}} Card
  * @typedef {{severity: string, evidence: string, fix: string}} Finding
  * @typedef {{name: string, cards: Card[], findings: Finding[]}} GpuNode
  * @typedef {{nodes: GpuNode[], waiting: {namespace: string, name: string, reason: string}[], gaps: string[]}} Cluster
@@ -50,6 +50,7 @@ function withCode(text) {
 /** @param {Card} card */
 function stateOf(card) {
   if (!card.offer) return card.fault ? "faulty" : "unavailable";
+  if (card.cordoned && !card.pods.length) return "cordoned";
   return card.pods.length ? card.offer.toLowerCase() : "idle";
 }
 

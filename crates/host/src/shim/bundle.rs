@@ -59,12 +59,18 @@ fn is_noexec(folder: &Path) -> bool {
 
 fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
     if let Some((pod_uid, container)) = spec.awaited_share()
-        && let question = (Question { pod_uid: pod_uid.into(), container: container.into() })
+        && let question =
+            (Question { pod_uid: pod_uid.into(), container: container.into(), minors: Vec::new() })
         && let Some(edits) = agent_socket::ask(root, &question)?
     {
         return Ok(edits);
     }
     if spec.is_in_a_pod() && is_served(root) {
+        let minors = spec.card_minors();
+        if !minors.is_empty() {
+            // If the wait is in vain, the program is left to find out, as it would with no agent.
+            _ = agent_socket::ask(root, &Question { minors, ..Question::default() });
+        }
         return Ok(Edits::default());
     }
     match spec.wish(trust(root, OPERATORS_RUNTIME.as_ref())) {

@@ -1,16 +1,18 @@
 //! Nodes that differ from the rest.
 
 use super::{
-    CardName, DriverChanges, ExtraDevice, Labels, MigStrategy, NodePolicy, Offering, TimeSlicing,
+    CardName, DriverChanges, ExtraDevice, HealthRules, Labels, MigStrategy, NodePolicy, Offering,
+    Remediation, TimeSlicing,
 };
 
-/// Each field that a pool has replaces the policy's; its driver does so field by field.
+/// Each field that a pool has replaces the policy's; its driver and health do so field by field.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pool {
     pub name: String,
     /// Its nodes have all these labels.
     pub node_selector: Labels,
     pub driver: Option<DriverChanges>,
+    pub health: Option<HealthChanges>,
     pub extra_devices: Option<Vec<ExtraDevice>>,
     pub time_slicing: Option<TimeSlicing>,
     pub mig_strategy: Option<MigStrategy>,
@@ -18,10 +20,18 @@ pub struct Pool {
     pub unshared_cards: Option<Vec<CardName>>,
 }
 
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct HealthChanges {
+    pub remediation: Option<Remediation>,
+}
+
 impl NodePolicy {
     pub(super) fn with(self, pool: Pool) -> Self {
         let Offering { time_slicing, mig_strategy, excluded_cards, unshared_cards } = self.offering;
+        let remediation =
+            pool.health.and_then(|it| it.remediation).unwrap_or(self.health.remediation);
         Self {
+            health: HealthRules { remediation, ..self.health },
             driver: self.driver.with(pool.driver.unwrap_or_default()),
             extra_devices: pool.extra_devices.unwrap_or(self.extra_devices),
             offering: Offering {

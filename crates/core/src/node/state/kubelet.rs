@@ -17,8 +17,10 @@ use crate::{
     },
 };
 
-/// The kubelet records a device only after Allocate has returned, so one counts as held for this long at least.
-pub const HAND_OUT_LASTS: Duration = Duration::from_secs(3);
+/// The kubelet records a device only after Allocate has returned, so one that it does not list counts as held for this long.
+const HAND_OUT_LASTS: Duration = Duration::from_secs(3);
+/// A list that was asked for this long after Allocate no longer has the device's last holder.
+pub const RECORDED_WITHIN: Duration = Duration::from_millis(200);
 /// The API server can be late to tell of a pod that the kubelet lists. After this long, it never will.
 const WATCH_LAG: Duration = Duration::from_secs(300);
 
@@ -101,12 +103,12 @@ impl NodeState {
         }
     }
 
-    /// Takes the kubelet's list of who holds what. Tells whether that was news.
+    /// Takes the kubelet's list of who holds what, which was asked for at `now`. Tells whether that was news.
     pub fn record_kubelet(&mut self, list: Vec<(Owner, AdvertisedDevice)>, now: Instant) -> bool {
         let listed = BTreeSet::from_iter(
             list.into_iter().map(|(owner, device)| self.allocation(owner, device)),
         );
-        // The kubelet never lists an init container's cards, so until all are accounted for, any may be one.
+        // Until all of the pods' cards are accounted for, any may be an init container's.
         let is_complete = self.pods().all(|pod| {
             listed.iter().filter(|it| pod.holds(it)).count() >= pod.resources.whole as usize
         });
@@ -117,11 +119,10 @@ impl NodeState {
             let is_new = |it: &Allocation| {
                 !pods.contains(&(it.owner.namespace.clone(), it.owner.pod.clone()))
             };
-            let is_awaited = match owners.peek() {
-                Some(_) => now < *at + WATCH_LAG && owners.any(is_new),
-                None => !is_complete,
-            };
-            now < *at + HAND_OUT_LASTS || is_awaited
+            match owners.peek() {
+                Some(_) => now < *at + if owners.any(is_new) { WATCH_LAG } else { RECORDED_WITHIN },
+                None => now < *at + HAND_OUT_LASTS || !is_complete,
+            }
         });
         let is_same = self.checkpoint.allocations.iter().filter(|it| !it.is_share()).eq(&listed);
         self.checkpoint.replace(|it| !it.is_share(), listed);
@@ -136,6 +137,21 @@ impl NodeState {
                 pending.map(|pod| (pod.request.namespace.clone(), pod.request.name.clone())),
             );
         }
+    }
+
+    /// The devices to prefer among those that the kubelet has free.
+    pub fn best_devices(&self, mut available: Vec<String>, size: usize) -> Vec<String> {
+        // The kubelet may not have heard yet. It tops up a short answer.
+        let healthy = self.plan.advertised.iter().filter(|it| it.is_healthy);
+        let healthy = BTreeSet::from_iter(healthy.map(|it| &it.device.id));
+        available.retain(|id| healthy.contains(id));
+        let is_clear = |id: &&String| {
+            let mut cards = self.plan.status.cards.iter();
+            let card = self.device(id).and_then(|it| cards.find(|card| card.uuid == it.gpu.uuid));
+            card.is_none_or(|card| !card.draining && card.foreign.is_none())
+        };
+        let clear = Vec::from_iter(available.iter().filter(is_clear).cloned());
+        if clear.len() >= size { clear } else { available }
     }
 
     fn device(&self, id: &str) -> Option<DeviceRef<'_>> {
@@ -161,7 +177,8 @@ mod tests {
     };
 
     fn hear(node: &mut NodeState, request: PodRequest, is_pending: bool) {
-        node.observed.pods = Some(vec![RunningPod { request, is_pending, names: [].into() }]);
+        node.observed.pods =
+            Some(vec![RunningPod { request, is_pending, ..RunningPod::default() }]);
         node.replan();
     }
 

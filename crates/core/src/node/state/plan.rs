@@ -11,6 +11,7 @@ use crate::{
         device::{AdvertisedDevice, Offer},
         gpu::Gpu,
         policy::{MigStrategy, Offering},
+        resource::WHOLE,
     },
     node::{
         advertise, checks, labels,
@@ -24,6 +25,11 @@ use crate::{
 pub struct Plan {
     /// The device lists for the kubelet.
     pub advertised: Vec<Advertised>,
+    /// The healthy cards that shares wait for, which the Node's count must leave out.
+    pub awaited_cards: u32,
+    /// Whether the kubelet's list needs a healthy device that stands for no card. With none, it fails
+    /// a share that a LimitRange has given `nvidia.com/gpu: 0`.
+    pub needs_placeholder: bool,
     /// The status for the `GpuNode`.
     pub status: NodeStatus,
     /// The next step of a repair, for one card at a time.
@@ -37,6 +43,13 @@ pub struct Advertised {
     pub is_healthy: bool,
 }
 
+impl Advertised {
+    /// Whether the kubelet counts it in the node's allocatable `nvidia.com/gpu`.
+    pub fn is_counted(&self) -> bool {
+        self.is_healthy && self.device.resource == WHOLE
+    }
+}
+
 impl NodeState {
     /// Records the node's policy and its shares in the checkpoint, and makes the plan anew.
     pub fn replan(&mut self) {
@@ -45,10 +58,15 @@ impl NodeState {
         if let Some(settings) = &self.desired.settings {
             self.checkpoint.policy = settings.policy.for_pool(pool.as_deref());
         }
-        if let Some(shares) = self.allocate_shares() {
+        let mut awaited_cards = 0;
+        if let Some((shares, awaited)) = self.allocate_shares() {
             self.checkpoint.replace(Allocation::is_share, shares);
+            awaited_cards = awaited;
         }
-        self.plan = self.make_plan(pool);
+        for pod in self.observed.pods.iter().flatten().filter(|pod| pod.is_admitted) {
+            self.desired.admitting.remove(&pod.request.uid);
+        }
+        self.plan = self.make_plan(pool, awaited_cards);
     }
 
     fn pool(&self) -> Option<String> {
@@ -61,19 +79,24 @@ impl NodeState {
         pool.map(|pool| pool.name.clone())
     }
 
-    /// Ends the shares of pods that have gone, and makes those of new pods that fit. Nothing until
-    /// the pods are known.
-    fn allocate_shares(&self) -> Option<Vec<Allocation>> {
+    /// Ends the shares of pods that have gone, and makes those of new pods that fit. Also counts the
+    /// cards that new pods wait for. Nothing until the pods are known.
+    fn allocate_shares(&self) -> Option<(Vec<Allocation>, u32)> {
         self.observed.pods.as_ref()?;
         let (kubelet, recorded) = (&self.observed.kubelet, &self.checkpoint.allocations);
         let takes_shares = kubelet.has_listed && self.is_selected() == Some(true);
         let cards = self.gpus().iter().filter(|_| takes_shares);
-        let devices = Vec::from_iter(cards.flat_map(|gpu| self.card(gpu).0.devices(recorded)));
+        let cards = Vec::from_iter(cards.map(|gpu| self.card(gpu)));
+        let devices = Vec::from_iter(cards.iter().flat_map(|(card, _)| card.devices(recorded)));
+        let units = Vec::from_iter(cards.into_iter().map(|(card, advertised)| {
+            (card.uuid, advertised.iter().filter(|it| it.is_counted()).count() as u32)
+        }));
         let handed_out = Vec::from_iter(kubelet.handed_out.keys());
-        Some(allocate(&devices, recorded, &handed_out, &Vec::from_iter(self.pods())).shares)
+        let shares = allocate(&devices, recorded, &handed_out, &Vec::from_iter(self.pods())).shares;
+        Some(self.observed.count.grant(&units, recorded, &shares))
     }
 
-    fn make_plan(&self, pool: Option<String>) -> Plan {
+    fn make_plan(&self, pool: Option<String>, awaited_cards: u32) -> Plan {
         let Self { observed, desired, checkpoint, .. } = self;
         let (cards, advertised): (Vec<_>, Vec<_>) =
             self.gpus().iter().map(|gpu| self.card(gpu)).unzip();
@@ -89,15 +112,20 @@ impl NodeState {
             installation: Some(self.installation()),
             pool,
             policy_generation: desired.settings.as_ref().and_then(|settings| settings.generation),
+            observed_generation: desired.generation,
+            fault_evictions: self.fault_evictions(),
             overruns: observed.overruns.iter().cloned().collect(),
             uninstall_report: observed.uninstall_report.clone(),
         };
-        Plan { advertised: advertised.concat(), status, repair: self.next_repair() }
+        let advertised = advertised.concat();
+        let needs_placeholder =
+            !desired.admitting.is_empty() && !advertised.iter().any(Advertised::is_counted);
+        Plan { advertised, awaited_cards, needs_placeholder, status, repair: self.next_repair() }
     }
 
     /// How the card is offered, as the `GpuNode` shows it and as the kubelet is told.
     fn card(&self, gpu: &Gpu) -> (CardStatus, Vec<Advertised>) {
-        let devices = self.devices_to_advertise(gpu);
+        let (devices, retired) = self.devices_to_advertise(gpu);
         let is_shared = self.checkpoint.is_shared(&gpu.uuid);
         let offer = if is_shared {
             Some(Offer::Shared)
@@ -131,22 +159,26 @@ impl NodeState {
                 .map(|mig| (mig.uuid.clone(), mig.shape.memory))
                 .collect(),
             unshared: !self.checkpoint.policy.offering.takes_shares(gpu),
+            draining: is_healthy && !retired.is_empty(),
             excluded: self.is_excluded(gpu),
             reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
         };
-        (
-            status,
-            devices
-                .into_iter()
-                .map(|device| Advertised { device, numa_node, is_healthy })
-                .collect(),
-        )
+        // A retired device must not go to the next pod. gpuyard's scheduler sees to that where it places
+        // the resource's pods. Otherwise only a lower count does, which also keeps pods off other cards.
+        let is_ours =
+            self.desired.settings.as_ref().is_none_or(|it| it.policy.scheduling.whole_gpus);
+        let advertised = |device: AdvertisedDevice| {
+            let may_stay = !retired.contains(&device) || (is_ours && device.resource == WHOLE);
+            Advertised { device, numa_node, is_healthy: is_healthy && may_stay }
+        };
+        (status, devices.into_iter().map(advertised).collect())
     }
 
-    fn devices_to_advertise(&self, gpu: &Gpu) -> Vec<AdvertisedDevice> {
+    /// Also gives those of them that are listed only because pods hold them.
+    fn devices_to_advertise(&self, gpu: &Gpu) -> (Vec<AdvertisedDevice>, Vec<AdvertisedDevice>) {
         let offering = &self.checkpoint.policy.offering;
         let planned = match advertise::planned(gpu, self.gpus(), offering) {
-            _ if self.stands_back() => return Vec::new(),
+            _ if self.stands_back() => return Default::default(),
             // A card with shares is left out until it is empty.
             _ if self.checkpoint.is_shared(&gpu.uuid) => Vec::new(),
             Ok(planned) => planned,
@@ -159,7 +191,8 @@ impl NodeState {
         let held =
             self.checkpoint.allocations.iter().chain(self.observed.kubelet.handed_out.keys());
         let held = held.filter(|it| it.card == gpu.uuid).filter_map(Allocation::advertised);
-        advertise::listed(planned, &Vec::from_iter(held))
+        let retired = held.clone().filter(|device| !planned.contains(device)).cloned().collect();
+        (advertise::listed(planned, &Vec::from_iter(held)), retired)
     }
 
     fn may_offer(&self, gpu: &Gpu) -> bool {
@@ -203,5 +236,45 @@ impl NodeState {
         findings.extend(self.observed.reports.values().cloned());
         findings.extend(self.sharing().and_then(Result::err));
         findings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use crate::{
+        fixtures::{hear, pod_request, ready_node, shares},
+        model::{allocation::Owner, device::AdvertisedDevice},
+        scheduling::{capacity::FreeCapacity, scheduler::Gpus},
+    };
+
+    #[test]
+    fn no_scheduler_gives_out_a_replica_once_time_slicing_is_off() {
+        for is_ours in [true, false] {
+            let mut node = ready_node(1);
+            node.desired.settings.as_mut().unwrap().policy.scheduling.whole_gpus = is_ours;
+            node.record_kubelet(
+                vec![(Owner::default(), AdvertisedDevice::whole("GPU-0::0"))],
+                Instant::now(),
+            );
+            node.replan();
+            assert_eq!(node.plan.advertised[0].is_healthy, is_ours);
+            // The replica's pod has ended, and the agent has yet to say so.
+            assert_eq!(FreeCapacity::new(&Gpus::from(node.plan.status).devices, &[]).units(), 0);
+        }
+    }
+
+    #[test]
+    fn the_placeholder_is_listed_only_until_its_pod_is_admitted() {
+        let mut node = ready_node(1);
+        node.desired.admitting.insert("share".into());
+        node.replan();
+        assert!(!node.plan.needs_placeholder);
+        hear(&mut node, &[pod_request("share", shares(&[1]))]);
+        assert!(node.plan.needs_placeholder);
+        node.observed.pods.as_mut().unwrap()[0].is_admitted = true;
+        node.replan();
+        assert!(!node.plan.needs_placeholder);
     }
 }

@@ -2,10 +2,12 @@
 
 use super::NodeState;
 use crate::{
-    health::{Action, Order, Stage},
+    health::{Action, Order, RepairAction, Stage},
     model::{
+        allocation::Allocation,
         cause::{self, Finding},
         gpu::Gpu,
+        id::PodUid,
     },
 };
 
@@ -29,6 +31,18 @@ impl NodeState {
                     .about(&gpu.uuid),
             )
         })
+    }
+
+    /// The pods that hold a card with a lasting fault, and have asked to be evicted from such a one.
+    pub(super) fn fault_evictions(&self) -> Vec<PodUid> {
+        let is_faulty = |it: &&Allocation| {
+            let fault = self.checkpoint.health.faults.get(&it.card);
+            fault.is_some_and(|fault| fault.repair != RepairAction::Wait)
+        };
+        let held = self.checkpoint.allocations.iter().filter(is_faulty);
+        let willing = self.observed.pods.iter().flatten().filter(|pod| pod.evicts_on_fault);
+        let pods = willing.filter(|pod| held.clone().any(|it| pod.request.holds(it)));
+        pods.map(|pod| pod.request.uid.clone()).collect()
     }
 
     pub fn reset_peers(&self, gpu: &Gpu) -> Vec<&Gpu> {

@@ -54,6 +54,9 @@ impl NodeState {
             return match (asks, self.sharing()) {
                 (None, _) => refusal("the gpuyard agent has not heard of this pod yet"),
                 (_, Some(Err(finding))) => Err(finding),
+                _ if self.plan.awaited_cards > 0 => {
+                    refusal("its card is still being withdrawn from other schedulers")
+                }
                 _ => refusal(
                     "InsufficientResourceOnSingleGPU: no card of this node has room for the pod's share",
                 ),

@@ -14,7 +14,7 @@ use crate::{
     scheduling::{
         allocate::{Allocated, allocate},
         capacity::{FreeCapacity, FreeDevice},
-        packer::KeyedCapacity,
+        packer::{KeyedCapacity, Score},
     },
 };
 
@@ -29,6 +29,8 @@ pub struct Pod {
     pub is_waiting: bool,
     /// Another scheduler places it.
     pub is_foreign: bool,
+    /// A container of it has `nvidia.com/gpu: 0`.
+    pub has_zero_limit: bool,
 }
 
 /// What the node's agent publishes.
@@ -62,6 +64,16 @@ impl Node {
 
     pub(super) fn is_unknown(&self) -> bool {
         self.allocatable.is_none() && self.gpus.is_none() && self.pods.is_empty()
+    }
+
+    /// Whether the node's cards, if it has any, are another plugin's. Its count then has the last word.
+    fn leaves_to_count(&self, request: &Request) -> bool {
+        request.parts.is_empty() && self.gpus.as_ref().is_none_or(|gpus| gpus.devices.is_empty())
+    }
+
+    /// The score of a node whose cards gpuyard does not serve.
+    pub(super) fn unserved_score(&self, request: &Request) -> Option<Score> {
+        self.leaves_to_count(request).then_some(Score::WORST)
     }
 
     /// NRI fails open: with the agent away, a share's container would start with no GPU.
@@ -123,6 +135,9 @@ impl Node {
     pub(super) fn claim(&self, uid: &PodUid) -> Option<Claim> {
         let (pod_request, Allocated { capacity, shares }) =
             (&self.pods.get(uid)?.request, self.allocated(self.running()));
+        if self.leaves_to_count(&pod_request.resources) {
+            return Some(Claim::default());
+        }
         let mut plan = BindingPlan::new();
         for allocation in shares.iter().filter(|allocation| pod_request.holds(allocation)) {
             plan.entry(allocation.owner.container.clone())
@@ -135,19 +150,16 @@ impl Node {
         {
             return None;
         }
-        let Some(gpus) = &self.gpus else { return Some(Claim { plan, whole_cards_left: None }) };
-        let is_in = |all: &[Allocation], card: &Uuid| {
-            all.iter().any(|it| it.is_share() && it.card == *card)
-        };
+        let gpus = self.gpus.as_ref()?;
         let is_bound = |share: &&Allocation| {
             share.pod_uid().and_then(|uid| self.pods.get(uid)).is_some_and(|pod| pod.is_bound)
         };
-        let is_open = |card: &Uuid| {
-            is_in(&gpus.allocations, card)
-                || shares.iter().filter(is_bound).any(|share| share.card == *card)
-        };
+        let is_open = |card: &Uuid| shares.iter().filter(is_bound).any(|share| share.card == *card);
         let opens_a_card = !plan.values().flatten().all(is_open);
-        let unshared = gpus.devices.iter().filter(|it| it.is_offered && !is_in(&shares, &it.uuid));
+        let unshared = gpus
+            .devices
+            .iter()
+            .filter(|it| it.is_offered && shares.iter().all(|share| share.card != it.uuid));
         let left = unshared.map(|device| device.units).sum();
         Some(Claim { plan, whole_cards_left: opens_a_card.then_some(left) })
     }
@@ -156,6 +168,9 @@ impl Node {
     /// lesser pods off, then gives back each that can stay: the important and the small first.
     pub(super) fn victims(&self, pod: &Pod, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
         let request = &pod.request.resources;
+        if self.leaves_to_count(request) {
+            return Some(proposed.to_vec());
+        }
         let (mut optional, mut staying): (Vec<_>, Vec<_>) = self
             .running()
             .filter(|other| other.request.uid != pod.request.uid)

@@ -137,3 +137,29 @@ fn preemption_frees_one_card_and_spares_the_rest() {
     assert_eq!(victims(700, 1), Some(vec!["b".into()]));
     assert_eq!([victims(700, 0), victims(1001, 1)], [None, None]);
 }
+
+#[test]
+fn a_whole_pod_may_go_where_another_plugin_serves_the_cards() {
+    let mut scheduler = Scheduler::default();
+    scheduler.set_allocatable("n", Some((1, 1)));
+    let whole = pod("whole", Request { whole: 1, ..Request::default() });
+    assert_eq!(scheduler.filter(whole, &["n"], Instant::now()).fitting, ["n"]);
+    assert_eq!(scheduler.claim(&"whole".into(), "n", Instant::now()), Ok(Claim::default()));
+    assert!(filter(&mut scheduler, "share", 1).fitting.is_empty());
+}
+
+#[test]
+fn a_card_that_a_stranger_uses_is_a_whole_pods_last_resort() {
+    let mut scheduler = cluster(&[("used", &[1000]), ("clean", &[1000; 4])]);
+    let mut used = gpus("used", &[1000]);
+    used.devices[0].foreign = 128.into();
+    scheduler.set_gpus("used", Some(used));
+    let mut choose = |name, whole| {
+        let pod = pod(name, Request { whole, ..Request::default() });
+        scheduler.choose(&pod, &["used", "clean"], Instant::now())
+    };
+    assert_eq!(
+        [choose("a", 1), choose("b", 3), choose("c", 1)],
+        ["clean", "clean", "used"].map(Some)
+    );
+}

@@ -1,0 +1,78 @@
+//! The LimitRanges and ResourceQuotas that bear on shares.
+
+use std::{collections::BTreeMap, convert::Infallible};
+
+use gpuyard_api::GPU_RESOURCE;
+use gpuyard_core::request::{
+    namespace::{Constraint, Kind},
+    quantity,
+};
+use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota};
+use kube::{Api, Client, Resource, ResourceExt};
+use tokio::sync::watch;
+
+use crate::watch::{Change, follow};
+
+#[derive(Default)]
+pub(crate) struct Constraints(watch::Sender<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// By `namespace/kind/name`.
+    all: BTreeMap<String, Constraint>,
+    /// LimitRanges and ResourceQuotas.
+    listed: [bool; 2],
+}
+
+fn key<K: Resource<DynamicType = ()>>(object: &K) -> String {
+    format!("{}/{}/{}", object.namespace().unwrap_or_default(), K::kind(&()), object.name_any())
+}
+
+impl Constraints {
+    pub(crate) fn of(&self, namespace: &str) -> Vec<Constraint> {
+        let (known, start) = (self.0.borrow(), format!("{namespace}/"));
+        let own = known.all.range(start.clone()..).take_while(|(key, _)| key.starts_with(&start));
+        own.map(|(_, constraint)| constraint.clone()).collect()
+    }
+
+    pub(crate) async fn listed(&self) {
+        _ = self.0.subscribe().wait_for(|known| known.listed == [true; 2]).await;
+    }
+
+    pub(crate) async fn follow(&self, client: &Client) -> Infallible {
+        let ranges = follow(Api::all(client.clone()), "", key, |it| self.record(0, it, of_range));
+        let quotas = follow(Api::all(client.clone()), "", key, |it| self.record(1, it, of_quota));
+        tokio::join!(ranges, quotas).0
+    }
+
+    fn record<K: Resource<DynamicType = ()>>(
+        &self,
+        list: usize,
+        change: Change<K>,
+        read: fn(&K) -> Option<Kind>,
+    ) {
+        self.0.send_modify(|known| match change {
+            Change::Set(object) => match read(&object) {
+                Some(kind) => {
+                    _ = known.all.insert(key(&object), Constraint { name: object.name_any(), kind })
+                }
+                None => _ = known.all.remove(&key(&object)),
+            },
+            Change::Gone(key) => _ = known.all.remove(&key),
+            Change::Listed => known.listed[list] = true,
+        });
+    }
+}
+
+fn of_range(range: &LimitRange) -> Option<Kind> {
+    let mut items = range.spec.as_ref()?.limits.iter();
+    let maxima =
+        items.clone().filter_map(|it| quantity::milli(&it.max.as_ref()?.get(GPU_RESOURCE)?.0));
+    let has_default =
+        items.any(|it| it.default.as_ref().is_some_and(|it| it.contains_key(GPU_RESOURCE)));
+    maxima.min().map(Kind::Max).or(has_default.then_some(Kind::Default))
+}
+
+fn of_quota(quota: &ResourceQuota) -> Option<Kind> {
+    Kind::of_quota(quota.spec.as_ref()?.hard.as_ref()?.keys())
+}
