@@ -1,12 +1,11 @@
 //! The plugin's answers. They come from the state alone, and never wait for the driver.
 
+use std::time::Instant;
+
 use gpuyard_api::{GPU_RESOURCE, kubelet::device_plugin as wire};
 use gpuyard_core::{
     container::edits::Edits,
-    node::{
-        advertise,
-        state::{Advertised, NodeState},
-    },
+    node::state::{Advertised, NodeState},
 };
 
 const PLACEHOLDER: &str = "gpuyard-placeholder";
@@ -27,16 +26,14 @@ pub(super) fn device_list(state: &NodeState, resource: &str) -> wire::DeviceList
     wire::DeviceList { devices: own.map(device).chain(placeholder).collect() }
 }
 
-pub(super) fn preferred(state: &NodeState, choices: wire::Choices) -> wire::Selections {
+pub(super) fn preferred(
+    state: &mut NodeState,
+    resource: &str,
+    choices: wire::Choices,
+) -> wire::Selections {
     let select = |wire::Choice { available, required, size }| {
-        let (inventory, size) =
-            (state.checkpoint.inventory.as_ref(), usize::try_from(size).unwrap_or(0));
-        let available = state.best_devices(available, size);
-        wire::Selection {
-            ids: inventory
-                .map(|inventory| advertise::preferred(inventory, &available, &required, size))
-                .unwrap_or(required),
-        }
+        let size = usize::try_from(size).unwrap_or(0);
+        wire::Selection { ids: state.prefer(resource, available, &required, size, Instant::now()) }
     };
     wire::Selections { containers: choices.containers.into_iter().map(select).collect() }
 }

@@ -40,7 +40,9 @@ impl Service {
             wire::GET_OPTIONS => unary(request, |Empty {}| Ok(replies::OPTIONS)).await,
             wire::GET_PREFERRED => {
                 unary(request, |choices| {
-                    Ok(self.shared.read(|state| replies::preferred(state, choices)))
+                    Ok(self
+                        .shared
+                        .update(|state| replies::preferred(state, &self.resource, choices)))
                 })
                 .await
             }

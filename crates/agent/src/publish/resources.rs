@@ -18,8 +18,8 @@ pub(super) fn counts(state: &NodeState) -> Counts {
     let count = |resource: &String| {
         let own = state.plan.advertised.iter().filter(|it| it.device.resource == *resource);
         let healthy = own.clone().filter(|it| it.is_healthy && !state.desired.is_stopping).count();
-        let awaited = if resource == GPU_RESOURCE { state.plan.awaited_cards } else { 0 };
-        (resource.clone(), (own.count() as u64, (healthy as u64).saturating_sub(awaited.into())))
+        let awaited = if resource == GPU_RESOURCE { state.plan.awaited_cards.len() } else { 0 };
+        (resource.clone(), (own.count() as u64, healthy.saturating_sub(awaited) as u64))
     };
     state.observed.kubelet.registered.iter().filter(|_| !state.stands_back()).map(count).collect()
 }

@@ -107,7 +107,8 @@ impl Node {
     /// The count that the agent writes.
     pub(super) fn count(&self) -> u32 {
         let plan = &self.agent.plan;
-        plan.advertised.iter().filter(|it| it.is_counted()).count() as u32 - plan.awaited_cards
+        plan.advertised.iter().filter(|it| it.is_counted()).count() as u32
+            - plan.awaited_cards.len() as u32
     }
 
     pub(super) fn save(&mut self) {

@@ -109,7 +109,12 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
     for container in containers(spec) {
         let mut before = LISTS.iter().filter_map(|list| stored[list].as_array()).flatten();
         let Some(before) = before.find(|it| it["name"] == container["name"]) else { continue };
-        let ask = |container| read(container, &metadata, unit).ok().flatten().map(|(ask, _)| ask);
+        // A patch of the limits leaves the stored requests as they were.
+        let ask = |container: &Value| {
+            let limits = Quantities::deserialize(&container["resources"]["limits"]).ok()?;
+            dialect::read(&limits, &Quantities::new(), unit, metadata["labels"][CCE_CARDS].as_str())
+                .ok()
+        };
         if let Some(Ask::Share(share)) = ask(before) {
             ensure!(
                 ask(container) == Some(Ask::Share(share)),

@@ -77,7 +77,9 @@ fn it_stands_back_and_takes_over(cluster: &Cluster) -> Result<()> {
         )?,
         "9"
     );
-    assert!(!cluster.on_node("node1", "cat /etc/containerd/config.toml")?.contains("gpuyard-runtime"));
+    assert!(
+        !cluster.on_node("node1", "cat /etc/containerd/config.toml")?.contains("gpuyard-runtime")
+    );
     cluster.on_node("node1", &format!("umount {OTHER_PLUGIN}"))?;
     cluster.wait_until("node/node1", r"{.metadata.labels.nvidia\.com/gpu\.count}", "3")
 }

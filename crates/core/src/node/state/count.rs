@@ -41,13 +41,13 @@ impl WholeCount {
     }
 
     /// Keeps of `shares` those that stand and those that leave enough whole cards, pod by pod. Also
-    /// gives the number of cards that the rest wait for. `units` is what the kubelet counts each card as.
+    /// gives the cards that the rest wait for. `units` is what the kubelet counts each card as.
     pub(super) fn grant(
         &self,
         units: &[(Uuid, u32)],
         recorded: &[Allocation],
         shares: &[Allocation],
-    ) -> (Vec<Allocation>, u32) {
+    ) -> (Vec<Allocation>, BTreeSet<Uuid>) {
         let (mut granted, new): (Vec<_>, Vec<_>) =
             shares.iter().cloned().partition(|share| recorded.contains(share));
         let units_beside = |shares: &[Allocation]| -> u32 {
@@ -60,7 +60,11 @@ impl WholeCount {
                 granted = with_it;
             }
         }
-        let awaited = units_beside(&granted) - units_beside(shares);
+        let is_in = |all: &[Allocation], card: &Uuid| all.iter().any(|it| it.card == *card);
+        let awaited = units
+            .iter()
+            .filter(|(card, units)| *units > 0 && is_in(shares, card) && !is_in(&granted, card));
+        let awaited = awaited.map(|(card, _)| card.clone()).collect();
         (granted, awaited)
     }
 }
@@ -80,7 +84,10 @@ mod tests {
             let mut pods = vec![pod_request("share", shares(&[1]))];
             node.observed.count.observe(1, now);
             hear(&mut node, &pods);
-            assert_eq!((node.plan.awaited_cards, node.plan.advertised[0].is_healthy), (1, true));
+            assert_eq!(
+                (node.plan.awaited_cards.len(), node.plan.advertised[0].is_healthy),
+                (1, true)
+            );
 
             node.observed.count.observe(0, now);
             hear(&mut node, &pods);
@@ -91,7 +98,7 @@ mod tests {
             assert!(node.observed.count.observe(0, now + SETTLE));
             node.replan();
             assert_eq!(
-                (node.checkpoint.is_shared("GPU-0"), node.plan.awaited_cards),
+                (node.checkpoint.is_shared("GPU-0"), node.plan.awaited_cards.len()),
                 (is_granted, 0)
             );
         }

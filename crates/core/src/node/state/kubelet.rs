@@ -15,6 +15,7 @@ use crate::{
         device::{AdvertisedDevice, Offer},
         gpu::DeviceRef,
     },
+    node::advertise,
 };
 
 /// The kubelet records a device only after Allocate has returned, so one that it does not list counts as held for this long.
@@ -29,6 +30,12 @@ pub(super) struct HandOut {
     at: Instant,
     /// The namespaces and names of the pods that have been pending since. Its pod is one, once it is known.
     pods: BTreeSet<(String, String)>,
+}
+
+impl HandOut {
+    fn new(at: Instant) -> Self {
+        Self { at, pods: BTreeSet::new() }
+    }
 }
 
 /// The text ends up in the pod's status.
@@ -82,9 +89,11 @@ impl NodeState {
             let access =
                 Access { devices, extras: &policy.extra_devices, files: Files::Staged(staged) };
             edits.push(container_edits(resources, access));
-            taken.extend(asked.into_iter().map(|device| {
-                (self.allocation(Owner::default(), device), HandOut { at: now, pods: [].into() })
-            }));
+            taken.extend(
+                asked
+                    .into_iter()
+                    .map(|device| (self.allocation(Owner::default(), device), HandOut::new(now))),
+            );
         }
         self.observed.kubelet.handed_out.extend(taken);
         Ok(edits)
@@ -139,8 +148,27 @@ impl NodeState {
         }
     }
 
-    /// The devices to prefer among those that the kubelet has free.
-    pub fn best_devices(&self, mut available: Vec<String>, size: usize) -> Vec<String> {
+    /// Chooses among the devices that the kubelet has free. It asks for them next, so no share may take one meanwhile.
+    pub fn prefer(
+        &mut self,
+        resource: &str,
+        available: Vec<String>,
+        required: &[String],
+        size: usize,
+        now: Instant,
+    ) -> Vec<String> {
+        let Some(inventory) = &self.checkpoint.inventory else { return required.into() };
+        let chosen =
+            advertise::preferred(inventory, &self.best_devices(available, size), required, size);
+        for id in &chosen {
+            let device = AdvertisedDevice { resource: resource.into(), id: id.clone() };
+            let allocation = self.allocation(Owner::default(), device);
+            self.observed.kubelet.handed_out.insert(allocation, HandOut::new(now));
+        }
+        chosen
+    }
+
+    fn best_devices(&self, mut available: Vec<String>, size: usize) -> Vec<String> {
         // The kubelet may not have heard yet. It tops up a short answer.
         let healthy = self.plan.advertised.iter().filter(|it| it.is_healthy);
         let healthy = BTreeSet::from_iter(healthy.map(|it| &it.device.id));
@@ -148,7 +176,11 @@ impl NodeState {
         let is_clear = |id: &&String| {
             let mut cards = self.plan.status.cards.iter();
             let card = self.device(id).and_then(|it| cards.find(|card| card.uuid == it.gpu.uuid));
-            card.is_none_or(|card| !card.draining && card.foreign.is_none())
+            card.is_none_or(|card| {
+                !card.draining
+                    && card.foreign.is_none()
+                    && !self.plan.awaited_cards.contains(&card.uuid)
+            })
         };
         let clear = Vec::from_iter(available.iter().filter(is_clear).cloned());
         if clear.len() >= size { clear } else { available }
@@ -180,6 +212,15 @@ mod tests {
         node.observed.pods =
             Some(vec![RunningPod { request, is_pending, ..RunningPod::default() }]);
         node.replan();
+    }
+
+    #[test]
+    fn no_share_takes_a_card_between_the_kubelets_two_calls() {
+        let (mut node, now) = (ready_node(2), Instant::now());
+        let chosen = node.prefer(WHOLE, vec!["GPU-0".into(), "GPU-1".into()], &[], 1, now);
+        let plan = [("c0".into(), vec![chosen[0].as_str().into()])].into();
+        hear(&mut node, PodRequest { plan, ..pod_request("share", shares(&[1])) }, true);
+        assert_eq!(node.hand_out(WHOLE, &[&chosen], Path::new("/"), now).err(), None);
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! The planner: from what is observed, desired and recorded to what the node offers and does.
 
-use std::{cell::LazyCell, collections::BTreeMap};
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{NodeState, Settings, repair::RepairStep};
 use crate::{
@@ -10,6 +13,7 @@ use crate::{
         cause::{self, Finding},
         device::{AdvertisedDevice, Offer},
         gpu::Gpu,
+        id::Uuid,
         policy::{MigStrategy, Offering},
         resource::WHOLE,
     },
@@ -26,7 +30,7 @@ pub struct Plan {
     /// The device lists for the kubelet.
     pub advertised: Vec<Advertised>,
     /// The healthy cards that shares wait for, which the Node's count must leave out.
-    pub awaited_cards: u32,
+    pub awaited_cards: BTreeSet<Uuid>,
     /// Whether the kubelet's list needs a healthy device that stands for no card. With none, it fails
     /// a share that a LimitRange has given `nvidia.com/gpu: 0`.
     pub needs_placeholder: bool,
@@ -58,7 +62,7 @@ impl NodeState {
         if let Some(settings) = &self.desired.settings {
             self.checkpoint.policy = settings.policy.for_pool(pool.as_deref());
         }
-        let mut awaited_cards = 0;
+        let mut awaited_cards = BTreeSet::new();
         if let Some((shares, awaited)) = self.allocate_shares() {
             self.checkpoint.replace(Allocation::is_share, shares);
             awaited_cards = awaited;
@@ -79,9 +83,9 @@ impl NodeState {
         pool.map(|pool| pool.name.clone())
     }
 
-    /// Ends the shares of pods that have gone, and makes those of new pods that fit. Also counts the
+    /// Ends the shares of pods that have gone, and makes those of new pods that fit. Also gives the
     /// cards that new pods wait for. Nothing until the pods are known.
-    fn allocate_shares(&self) -> Option<(Vec<Allocation>, u32)> {
+    fn allocate_shares(&self) -> Option<(Vec<Allocation>, BTreeSet<Uuid>)> {
         self.observed.pods.as_ref()?;
         let (kubelet, recorded) = (&self.observed.kubelet, &self.checkpoint.allocations);
         let takes_shares = kubelet.has_listed && self.is_selected() == Some(true);
@@ -96,7 +100,7 @@ impl NodeState {
         Some(self.observed.count.grant(&units, recorded, &shares))
     }
 
-    fn make_plan(&self, pool: Option<String>, awaited_cards: u32) -> Plan {
+    fn make_plan(&self, pool: Option<String>, awaited_cards: BTreeSet<Uuid>) -> Plan {
         let Self { observed, desired, checkpoint, .. } = self;
         let (cards, advertised): (Vec<_>, Vec<_>) =
             self.gpus().iter().map(|gpu| self.card(gpu)).unzip();

@@ -54,7 +54,7 @@ impl NodeState {
             return match (asks, self.sharing()) {
                 (None, _) => refusal("the gpuyard agent has not heard of this pod yet"),
                 (_, Some(Err(finding))) => Err(finding),
-                _ if self.plan.awaited_cards > 0 => {
+                _ if !self.plan.awaited_cards.is_empty() => {
                     refusal("its card is still being withdrawn from other schedulers")
                 }
                 _ => refusal(
