@@ -7,3 +7,5 @@ spec:
   driver:
     enabled: true
     version: 595.91.07
+  scheduling:
+    wholeGpus: true
