@@ -12,7 +12,7 @@ use std::{
 use gpuyard_core::{
     model::{allocation::Allocation, cause, gpu::Gpu, id::Uuid},
     node::state::ProcessOwner,
-    sharing::pace::Pacer,
+    sharing::pace::{Pacer, exceeds_even_split},
 };
 use gpuyard_host::{
     governor::{Governed, Governor, TICK},
@@ -144,7 +144,12 @@ impl Enforcer<'_> {
             cards.iter_mut().filter(|(uuid, _)| answers(node, uuid))
         {
             // A card is stepped once more after its last share of time has gone, to let the others go.
-            if shares.iter().all(|share| share.percent == 0 && share.pacer.ceiling() == u64::MAX) {
+            let runs_free = |share: &Enforced| {
+                share.percent == 0
+                    && share.pacer.ceiling() == u64::MAX
+                    && !exceeds_even_split(share.floor, shares.len())
+            };
+            if shares.iter().all(runs_free) {
                 continue;
             }
             let (names, mut governed): (Vec<_>, Vec<_>) = (shares.iter_mut())

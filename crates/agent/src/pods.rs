@@ -7,7 +7,7 @@ use gpuyard_api::{
     DRIVER_LABEL,
     pod::{LIVE, Pod, evicts_on_fault},
 };
-use gpuyard_core::{diagnosis::module, node::state::RunningPod};
+use gpuyard_core::{diagnosis::module, node::state::RunningPod, request::admission::SCHEDULER};
 use kube::{
     Api, Client, ResourceExt,
     runtime::{WatchStreamExt, reflector, watcher},
@@ -35,6 +35,7 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                     request: pod.request(),
                     is_pending: pod.status.phase == "Pending",
                     is_admitted: pod.status.start_time.is_some(),
+                    is_foreign: pod.spec.scheduler_name != SCHEDULER,
                     evicts_on_fault: evicts_on_fault(&**pod),
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
                 });

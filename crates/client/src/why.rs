@@ -102,6 +102,12 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     if brief.spec.scheduler_name == SCHEDULER {
         findings = control_plane::check(client, &request.namespace).await?;
         findings.retain(|finding| finding.severity == Severity::Error);
+        if findings.is_empty() && brief.condition("PodScheduled").is_none() {
+            findings.push(
+                cause::CONTROLLER_UNAVAILABLE
+                    .found("gpuyard's scheduler has not looked at the pod yet"),
+            );
+        }
     }
     findings.extend(unplaced(client, &spec, &request.resources, statuses).await?);
     // The statuses show room, so the scheduler knows of something that they do not.
@@ -159,8 +165,10 @@ async fn placed(
     let fields = format!("involvedObject.uid={},type=Warning", pod.uid().unwrap_or_default());
     let mut own_events = events(client, &namespace, &fields).await;
     own_events.sort_by_key(|event| event.metadata.creation_timestamp.clone());
-    let mut findings = node.map(|(pod, status)| why::placed(pod, status)).unwrap_or_default();
-    findings.extend(own_events.iter().rev().find_map(told));
+    let is_starting = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
+    let mut findings =
+        node.map(|(pod, status)| why::placed(pod, is_starting, status)).unwrap_or_default();
+    let told = own_events.iter().rev().find_map(told);
     let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let paths = containers
         .clone()
@@ -175,7 +183,6 @@ async fn placed(
 
     let mut text = json!(pod.status).to_string();
     // What once kept it from a node, or its containers from being made, is past.
-    let is_starting = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
     let is_past = |event: &Event| match event.reason.as_deref() {
         Some("FailedScheduling") => true,
         reason => reason == Some("Failed") && !is_starting,
@@ -212,5 +219,12 @@ async fn placed(
     findings.extend(compat.filter(|_| suspects_compat).map(|path| {
         cause::CUDA_COMPAT_SHADOWS_HOST_DRIVER.found(format!("its LD_LIBRARY_PATH is {path}"))
     }));
-    if findings.is_empty() { explanation } else { settled(findings) }
+    let mut explanation = if findings.is_empty() { explanation } else { settled(findings) };
+    // The event has the figures. The program may have got over it, so what else is certain stays.
+    if let Some(told) = told {
+        explanation.causes.retain(|suspect| explanation.decided && suspect.id != told.cause);
+        explanation.causes.extend(settled(vec![told]).causes);
+        explanation.decided = true;
+    }
+    explanation
 }

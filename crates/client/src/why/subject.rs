@@ -56,9 +56,7 @@ pub(super) async fn find(client: &Client, namespace: &str, wanted: &str) -> Resu
     let pods = pods
         .into_iter()
         .filter(|pod| pod.owner_references().iter().any(|it| is_its(&it.kind, &it.name)));
-    let pod = pods.max_by_key(|pod| {
-        (pod.metadata.deletion_timestamp.is_none(), is_troubled(pod), pod.creation_timestamp())
-    });
+    let pod = pods.max_by_key(|pod| (is_live(pod), is_troubled(pod), pod.creation_timestamp()));
     let refusals =
         events(client, namespace, "reason=FailedCreate").await.into_iter().filter(|event| {
             let subject = &event.involved_object;
@@ -81,6 +79,11 @@ pub(super) async fn find(client: &Client, namespace: &str, wanted: &str) -> Resu
             "there is no pod {name} in the namespace {namespace}, and none of a workload of that name; name another with -n"
         ),
     })
+}
+
+fn is_live(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    pod.metadata.deletion_timestamp.is_none() && !matches!(phase, Some("Succeeded" | "Failed"))
 }
 
 fn is_troubled(pod: &Pod) -> bool {

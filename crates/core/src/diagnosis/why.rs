@@ -252,7 +252,12 @@ fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
 }
 
 /// What the node's status shows to be wrong for a pod on it.
-pub fn placed(pod: &PodRequest, status: &NodeStatus) -> Vec<Finding> {
+pub fn placed(pod: &PodRequest, is_starting: bool, status: &NodeStatus) -> Vec<Finding> {
+    let lacks_share = is_starting
+        && !pod.resources.parts.is_empty()
+        && !status.allocations.iter().any(|it| pod.holds(it));
+    let waiting =
+        lacks_share.then(|| cause::SHARE_NOT_GRANTED.found("its node has given it no card yet"));
     let concerns_it = |finding: &&Finding| {
         let is_on =
             |card: &Uuid| status.allocations.iter().any(|it| it.card == *card && pod.holds(it));
@@ -279,6 +284,7 @@ pub fn placed(pod: &PodRequest, status: &NodeStatus) -> Vec<Finding> {
         .filter(concerns_it)
         .cloned()
         .map(Finding::for_holder)
+        .chain(waiting)
         .chain(starved)
         .collect()
 }

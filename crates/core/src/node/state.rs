@@ -101,6 +101,8 @@ pub struct RunningPod {
     pub is_pending: bool,
     /// The kubelet has accepted it.
     pub is_admitted: bool,
+    /// Another scheduler than gpuyard's has placed it.
+    pub is_foreign: bool,
     /// Its owner wants it evicted from a faulty card.
     pub evicts_on_fault: bool,
     /// Its containers' names, by the runtime's ids.

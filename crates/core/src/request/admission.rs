@@ -115,7 +115,10 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
             dialect::read(&limits, &Quantities::new(), unit, metadata["labels"][CCE_CARDS].as_str())
                 .ok()
         };
-        if let Some(Ask::Share(share)) = ask(before) {
+        // A pod from before gpuyard has the dialect itself, and must keep it.
+        let was_rewritten =
+            before["env"].as_array().into_iter().flatten().any(|it| it["name"] == MARKER);
+        if let Some(Ask::Share(share)) = ask(before).filter(|_| was_rewritten) {
             ensure!(
                 ask(container) == Some(Ask::Share(share)),
                 "a pod's GPUs cannot change; delete the pod and create it again"

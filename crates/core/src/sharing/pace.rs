@@ -32,6 +32,10 @@ const MAX_IDLE_CREDIT: f64 = 0.05;
 const RESERVED_FOR: f64 = 1.0;
 /// What containers without a share of time are left, however much is sold.
 const MIN_REST: f64 = 0.05;
+/// A floor this many percent above an even split is worth holding the others back for.
+const WORTH_PACING: u32 = 10;
+/// What is dealt out for a floor's sake. With all of it, a busy share would never be asked to give way.
+const DEALT_OUT: f64 = 0.93;
 /// A longer gap between steps, and the launches have stopped waiting.
 const STALLED: f64 = 1.5;
 /// The cost of a launch until one has been seen. High, since what is queued cannot be taken back.
@@ -152,10 +156,16 @@ impl Pacer {
     }
 }
 
+/// Whether a share would fall short of its floor if the driver split the time evenly among `count`.
+pub fn exceeds_even_split(floor: u32, count: usize) -> bool {
+    floor > 100 / count.max(1) as u32 + WORTH_PACING
+}
+
 /// One step for all containers on a card, `span` after the last.
 ///
 /// Time slices go round evenly, so a share would be no more than a cap if the others ran free. While
 /// a container with a share of time is at work, those without one divide the rest by their floors.
+/// So do small shares while a large one is at work.
 pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
     let active =
         containers.iter().filter(|(pacer, reading)| pacer.is_active(reading.launches)).count();
@@ -187,11 +197,27 @@ pub fn step(containers: &mut [(&mut Pacer, Reading)], span: f64) {
         }
         reserved += if is_at_work { rate.max(f64::EPSILON) } else { 0.0 };
     }
-    let rest = (1.0 - reserved).max(MIN_REST);
+    let at_work = containers.iter().filter(|(pacer, _)| pacer.idle_for < RESERVED_FOR).count();
+    let is_large = |pacer: &Pacer| {
+        pacer.percent == 0
+            && pacer.idle_for < RESERVED_FOR
+            && exceeds_even_split(pacer.floor, at_work)
+    };
+    let has_large = containers.iter().any(|(pacer, _)| is_large(pacer));
+    let rest = if reserved > 0.0 { (1.0 - reserved).max(MIN_REST) } else { DEALT_OUT };
+    let part_of =
+        |pacer: &Pacer| rest * f64::from(pacer.floor) / f64::from(floors.max(pacer.floor));
+    // No time is spare while the largest share waits, and has had less than its part.
+    let is_owed = containers.iter().any(|(pacer, reading)| {
+        pacer.percent == 0
+            && reading.launches > pacer.ceiling()
+            && pacer.credit > 0.0
+            && pacer.floor * 2 > floors
+    });
     for (pacer, reading) in containers.iter_mut().filter(|(pacer, _)| pacer.percent == 0) {
-        if reserved > 0.0 {
-            let own = rest * f64::from(pacer.floor) / f64::from(floors.max(pacer.floor));
-            let share = own.max(rest - load + pacer.load).min(rest);
+        if reserved > 0.0 || (has_large && !is_large(pacer)) {
+            let spare = if is_owed { 0.0 } else { rest - load + pacer.load };
+            let share = part_of(pacer).max(spare).min(rest);
             let rate = pacer.charge(share, reading.busy, span, trust);
             pacer.allow(rate.min(share) * span);
         } else {

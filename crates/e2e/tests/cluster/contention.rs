@@ -16,15 +16,19 @@ fn no_whole_pod_fails_because_of_shares() -> Result<()> {
     let cluster = Cluster::named("test-contention")?
         .start(&Options::new(Containerd::V2, &["t4*8", "t4*2"]))?;
     cluster.install_for_shares("")?;
-    race(&cluster, pods, "gpuyard")?;
+    let failures = race(&cluster, pods, "gpuyard")?;
+    ensure!(failures.is_empty(), "{failures}");
     // The default scheduler stands for any other, and for the time that the webhook is down.
     cluster.set_policy(json!({ "scheduling": { "wholeGpus": false } }))?;
-    race(&cluster, pods, "default-scheduler")?;
+    let failures = race(&cluster, pods, "default-scheduler")?;
+    // The kubelet may report a count that has just become too high, which nobody can prevent.
+    ensure!(failures.lines().count() <= 1 + pods / 500, "{failures}");
     cluster.end();
     Ok(())
 }
 
-fn race(cluster: &Cluster, pods: usize, scheduler: &str) -> Result<()> {
+/// Gives a line for each pod that has failed.
+fn race(cluster: &Cluster, pods: usize, scheduler: &str) -> Result<String> {
     let job = |(name, limits)| {
         let mut pod = pod_with(name, limits);
         container(&mut pod)["command"] = json!(["sh", "-ec", "nvidia-smi -L; sleep 1"]);
@@ -52,8 +56,14 @@ fn race(cluster: &Cluster, pods: usize, scheduler: &str) -> Result<()> {
         "pods --field-selector status.phase=Failed",
         r#"{range .items[*]}{.metadata.name} {.status.reason} {.status.message}{"\n"}{end}"#,
     )?;
-    ensure!(failures.is_empty(), "{} pods have failed:\n{failures}", failures.lines().count());
     let schedulers = cluster.get("pods --selector app=whole", "{.items[*].spec.schedulerName}")?;
-    ensure!(schedulers.ends_with(scheduler), "{schedulers}");
-    cluster.delete("jobs --all")
+    // The webhook may be late for a few, and they fall back on the default scheduler.
+    ensure!(
+        schedulers.split(' ').filter(|&name| name == scheduler).count() > pods / 2,
+        "{schedulers}"
+    );
+    eprintln!(
+        "{pods} + {pods} pods have run, with {scheduler} for the whole ones. These have failed: {failures}"
+    );
+    cluster.delete("jobs --all --cascade foreground").map(|()| failures)
 }

@@ -117,7 +117,8 @@ fn a_refused_allocation_is_told(cluster: &Cluster) -> Result<()> {
         ensure!(top.to_string().contains(r#""refusals":2"#), "{top}");
         Ok(())
     })?;
-    assert!(!cluster.diagnose("status -n elsewhere")?.contains("default/web"));
+    let elsewhere = cluster.diagnose("status -n elsewhere")?;
+    assert!(elsewhere.contains("2048/14912") && !elsewhere.contains("default/web"), "{elsewhere}");
     Ok(())
 }
 

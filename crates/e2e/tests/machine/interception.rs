@@ -36,7 +36,7 @@ fn symbols(file: &Path, which: &str) -> Vec<String> {
 fn it_takes_little_from_libc_and_does_nothing_when_loaded() {
     let container = Container::new();
     let allowed = "bcmp calloc clock_gettime close dladdr dlopen dlvsym dprintf fcntl free getpid lseek \
-        memcmp memcpy memmove memset mmap open realloc snprintf strlen usleep";
+        memcmp memcpy memmove memset mmap open pwrite realloc snprintf strlen usleep";
     for name in symbols(&container.library(), "--undefined-only") {
         assert!(allowed.split(' ').any(|allowed| allowed == name), "it needs {name}");
     }

@@ -95,3 +95,15 @@ fn beside_a_reservation_each_share_keeps_its_floor() {
     let got = run_paced(pacers.map(|pacer| (pacer, BUSY)).into(), 0);
     assert!(got[0] > 15.0 && got[1] > 60.0 && got[2] > 5.0, "{got:?}");
 }
+
+#[test]
+fn small_shares_give_way_to_a_large_one_and_use_what_it_leaves() {
+    let beside_five = |load| {
+        let small = std::iter::repeat_n((Pacer::new(0, 0).with_floor(4), BUSY), 5);
+        run_paced([(Pacer::new(0, 0).with_floor(80), load)].into_iter().chain(small).collect(), 0)
+    };
+    let got = beside_five(BUSY);
+    assert!(got[0] > 65.0 && got[1..].iter().all(|&percent| percent > 2.0), "{got:?}");
+    let got = beside_five((23, 1));
+    assert!(got.iter().sum::<f64>() > 80.0, "{got:?}");
+}

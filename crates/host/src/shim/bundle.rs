@@ -67,7 +67,8 @@ fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
     }
     if spec.is_in_a_pod() && is_served(root) {
         let minors = spec.card_minors();
-        if !minors.is_empty() {
+        // A privileged container has every card's node, but not the device plugin's mounts.
+        if !minors.is_empty() && spec.has_hook_program() {
             // If the wait is in vain, the program is left to find out, as it would with no agent.
             _ = agent_socket::ask(root, &Question { minors, ..Question::default() });
         }

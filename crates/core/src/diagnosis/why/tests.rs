@@ -92,10 +92,17 @@ fn a_pod_on_a_faulty_card_keeps_another_off_a_sound_one() {
 #[test]
 fn a_share_whose_floor_an_earlier_release_has_sold_is_starved() {
     let (mut status, pod) = (node(&[900, 10]).status, pod_request("on0", shares(&[900])));
-    assert_eq!(placed(&pod, &status), []);
+    assert_eq!(placed(&pod, false, &status), []);
     let other = &mut status.allocations[1];
     (other.card, other.device) = ("GPU-0".into(), "GPU-0".into());
     let Amount::Share(share) = &mut other.amount else { panic!("{other:?}") };
     share.compute = 100;
-    assert_eq!(placed(&pod, &status)[0].cause, "share-starved");
+    assert_eq!(placed(&pod, false, &status)[0].cause, "share-starved");
+}
+
+#[test]
+fn a_share_that_has_lost_its_card_waits_on_its_node() {
+    let (status, pod) = (node(&[900]).status, pod_request("late", shares(&[900])));
+    assert_eq!(placed(&pod, true, &status)[0].cause, "share-not-granted");
+    assert_eq!(placed(&pod, false, &status), []);
 }

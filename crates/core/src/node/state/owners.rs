@@ -3,6 +3,7 @@
 use super::{NodeState, RunningPod};
 use crate::{
     container::cgroup::Membership,
+    health::vitals::foreign_mib,
     model::{
         cause::{self, Finding},
         device::Offer,
@@ -59,7 +60,7 @@ impl NodeState {
             Offer::TimeSliced | Offer::Mig => return None,
         };
         let evidence = format!("a deleted pod still holds {left} MiB of {}", gpu.label());
-        (left > card.sellable().saturating_sub(promised))
+        (foreign_mib(left.bytes()) > 0 && left > card.sellable().saturating_sub(promised))
             .then(|| cause::GPU_MEMORY_NOT_YET_FREE.found(evidence))
     }
 

@@ -167,15 +167,24 @@ impl NodeState {
             excluded: self.is_excluded(gpu),
             reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
         };
-        // A retired device must not go to the next pod. gpuyard's scheduler sees to that where it places
-        // the resource's pods. Otherwise only a lower count does, which also keeps pods off other cards.
-        let is_ours =
-            self.desired.settings.as_ref().is_none_or(|it| it.policy.scheduling.whole_gpus);
         let advertised = |device: AdvertisedDevice| {
-            let may_stay = !retired.contains(&device) || (is_ours && device.resource == WHOLE);
+            let may_stay = !retired.contains(&device) || self.is_guarded(&device);
             Advertised { device, numa_node, is_healthy: is_healthy && may_stay }
         };
         (status, devices.into_iter().map(advertised).collect())
+    }
+
+    /// Whether gpuyard's scheduler can be trusted to keep the next pod off a device that the policy has
+    /// retired. Otherwise only a lower count does, which also keeps pods off the node's other cards.
+    fn is_guarded(&self, device: &AdvertisedDevice) -> bool {
+        let (Some(settings), Some(pods)) = (&self.desired.settings, &self.observed.pods) else {
+            return true;
+        };
+        let mut held =
+            self.checkpoint.allocations.iter().filter(|it| it.advertised() == Some(device));
+        let is_ours =
+            |it: &Allocation| pods.iter().any(|pod| !pod.is_foreign && pod.request.holds(it));
+        settings.policy.scheduling.whole_gpus && device.resource == WHOLE && held.any(is_ours)
     }
 
     /// Also gives those of them that are listed only because pods hold them.
@@ -250,6 +259,7 @@ mod tests {
     use crate::{
         fixtures::{hear, pod_request, ready_node, shares},
         model::{allocation::Owner, device::AdvertisedDevice},
+        request::Request,
         scheduling::{capacity::FreeCapacity, scheduler::Gpus},
     };
 
@@ -257,11 +267,11 @@ mod tests {
     fn no_scheduler_gives_out_a_replica_once_time_slicing_is_off() {
         for is_ours in [true, false] {
             let mut node = ready_node(1);
-            node.desired.settings.as_mut().unwrap().policy.scheduling.whole_gpus = is_ours;
-            node.record_kubelet(
-                vec![(Owner::default(), AdvertisedDevice::whole("GPU-0::0"))],
-                Instant::now(),
-            );
+            node.desired.settings.as_mut().unwrap().policy.scheduling.whole_gpus = true;
+            hear(&mut node, &[pod_request("a", Request { whole: 1, ..Request::default() })]);
+            node.observed.pods.as_mut().unwrap()[0].is_foreign = !is_ours;
+            let owner = Owner { namespace: "default".into(), pod: "a".into(), ..Owner::default() };
+            node.record_kubelet(vec![(owner, AdvertisedDevice::whole("GPU-0::0"))], Instant::now());
             node.replan();
             assert_eq!(node.plan.advertised[0].is_healthy, is_ours);
             // The replica's pod has ended, and the agent has yet to say so.

@@ -146,3 +146,12 @@ fn a_request_that_cannot_work_is_warned_of() {
         assert!(warnings.contains(part) && warnings.is_empty() == part.is_empty(), "{warnings}");
     }
 }
+
+#[test]
+fn a_pod_from_before_gpuyard_is_left_as_it_is() {
+    let stored =
+        pod("nvidia.com/gpu=1 nvidia.com/gpumem=900 nvidia.com/priority=1", "hami-scheduler");
+    let mut updated = stored.clone();
+    readmit(&mut updated, &stored, Unit::GiB).unwrap();
+    assert_eq!(updated, stored);
+}

@@ -168,7 +168,13 @@ impl Node {
     /// lesser pods off, then gives back each that can stay: the important and the small first.
     pub(super) fn victims(&self, pod: &Pod, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
         let request = &pod.request.resources;
-        if self.leaves_to_count(request) {
+        // For whole cards its choice is right unless shares are in the way, and it has weighed ports and budgets too.
+        let others = self
+            .running()
+            .filter(|it| it.request.uid != pod.request.uid && !proposed.contains(&it.request.uid));
+        if self.leaves_to_count(request)
+            || (request.parts.is_empty() && self.allocated(others).capacity.admits(request))
+        {
             return Some(proposed.to_vec());
         }
         let (mut optional, mut staying): (Vec<_>, Vec<_>) = self

@@ -163,3 +163,15 @@ fn a_card_that_a_stranger_uses_is_a_whole_pods_last_resort() {
         ["clean", "clean", "used"].map(Some)
     );
 }
+
+#[test]
+fn a_whole_pod_preempts_those_that_kube_scheduler_has_chosen() {
+    let mut scheduler = cluster(&[("n", &[1000, 1000])]);
+    let whole = |name| pod(name, Request { whole: 1, ..Request::default() });
+    scheduler.set_pod(whole("a"), Some("n"));
+    scheduler.set_pod(whole("b"), Some("n"));
+    for victim in ["a", "b"] {
+        let urgent = Pod { priority: 1, ..whole("urgent") };
+        assert_eq!(scheduler.victims(&urgent, "n", &[victim.into()]), Some(vec![victim.into()]));
+    }
+}
