@@ -65,5 +65,5 @@ fn race(cluster: &Cluster, pods: usize, scheduler: &str) -> Result<String> {
     eprintln!(
         "{pods} + {pods} pods have run, with {scheduler} for the whole ones. These have failed: {failures}"
     );
-    cluster.delete("jobs --all --cascade foreground").map(|()| failures)
+    cluster.delete("jobs --all --cascade=foreground").map(|()| failures)
 }
