@@ -150,7 +150,12 @@ fn admissions() -> Result<Vec<Duration>> {
         objects::pod(&Size { gpus: 1, milli: 500, ..objects::nothing("new".into()) }),
         "new",
     ))?;
-    let review = json!({ "request": { "uid": "1", "kind": { "kind": "Pod" }, "object": pod } });
+    let request = json!({
+        "uid": "1", "operation": "CREATE", "userInfo": {}, "namespace": "default", "object": pod,
+        "kind": { "group": "", "version": "v1", "kind": "Pod" },
+        "resource": { "group": "", "version": "v1", "resource": "pods" },
+    });
+    let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request });
     let output = Command::new("curl")
         .words(r"--silent --fail --insecure --noproxy * --data-binary @- --write-out \n%{time_total}\n")
         .arg(format!("https://127.0.0.1:8443/?[1-{CALLS}]"))
