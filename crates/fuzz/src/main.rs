@@ -8,4 +8,6 @@ static TARGET: LazyLock<fuzz::Target> = LazyLock::new(|| {
     fuzz::TARGETS.iter().find(|(known, _)| *known == name).expect("GPUYARD_FUZZ names a target").1
 });
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = TARGET(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    TARGET(bytes);
+});
