@@ -64,12 +64,12 @@ async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) ->
         state.is_examined() && !state.gpus().is_empty() && !state.stands_back()
     })
     .await;
-    let is_known =
-        |state: &NodeState| state.phase() != Phase::Validating && state.observed.kubelet.has_listed;
-    _ = timeout(FIRST_LIST_PATIENCE, state::until(&mut changes, is_known)).await;
     if let Err(error) = shim::mark_served(&config.root) {
         tracing::warn!("the shim will go on obeying pods' variables: {error:#}");
     }
+    let is_known =
+        |state: &NodeState| state.phase() != Phase::Validating && state.observed.kubelet.has_listed;
+    _ = timeout(FIRST_LIST_PATIENCE, state::until(&mut changes, is_known)).await;
     remove_sockets(&folder(config), SOCKET_PREFIX);
     let (mut served, mut servers) = (BTreeSet::new(), FuturesUnordered::new());
     loop {

@@ -33,6 +33,7 @@ use crate::{
 
 /// Short, since until NRI is back, containers slip through.
 const REDIAL: Duration = Duration::from_millis(100);
+const REDIALS: u32 = 300;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const MAX_SHIMS: usize = 256;
 
@@ -46,10 +47,11 @@ pub(crate) async fn serve(handler: Handler) -> Infallible {
 async fn keep_a_way_in(handler: &Handler) -> Infallible {
     let Handler { config, shared, .. } = handler;
     let (mut may_configure, mut trouble) = (config.configures_runtime, None);
-    let mut redials = 0_u32;
+    // A runtime that is down leaves its socket behind, and must not be taken for one that has no NRI.
+    let mut redials = if config.root.exists(nri::SOCKET) { REDIALS } else { 0 };
     loop {
         if let Ok(socket) = UnixStream::connect(config.root.local(nri::SOCKET)).await {
-            (may_configure, redials) = (false, 300);
+            (may_configure, redials) = (false, REDIALS);
             let Err(error) = nri::session(socket, handler, || {
                 shared.update(|state| state.observed.runtime = Some(Ok(Via::Nri)))
             })
