@@ -30,7 +30,7 @@ pub(crate) struct Args {
     /// least-fragmentation, binpack or spread
     #[arg(long, default_value = "least-fragmentation", value_parser = strategy)]
     policy: Strategy,
-    /// Leave the pods that have no share to the default scheduler, as a default install does
+    /// Leave the pods that have no share to the default scheduler, as with scheduling.wholeGpus off
     #[arg(long)]
     only_shares: bool,
     /// Shuffle the pods, and add or drop some until they ask for this many times the GPUs
