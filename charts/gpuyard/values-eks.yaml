@@ -1,5 +1,6 @@
 # For EKS with the NVIDIA variant of the AL2023 image. NOT VERIFIED: written from its documentation.
 # That image brings its driver. Bottlerocket and Auto Mode run NVIDIA's plugin, beside which gpuyard stands back.
+# With Calico or Cilium in the place of AWS's network plugin, also set controller.hostNetwork.
 policy:
   driver:
     enabled: false

@@ -13,7 +13,7 @@ driverRoot: ""
 # Holds the ledger and the staged driver. Its file system must allow execution. Leave 1 GB free: the
 # driver is copied unless it, or a driver container's layers, lie on the same mount.
 stateDir: /var/lib/gpuyard
-# The kubelet's --root-dir.
+# The kubelet's --root-dir. The agent finds the running kubelet's by itself if it is another.
 kubeletDir: /var/lib/kubelet
 # Makes the ResourceQuota without which GKE admits no pod of a system priority.
 priorityQuota: false
@@ -23,6 +23,9 @@ agent:
   nodeSelector:
     kubernetes.io/arch: amd64
   priorityClassName: system-node-critical
+  # Lets each agent read only its own Node and pods. Needs the API server's ConstrainedImpersonation,
+  # which is on from Kubernetes 1.36.
+  readAsNode: false
   # No memory limit: the driver's own library grows with the number of cards.
   resources:
     requests:
@@ -33,6 +36,8 @@ runtime:
   # Shares need NRI (on by default from containerd 2) or the shim. This lets the agent make the shim
   # the default runtime of a GPU node that has no NRI, and restart that node's container runtime once.
   configure: false
+  # Keeps a small NRI plugin in /opt/nri/plugins, which holds shares back while the agent is away.
+  validator: true
 
 # The webhook and the scheduler for shares, drivers, remediation and the policy's conditions.
 # Whole GPUs on a node that has a driver need none of them.
@@ -44,6 +49,16 @@ controller:
   # Serves gpushare's extender routes, with no authentication, on node port 32766, and leaves pods with
   # aliyun.com/gpu-mem to the scheduler that calls them.
   gpushareRoutes: false
+  # For an API server that cannot reach pods, as on EKS with Calico or Cilium. Each replica then needs a node of its own.
+  hostNetwork: false
+  # A private GKE cluster's firewall lets the API server reach a webhook only on 443 and 10250.
+  ports:
+    webhook: 8443
+    # The others need changing only where the host's network has them in use.
+    metrics: 9400
+    extender: 8080
+    scheduler: 9410
+  podDisruptionBudget: true
   nodeSelector:
     kubernetes.io/arch: amd64
   tolerations:
@@ -76,6 +91,9 @@ metrics:
   dashboard: false
   # For those three, such as release: kube-prometheus-stack.
   labels: {}
+  # The name of a TLS Secret in the release's namespace. With it, the metrics are served only over TLS, one port up,
+  # to tokens that may get /metrics. Its certificate must name gpuyard-metrics, and its ca.crt must have the issuer.
+  tlsSecret: ""
 
 # Lets manifests with `runtimeClassName: nvidia` run. A class that exists already is left alone.
 runtimeClass:
@@ -113,6 +131,8 @@ policy:
     strategy: least-fragmentation
     # Also sends pods with whole GPUs to gpuyard's scheduler, so that one scheduler gives out each card.
     wholeGpus: true
+    # Turns requests for whole cards into shares of all of each card, so that bare pods outlast a reboot.
+    wholeGpusAsShares: false
     # Shares that name one of these schedulers come to gpuyard's.
     replaces: [volcano, hami-scheduler]
   health:

@@ -78,6 +78,7 @@ spec:
                     tries:
                       description: Failed and hindered, as the fault had them when the order was given.
                       format: uint32
+                      maximum: 4294967295.0
                       minimum: 0.0
                       type: integer
                   required:
@@ -125,11 +126,13 @@ spec:
                         failedTries:
                           description: Cures that were carried out, and did not help.
                           format: uint32
+                          maximum: 4294967295.0
                           minimum: 0.0
                           type: integer
                         hinderedTries:
                           description: Cures that could not be carried out, which says nothing against the card.
                           format: uint32
+                          maximum: 4294967295.0
                           minimum: 0.0
                           type: integer
                         id:
@@ -163,6 +166,7 @@ spec:
                       type: integer
                     index:
                       format: uint32
+                      maximum: 4294967295.0
                       minimum: 0.0
                       type: integer
                     instancesMiB:
@@ -180,12 +184,14 @@ spec:
                     minor:
                       description: The N of /dev/nvidiaN.
                       format: uint32
+                      maximum: 4294967295.0
                       minimum: 0.0
                       type: integer
                     name:
                       type: string
                     numaNode:
                       format: uint32
+                      maximum: 4294967295.0
                       minimum: 0.0
                       nullable: true
                       type: integer
@@ -204,6 +210,7 @@ spec:
                     pieces:
                       additionalProperties:
                         format: uint32
+                        maximum: 4294967295.0
                         minimum: 0.0
                         type: integer
                       description: Its replicas or MIG instances, counted by resource.
@@ -322,6 +329,7 @@ spec:
                         compute:
                           description: Percent of the card's time; 0 reserves none.
                           format: uint32
+                          maximum: 4294967295.0
                           minimum: 0.0
                           type: integer
                         memoryMiB:
@@ -337,10 +345,12 @@ spec:
                           properties:
                             first:
                               format: uint32
+                              maximum: 4294967295.0
                               minimum: 0.0
                               type: integer
                             last:
                               format: uint32
+                              maximum: 4294967295.0
                               minimum: 0.0
                               type: integer
                           required:
@@ -412,6 +422,7 @@ spec:
                 default: 0
                 description: How many cards are offered to pods, granted ones included.
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
               overruns:

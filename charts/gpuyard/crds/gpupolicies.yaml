@@ -123,6 +123,7 @@ spec:
                     description: Further Xids that isolate a card until it is reset.
                     items:
                       format: uint32
+                      maximum: 4294967295.0
                       minimum: 0.0
                       type: integer
                     type: array
@@ -131,6 +132,7 @@ spec:
                     description: Xids and SXids that never isolate a card.
                     items:
                       format: uint32
+                      maximum: 4294967295.0
                       minimum: 0.0
                       type: integer
                     type: array
@@ -332,6 +334,7 @@ spec:
                 default:
                   strategy: least-fragmentation
                   wholeGpus: false
+                  wholeGpusAsShares: false
                   replaces:
                   - volcano
                   - hami-scheduler
@@ -354,6 +357,12 @@ spec:
                   wholeGpus:
                     default: false
                     description: Also sends pods with whole GPUs to gpuyard's scheduler.
+                    type: boolean
+                  wholeGpusAsShares:
+                    default: false
+                    description: >-
+                      Turns requests for whole cards into shares of all of each card, which outlast a
+                      reboot.
                     type: boolean
                 type: object
               sharing:

@@ -54,8 +54,45 @@ seccompProfile:
       {{ . }})))).orValue(false)
 {{- end }}
 
-{{/* Off beside a ServiceMonitor, or a Prometheus that heeds both would count everything twice. */}}
+{{/* The controller's ports. `helm upgrade --reuse-values` from release 0.2.0 has none. */}}
+{{- define "gpuyard.ports" -}}
+{{ merge (dict) (.Values.controller.ports | default dict) (dict "webhook" 8443 "metrics" 9400 "extender" 8080 "scheduler" 9410) | toJson }}
+{{- end }}
+
+{{/* Argo CD gives the cluster's version without its patch number. */}}
+{{- define "gpuyard.scheduler.tag" -}}
+{{- $version := regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?" .Capabilities.KubeVersion.Version | semver -}}
+{{ .Values.scheduler.image.tag | default (printf "v%d.%d.%d" $version.Major $version.Minor $version.Patch) }}
+{{- end }}
+
+{{/*
+These take the root and the metrics' plain port. Scraping is off beside a ServiceMonitor, or a Prometheus that heeds both
+would count everything twice.
+*/}}
 {{- define "gpuyard.scrape" -}}
-prometheus.io/scrape: {{ not .Values.metrics.serviceMonitor | quote }}
-prometheus.io/port: "9400"
+{{- $metrics := (first .).Values.metrics -}}
+prometheus.io/scrape: {{ not $metrics.serviceMonitor | quote }}
+prometheus.io/port: {{ add (last .) (empty $metrics.tlsSecret | ternary 0 1) | quote }}
+{{- if $metrics.tlsSecret }}
+prometheus.io/scheme: https
+{{- end }}
+{{- end }}
+
+{{- define "gpuyard.metricsPorts" -}}
+- name: metrics
+  containerPort: {{ last . }}
+{{- if (first .).Values.metrics.tlsSecret }}
+- name: metrics-tls
+  containerPort: {{ add1 (last .) }}
+{{- end }}
+{{- end }}
+
+{{/* It is optional, so that a missing certificate costs the metrics and not the GPUs. */}}
+{{- define "gpuyard.metricsVolume" -}}
+{{- with .Values.metrics.tlsSecret -}}
+- name: metrics-tls
+  secret:
+    secretName: {{ quote . }}
+    optional: true
+{{- end }}
 {{- end }}

@@ -14,10 +14,19 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, watch, patch]
+    verbs: [patch]
+  {{- if .Values.agent.readAsNode }}
+  - apiGroups: [authentication.k8s.io]
+    resources: [nodes]
+    verbs: ["impersonate:associated-node"]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [nodes, pods]
+    verbs: ["impersonate-on:associated-node:list", "impersonate-on:associated-node:watch"]
+  {{- else }}
+  - apiGroups: [""]
+    resources: [nodes, pods]
     verbs: [list, watch]
+  {{- end }}
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -33,6 +42,7 @@ rules:
     verbs: [patch]
   - apiGroups: [gpuyard.io]
     resources: [gpupolicies]
+    resourceNames: [default]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -14,7 +14,7 @@ spec:
       maxUnavailable: 10%
   template:
     metadata:
-      annotations: {{- include "gpuyard.scrape" . | nindent 8 }}
+      annotations: {{- include "gpuyard.scrape" (list . 9400) | nindent 8 }}
       labels: {{- include "gpuyard.labels" . | nindent 8 }}
         app.kubernetes.io/component: agent
     spec:
@@ -39,15 +39,22 @@ spec:
             {{- if .Values.runtime.configure }}
             - --configure-runtime
             {{- end }}
+            {{- if ne (toString .Values.runtime.validator) "false" }}
+            - --nri-validator
+            {{- end }}
+            {{- if .Values.agent.readAsNode }}
+            - --read-as-node
+            {{- end }}
+            {{- if .Values.metrics.tlsSecret }}
+            - --metrics-tls=/metrics-tls
+            {{- end }}
             {{- if .Values.metrics.cce }}
             - --cce-metrics
             {{- end }}
             {{- with .Values.driverRoot }}
             - {{ printf "--driver-root=%s" . | quote }}
             {{- end }}
-          ports:
-            - name: metrics
-              containerPort: 9400
+          ports: {{- include "gpuyard.metricsPorts" (list . 9400) | nindent 12 }}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -69,6 +76,9 @@ spec:
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
+            # SELinux's type for a container that manages its host.
+            seLinuxOptions:
+              type: spc_t
           # The default path would leave a file in the host's /dev.
           terminationMessagePath: /tmp/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
@@ -81,6 +91,10 @@ spec:
               mountPath: /dev
             - name: tmp
               mountPath: /tmp
+            {{- if .Values.metrics.tlsSecret }}
+            - name: metrics-tls
+              mountPath: /metrics-tls
+            {{- end }}
       volumes:
         - name: host
           hostPath:
@@ -90,3 +104,4 @@ spec:
             path: /dev
         - name: tmp
           emptyDir: {}
+        {{- include "gpuyard.metricsVolume" . | nindent 8 }}

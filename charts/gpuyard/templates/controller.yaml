@@ -1,6 +1,7 @@
 {{- if .Values.controller.enabled }}
 {{- $name := include "gpuyard.controller.name" . }}
 {{- $shares := include "gpuyard.shares" . }}
+{{- $ports := include "gpuyard.ports" . | fromJson }}
 {{- if $shares }}
 apiVersion: v1
 kind: ConfigMap
@@ -43,7 +44,7 @@ data:
                 - volcano.sh/gpu-mem.128Mi
                 - volcano.sh/gpu-core.percentage
     extenders:
-      - urlPrefix: http://127.0.0.1:8080
+      - urlPrefix: http://127.0.0.1:{{ $ports.extender }}
         filterVerb: filter
         prioritizeVerb: prioritize
         preemptVerb: preempt
@@ -62,16 +63,25 @@ metadata:
     app.kubernetes.io/component: controller
 spec:
   replicas: {{ .Values.controller.replicas }}
+  {{- if .Values.controller.hostNetwork }}
+  # A new pod may need the ports that an old one holds.
+  strategy:
+    rollingUpdate:
+      maxUnavailable: 1
+  {{- end }}
   selector:
     matchLabels: {{- include "gpuyard.selector" . | nindent 6 }}
       app.kubernetes.io/component: controller
   template:
     metadata:
-      annotations: {{- include "gpuyard.scrape" . | nindent 8 }}
+      annotations: {{- include "gpuyard.scrape" (list . $ports.metrics) | nindent 8 }}
       labels: {{- include "gpuyard.labels" . | nindent 8 }}
         app.kubernetes.io/component: controller
     spec:
       serviceAccountName: {{ $name }}
+      {{- if .Values.controller.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
       priorityClassName: {{ .Values.controller.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.controller.nodeSelector | toJson }}
@@ -97,11 +107,17 @@ spec:
             {{- if .Values.controller.gpushareRoutes }}
             - --gpushare-routes
             {{- end }}
-          ports:
-            - name: metrics
-              containerPort: 9400
+            {{- range $service, $usual := dict "webhook" "8443" "metrics" "9400" "extender" "8080" }}
+            {{- if ne (get $ports $service | toString) $usual }}
+            - --{{ $service }}-port={{ get $ports $service }}
+            {{- end }}
+            {{- end }}
+            {{- if .Values.metrics.tlsSecret }}
+            - --metrics-tls=/metrics-tls
+            {{- end }}
+          ports: {{- include "gpuyard.metricsPorts" (list . $ports.metrics) | nindent 12 }}
             - name: webhook
-              containerPort: 8443
+              containerPort: {{ $ports.webhook }}
           readinessProbe:
             httpGet:
               path: /readyz
@@ -119,22 +135,57 @@ spec:
           resources: {{ toJson .Values.controller.resources }}
           securityContext: {{- include "gpuyard.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+          {{- if .Values.metrics.tlsSecret }}
+          volumeMounts:
+            - name: metrics-tls
+              mountPath: /metrics-tls
+          {{- end }}
         {{- if $shares }}
         - name: scheduler
-          {{- $tag := .Values.scheduler.image.tag | default (regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) }}
+          {{- $tag := include "gpuyard.scheduler.tag" . }}
           image: {{ printf "%s:%s" .Values.scheduler.image.repository $tag | quote }}
-          command: [kube-scheduler, --config=/etc/gpuyard/scheduler.yaml, --secure-port=0]
+          command:
+            - kube-scheduler
+            - --config=/etc/gpuyard/scheduler.yaml
+            - --secure-port={{ $ports.scheduler }}
+            - --authentication-skip-lookup
+          # It fails until the scheduler has read the cluster, which one that is newer than the API server may never do.
+          readinessProbe:
+            httpGet:
+              path: {{ hasPrefix "v1.30." $tag | ternary "/healthz" "/readyz" }}
+              port: {{ $ports.scheduler }}
+              scheme: HTTPS
+            periodSeconds: 2
+            timeoutSeconds: 10
           resources: {{ toJson .Values.scheduler.resources }}
           securityContext: {{- include "gpuyard.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - name: config
               mountPath: /etc/gpuyard
+        {{- end }}
       volumes:
+        {{- if $shares }}
         - name: config
           configMap:
             name: {{ $name }}
         {{- end }}
+        {{- include "gpuyard.metricsVolume" . | nindent 8 }}
+{{- if ne (toString .Values.controller.podDisruptionBudget) "false" }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "gpuyard.selector" . | nindent 6 }}
+      app.kubernetes.io/component: controller
+{{- end }}
 {{- if and $shares .Values.controller.gpushareRoutes }}
 ---
 apiVersion: v1

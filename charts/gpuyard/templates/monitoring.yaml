@@ -14,6 +14,7 @@ spec:
   ports:
     - name: metrics
       port: 9400
+      targetPort: {{ empty .Values.metrics.tlsSecret | ternary "metrics" "metrics-tls" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -28,6 +29,16 @@ spec:
   endpoints:
     - port: metrics
       honorLabels: true
+      {{- with .Values.metrics.tlsSecret }}
+      scheme: https
+      bearerTokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
+      tlsConfig:
+        serverName: gpuyard-metrics
+        ca:
+          secret:
+            name: {{ quote . }}
+            key: ca.crt
+      {{- end }}
       # dcgm-exporter's chart honours no labels, so its users' queries have these names.
       metricRelabelings:
         {{- range list "namespace" "pod" "container" }}

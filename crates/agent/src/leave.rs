@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use gpuyard_host::{
     agent_socket, cdi,
     engine::{self, Goal},
-    shim,
+    limits, shim, validator,
 };
 use tokio::task::spawn_blocking;
 
@@ -28,16 +28,19 @@ fn undo(Node { config, shared, .. }: &Node) -> Result<()> {
     let (has_edited, has_pods) = shared.read(|state| {
         (state.checkpoint.has_edited_runtime, !state.checkpoint.allocations.is_empty())
     });
-    plugin::remove_all_sockets(config);
+    plugin::remove_all_sockets(config, shared);
+    validator::remove(root);
     cdi::withdraw(root);
     let state_file = |name| root.local(&config.state_dir).join(name);
-    let mut files = vec![state_file("ledger.json"), state_file("ledger.json.damaged")];
+    let mut files =
+        Vec::from(["ledger.json", "ledger.json.damaged", limits::LIBRARY].map(state_file));
+    files.push(root.local(agent_socket::FOLDER).join("ledger.json"));
     // Pods that were started through the shim go on calling it, and must not start to obey variables.
     if (has_edited || config.configures_runtime) && engine::default_is_shim(root) {
         let plan = engine::plan(root, runtime::engine(root), None, Goal::Remove)?;
         plan.apply(root, true).context("cannot take the shim out of the runtime's config")?;
     } else {
-        files.push(root.local(shim::SERVED));
+        files.extend(shim::SERVED.iter().map(|mark| root.local(mark)).filter(|mark| mark.exists()));
     }
     // Running containers have these mounted.
     let folders =
@@ -46,6 +49,8 @@ fn undo(Node { config, shared, .. }: &Node) -> Result<()> {
     let failure =
         outcomes.filter_map(Result::err).find(|error| error.kind() != ErrorKind::NotFound);
     _ = fs::remove_dir(root.local(&config.state_dir));
-    _ = fs::remove_dir(root.local(shim::SERVED).with_file_name(""));
+    for mark in shim::SERVED {
+        _ = fs::remove_dir(root.local(mark).with_file_name(""));
+    }
     failure.map_or(Ok(()), Err).context("cannot remove its files")
 }

@@ -8,6 +8,7 @@ mod enforce;
 mod grpc;
 mod health;
 mod leave;
+mod ledger;
 mod leftovers;
 mod metrics;
 mod notices;
@@ -31,23 +32,17 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use gpuyard_core::{
-    driver::files::STAGED_LIBRARIES,
-    model::cause,
-    node::{
-        checkpoint::Checkpoint,
-        state::{NodeState, Saved},
-    },
-};
-use gpuyard_host::{Root, kernel, ledger::LedgerFile, worker::WorkerPool};
+use gpuyard_core::driver::files::STAGED_LIBRARIES;
+use gpuyard_host::{Root, kernel, ledger::LedgerFile, process, worker::WorkerPool};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Notify,
-    task::spawn_blocking,
     time::sleep,
 };
 
+pub use crate::nri::validator::run as run_validator;
 use crate::{
+    ledger::Ledger,
     notices::{Inbox, Outbox},
     state::Shared,
 };
@@ -69,6 +64,12 @@ pub struct Config {
     pub configures_runtime: bool,
     /// Whether the metrics have Huawei CCE's names too.
     pub serves_cce: bool,
+    /// The folder of the certificate with which the metrics are served.
+    pub metrics_tls: Option<PathBuf>,
+    /// Whether it keeps an NRI validator on the host.
+    pub runs_validator: bool,
+    /// Whether it reads its Node and the pods as that node, which may read no other's.
+    pub reads_as_node: bool,
 }
 
 impl Config {
@@ -115,7 +116,7 @@ pub fn run(config: Config) -> Result<()> {
         let file = LedgerFile::new(&config.root, &config.state_dir);
         let mut stop = std::pin::pin!(stop);
         let metered = Arc::new(OnceLock::new());
-        tokio::spawn(metrics::serve(metered.clone()));
+        tokio::spawn(metrics::serve(config.metrics_tls.clone(), metered.clone()));
         tokio::select! {
             () = &mut stop => Ok(()),
             () = wait_for_a_gpu(&config.root, &file) => Box::pin(serve(Arc::new(config.clone()), file.clone(), &metered, stop)).await,
@@ -131,19 +132,11 @@ async fn serve(
     metered: &OnceLock<Node>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let loaded = file.load();
-    let mut state = NodeState::new(loaded.as_ref().cloned().unwrap_or_default());
+    let (ledger, mut state) = Ledger::open(&config.root, file);
+    state.observed.kubelet.folders = process::listeners(&config.root).kubelet(&config.kubelet_dir);
     state.observed.agent = config.pod_uid.as_str().into();
     state.observed.machine.model = kernel::product_name(&config.root);
     let shared = Shared::new(state);
-    let keep_ledger = async {
-        let error = match loaded {
-            Ok(saved) => return save_ledger(&file, saved, &shared).await,
-            Err(error) => error,
-        };
-        shared.report(&cause::LEDGER_NOT_SAVED, Some(format!("{error:#}")));
-        state::until(&mut shared.subscribe(), |state| state.desired.is_leaving).await;
-    };
 
     // Driver calls block, for as long as the worker's deadline.
     let (round_done, rounds) = tokio::sync::watch::channel(());
@@ -172,7 +165,7 @@ async fn serve(
         () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
         () = async { stop.await; shares::drain(&shared).await; publish::withdraw(&shared).await } => Ok(()),
         never = runtime::serve(shares::Handler { config: config.clone(), shared: shared.clone(), pool: node.pool.clone() }) => match never {},
-        () = async { keep_ledger.await; leave::leave(&node).await } => Ok(()),
+        () = async { ledger.keep(&shared).await; leave::leave(&node).await } => Ok(()),
         never = health::prove(&node) => match never {},
         never = announcements => match never {},
         never = health::repair(&node) => match never {},
@@ -184,17 +177,26 @@ async fn serve(
 
 async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) -> Infallible {
     state::until(&mut shared.subscribe(), |state| state.observed.driver.is_some()).await;
-    let client = loop {
-        match gpuyard_api::connect().await {
-            Ok(client) => break client,
+    let connect = async || {
+        let own = gpuyard_api::config().await?;
+        let mut reading = own.clone();
+        if !config.reads_as_node {
+            return gpuyard_api::client(own).map(|client| (client.clone(), client));
+        }
+        reading.auth_info.impersonate = Some(format!("system:node:{}", config.node_name));
+        Ok((gpuyard_api::client(own)?, gpuyard_api::client(reading)?))
+    };
+    let (client, reader) = loop {
+        match connect().await {
+            Ok(clients) => break clients,
             Err(error) => tracing::warn!("no credentials for the API server: {error}"),
         }
         sleep(RESCAN * 6).await;
     };
     tokio::select! {
-        never = publish::run(client.clone(), config, shared) => never,
-        never = notices::deliver(client.clone(), config, inbox) => never,
-        never = pods::follow(client, config, shared) => never,
+        never = publish::run(client.clone(), &reader, config, shared) => never,
+        never = notices::deliver(client, config, inbox) => never,
+        never = pods::follow(reader.clone(), config, shared) => never,
     }
 }
 
@@ -209,35 +211,6 @@ async fn wait_for_a_gpu(root: &Root, ledger: &LedgerFile) {
         tracing::info!("this node has no NVIDIA GPU; idle until one appears");
         while is_bare() {
             sleep(RESCAN).await;
-        }
-    }
-}
-
-/// Returns when gpuyard is leaving the node.
-async fn save_ledger(file: &LedgerFile, mut saved: Checkpoint, shared: &Shared) {
-    let mut changes = shared.subscribe();
-    loop {
-        let ledger = match state::until(&mut changes, |state| {
-            state.checkpoint != saved || state.desired.is_leaving
-        })
-        .await
-        {
-            state if state.desired.is_leaving => return,
-            state => state.checkpoint.clone(),
-        };
-        let file = file.clone();
-        let written = spawn_blocking(move || file.save(&ledger).map(|()| ledger)).await;
-        let written = written.unwrap_or_else(|error| Err(error.into()));
-        shared.report(
-            &cause::LEDGER_NOT_SAVED,
-            written.as_ref().err().map(|error| format!("{error:#}")),
-        );
-        match written {
-            Ok(ledger) => {
-                shared.update(|state| state.observed.saved = Saved::of(&ledger));
-                saved = ledger;
-            }
-            Err(_) => sleep(RESCAN).await,
         }
     }
 }

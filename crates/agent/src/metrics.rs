@@ -5,13 +5,12 @@ mod snapshot;
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    convert::Infallible,
-    future,
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::SystemTime,
 };
 
-use gpuyard_api::{HEALTH_PATH, METRICS_PORT, READY_PATH, USAGE_PATH};
+use gpuyard_api::{METRICS_PORT, USAGE_PATH, access};
 use gpuyard_core::{
     metrics::{Readings, text},
     model::id::Uuid,
@@ -19,7 +18,10 @@ use gpuyard_core::{
 };
 use gpuyard_host::limits::Counters;
 use gpuyard_http as http;
-use gpuyard_http::{Reply, Request};
+use gpuyard_http::{
+    Reply,
+    monitoring::{self, Endpoint, HEALTH_PATH, READY_PATH},
+};
 
 use crate::Node;
 
@@ -73,17 +75,11 @@ impl Meter {
 }
 
 /// This also serves a node with no GPU, where `node` stays empty, so that no scrape fails there.
-pub(crate) async fn serve(node: Arc<OnceLock<Node>>) -> Infallible {
-    match http::listen_everywhere(METRICS_PORT).await {
-        Ok(listener) => {
-            let route = move |Request { path, .. }| future::ready(answer(node.get(), &path));
-            http::serve(listener, http::PAGES, http::plain, route).await
-        }
-        Err(error) => {
-            tracing::warn!("there will be no metrics: {error:#}");
-            future::pending().await
-        }
-    }
+pub(crate) async fn serve(tls: Option<PathBuf>, node: Arc<OnceLock<Node>>) {
+    let route = move |path: &str| answer(node.get(), path);
+    let Err(error) =
+        monitoring::serve(Endpoint { port: METRICS_PORT, tls }, access::may_get, route).await;
+    tracing::warn!("there will be no metrics: {error:#}");
 }
 
 fn answer(node: Option<&Node>, path: &str) -> Reply {

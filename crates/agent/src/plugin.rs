@@ -70,7 +70,7 @@ async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) ->
     let is_known =
         |state: &NodeState| state.phase() != Phase::Validating && state.observed.kubelet.has_listed;
     _ = timeout(FIRST_LIST_PATIENCE, state::until(&mut changes, is_known)).await;
-    remove_sockets(&folder(config), SOCKET_PREFIX);
+    remove_sockets(&folder(config, shared), SOCKET_PREFIX);
     let (mut served, mut servers) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         let listed = shared.read(|state| {
@@ -107,7 +107,8 @@ async fn serve(
             allocated: allocated.clone(),
             hung_up: Arc::default(),
         };
-        let outcome = session(&folder(config), &format!("{SOCKET_PREFIX}{number}-"), service).await;
+        let outcome =
+            session(&folder(config, shared), &format!("{SOCKET_PREFIX}{number}-"), service).await;
         shared.update(|state| _ = state.observed.kubelet.registered.remove(&resource));
         match outcome {
             Ok(()) => {
@@ -125,15 +126,8 @@ async fn serve(
     }
 }
 
-/// The kubelet keeps this folder at its default path whatever its `--root-dir`, unless patched.
-pub(crate) fn folder(config: &Config) -> PathBuf {
-    let folders = [&config.kubelet_dir, Path::new("/var/lib/kubelet")]
-        .map(|dir| config.root.local(dir.join("device-plugins")));
-    folders
-        .iter()
-        .find(|folder| folder.join(KUBELET_SOCKET).exists())
-        .unwrap_or(&folders[0])
-        .clone()
+pub(crate) fn folder(config: &Config, shared: &Shared) -> PathBuf {
+    config.root.local(shared.read(|state| state.observed.kubelet.folders.device_plugins.clone()))
 }
 
 /// Registers, and serves until the kubelet lets go.
@@ -192,6 +186,6 @@ fn remove_sockets(folder: &Path, prefix: &str) {
 }
 
 /// When gpuyard leaves the node.
-pub(crate) fn remove_all_sockets(config: &Config) {
-    remove_sockets(&folder(config), SOCKET_PREFIX);
+pub(crate) fn remove_all_sockets(config: &Config, shared: &Shared) {
+    remove_sockets(&folder(config, shared), SOCKET_PREFIX);
 }

@@ -13,51 +13,66 @@ use gpuyard_core::{
     node::state::{NodeState, RECORDED_WITHIN},
     request::PodRequest,
 };
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use gpuyard_host::process;
+use tokio::{sync::Notify, time::sleep};
 
 use crate::{
-    Config, grpc, plugin,
+    Config, grpc,
     state::{self, Shared},
 };
 
 /// The API has no watch, and nothing tells a plugin of a release.
 const POLL: Duration = Duration::from_secs(3);
+/// So many failures in a row are more than a restart.
+const PATIENCE: u64 = 5;
 
 pub(crate) async fn follow(config: &Config, shared: &Shared, allocated: &Notify) -> Infallible {
     // Only the inventory tells which card a MIG instance is on.
     state::until(&mut shared.subscribe(), |state| state.observed.driver.is_some()).await;
     let mut failures = 0_u64;
     loop {
-        let asked_at = Instant::now();
-        match list(config).await {
+        let (asked_at, knew_pods) =
+            (Instant::now(), shared.read(|state| state.observed.pods.is_some()));
+        match list(config, shared).await {
             Ok(pods) => {
                 failures = 0;
                 let mut holders = holders(pods);
-                holders.extend(shared.read(|state| init_containers(config, state, &holders)));
-                shared.update_if(|state| state.record_kubelet(holders, asked_at));
+                shared.update_if(|state| {
+                    holders.extend(init_containers(config, state, &holders));
+                    state.record_kubelet(holders, asked_at)
+                        | state.observed.kubelet.trouble.take().is_some()
+                });
             }
             Err(error) => {
                 failures += 1;
-                // Once, and not for a mere restart.
-                if failures == 5 {
-                    tracing::warn!(
-                        "cannot learn who holds the cards; check the chart's kubeletDir: {error:#}"
-                    );
-                }
+                let folders = process::listeners(&config.root).kubelet(&config.kubelet_dir);
+                shared.set(|state| &mut state.observed.kubelet.folders, folders);
+                let trouble = format!(
+                    "the kubelet does not tell who holds the cards: {}",
+                    error.root_cause()
+                );
+                shared.set(
+                    |state| &mut state.observed.kubelet.trouble,
+                    (failures >= PATIENCE).then_some(trouble),
+                );
             }
         }
-        if timeout(POLL, allocated.notified()).await.is_ok() {
-            sleep(RECORDED_WITHIN).await;
+        let mut changes = shared.subscribe();
+        tokio::select! {
+            () = sleep(POLL) => {}
+            () = allocated.notified() => sleep(RECORDED_WITHIN).await,
+            // Only the pods tell which init containers to look for.
+            () = async { _ = state::until(&mut changes, |state| state.observed.pods.is_some()).await }, if !knew_pods => {}
         }
     }
 }
 
-async fn list(config: &Config) -> Result<wire::PodList> {
-    let socket = config.root.local(config.kubelet_dir.join("pod-resources/kubelet.sock"));
-    grpc::Client::connect(&socket).await?.call(wire::LIST, Empty {}).await
+async fn list(config: &Config, shared: &Shared) -> Result<wire::PodList> {
+    let folder = shared.read(|state| state.observed.kubelet.folders.pod_resources.clone());
+    grpc::Client::connect(&config.root.local(folder.join("kubelet.sock")))
+        .await?
+        .call(wire::LIST, Empty {})
+        .await
 }
 
 fn holders(list: wire::PodList) -> Vec<(Owner, AdvertisedDevice)> {
@@ -96,7 +111,13 @@ fn init_containers(
     };
     let short = Vec::from_iter(state.pods().filter(is_short));
     let read = || {
-        let bytes = fs::read(plugin::folder(config).join(checkpoint::FILE)).ok()?;
+        let bytes = fs::read(
+            config
+                .root
+                .local(&state.observed.kubelet.folders.device_plugins)
+                .join(checkpoint::FILE),
+        )
+        .ok()?;
         serde_json::from_slice::<checkpoint::Checkpoint>(&bytes).ok()?.data.pod_device_entries
     };
     let entries = if short.is_empty() { None } else { read() };

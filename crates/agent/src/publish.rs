@@ -3,6 +3,7 @@
 
 mod admitting;
 mod conditions;
+mod objects;
 mod resources;
 
 use std::{
@@ -14,8 +15,10 @@ use std::{
 use futures::{FutureExt, StreamExt};
 use gpuyard_api::{
     AGENT_MANAGER, GPU_RESOURCE,
-    gpu_node::GpuNode,
-    gpu_policy::{self, GpuPolicy},
+    gpu_node::{GpuNode, GpuNodeSpec},
+    gpu_policy,
+    node::Node,
+    notice::Notice,
 };
 use gpuyard_core::{
     model::policy::Labels,
@@ -24,19 +27,17 @@ use gpuyard_core::{
         state::{NodeState, Settings},
     },
 };
-use gpuyard_formats::Convert;
-use k8s_openapi::{
-    api::core::v1::{Node, NodeCondition},
-    jiff::Timestamp,
-};
+use gpuyard_formats::{Convert, v1alpha1::GpuNodeStatus};
+use k8s_openapi::{api::core::v1::NodeCondition, jiff::Timestamp};
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams},
+    api::{Patch, PatchParams, PostParams},
+    core::DeserializeGuard,
 };
 use serde_json::{Value, json};
 use tokio::time::{sleep, sleep_until};
 
-use self::{admitting::Admitting, resources::Counts};
+use self::{admitting::Admitting, objects::Objects, resources::Counts};
 use crate::{Config, state::Shared, watch};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -48,7 +49,9 @@ const LAST_BINDINGS: Duration = Duration::from_millis(500);
 struct Publisher {
     client: Client,
     node: Option<Node>,
-    gpu_node: Option<GpuNode>,
+    gpu_node: Option<DeserializeGuard<GpuNode>>,
+    /// What we last wrote, for a `GpuNode` that cannot be read back.
+    status: Option<GpuNodeStatus>,
     /// What we last applied. Only an apply takes away the labels that have gone from it.
     labels: Option<Labels>,
     /// The devices that we last saw fit to tell the scheduler of.
@@ -63,38 +66,36 @@ struct NodeChanges {
     conditions: Option<[NodeCondition; 2]>,
 }
 
-pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Infallible {
+/// `reader` watches the Node.
+pub(crate) async fn run(
+    client: Client,
+    reader: &Client,
+    config: &Config,
+    shared: &Shared,
+) -> Infallible {
     let mut changes = shared.subscribe();
-    let mut policies = pin!(watch::object::<GpuPolicy>(&client, gpu_policy::NAME));
-    let mut nodes = pin!(watch::object::<Node>(&client, &config.node_name));
-    let mut gpu_nodes = pin!(watch::object::<GpuNode>(&client, &config.node_name));
-    let mut publisher =
-        Publisher { client, node: None, gpu_node: None, labels: None, counts: Counts::new() };
-    let (mut policy, mut has_gpu_node, mut failed) = (None, false, false);
+    let mut policies = pin!(watch::object(&client, gpu_policy::NAME));
+    let mut nodes = pin!(watch::object::<Node>(reader, &config.node_name));
+    let mut gpu_nodes = pin!(watch::object(&client, &config.node_name));
+    let mut publisher = Publisher {
+        client,
+        node: None,
+        gpu_node: None,
+        status: None,
+        labels: None,
+        counts: Counts::new(),
+    };
+    let (mut objects, mut failed) = (Objects::default(), false);
     let mut admitting = Admitting::default();
     loop {
         let due = shared.read(|state| state.observed.count.next_change());
         let due = due.into_iter().chain(admitting.next_expiry()).min();
         tokio::select! {
-            Some(new) = policies.next() => {
-                shared.update(|state| match new.as_ref().map(GpuPolicy::is_leaving) {
-                    Some(true) => state.desired.is_leaving = true,
-                    Some(false) => state.desired.is_recalled = state.desired.is_leaving,
-                    None => {}
-                });
-                policy = Some(new.map(|new| (new.spec.convert(), new.metadata.generation)).unwrap_or_default());
-            }
+            Some(policy) = policies.next() => objects.hear_policy(shared, policy),
             Some(node) = nodes.next() => publisher.node = node,
             Some(gpu_node) = gpu_nodes.next() => {
-                if let Some(GpuNode { metadata, spec, status }) = gpu_node.clone() {
-                    let (spec, published) = (spec.convert(), status.unwrap_or_default().grants.convert());
-                    shared.update(|state| {
-                        admitting.hear(state, &spec);
-                        state.desired.generation = metadata.generation;
-                        state.obey(spec, published);
-                    });
-                }
-                (publisher.gpu_node, has_gpu_node) = (gpu_node, true);
+                objects.hear_gpu_node(shared, gpu_node.as_ref(), &mut admitting);
+                publisher.gpu_node = gpu_node;
             }
             _ = changes.changed() => {}
             () = sleep(RETRY), if failed => {}
@@ -107,9 +108,7 @@ pub(crate) async fn run(client: Client, config: &Config, shared: &Shared) -> Inf
         }
         publisher.observe_count(shared);
         admitting.expire(shared);
-        let (Some((policy, generation)), Some(node), true) =
-            (policy.clone(), &publisher.node, has_gpu_node)
-        else {
+        let (Some((policy, generation)), Some(node)) = (objects.policy(), &publisher.node) else {
             continue;
         };
         let settings = Settings { policy, generation, labels: node.labels().clone() };
@@ -156,29 +155,62 @@ impl Publisher {
         // The uninstall tidies the Node, and deletes the GpuNode.
         let mut wrote = !is_leaving && self.describe(changes, &node).await?;
         self.observe_count(shared);
-        let (name, gpu_nodes) = (node.name_any(), Api::<GpuNode>::all(self.client.clone()));
+        let (name, gpu_nodes) =
+            (node.name_any(), Api::<DeserializeGuard<GpuNode>>::all(self.client.clone()));
         let params = PatchParams::apply(AGENT_MANAGER).force();
 
         // Owned by the Node, so that it goes when the Node goes.
         let owners = Vec::from_iter(node.owner_ref(&()));
-        let is_owned = |gpu_node: &GpuNode| {
-            gpu_node.owner_references().iter().any(|owner| owners.contains(owner))
-        };
-        if !is_leaving && !self.gpu_node.as_ref().is_some_and(is_owned) {
-            let patch = apply::<GpuNode>(
-                json!({ "metadata": { "name": name, "ownerReferences": owners }, "spec": {} }),
-            );
-            (self.gpu_node, wrote) = (Some(gpu_nodes.patch(&name, &params, &patch).await?), true);
+        match &self.gpu_node {
+            _ if is_leaving => {}
+            None => {
+                self.gpu_node =
+                    Some(DeserializeGuard(Ok(self.create_gpu_node(shared, &node).await?)));
+                wrote = true;
+            }
+            Some(found) if found.owner_references().iter().any(|it| owners.contains(it)) => {}
+            Some(_) => {
+                let patch = apply::<GpuNode>(
+                    json!({ "metadata": { "name": name, "ownerReferences": owners }, "spec": {} }),
+                );
+                (self.gpu_node, wrote) =
+                    (Some(gpu_nodes.patch(&name, &params, &patch).await?), true);
+            }
         }
 
-        let status = status.convert();
-        if self.gpu_node.as_ref().is_some_and(|gpu_node| gpu_node.status.as_ref() != Some(&status))
-        {
+        let status = Some(status.convert());
+        let stands = |found: &DeserializeGuard<GpuNode>| {
+            *found.0.as_ref().map_or(&self.status, |found| &found.status) == status
+        };
+        if !self.gpu_node.as_ref().is_none_or(stands) {
             let patch = apply::<GpuNode>(json!({ "status": status }));
-            (self.gpu_node, wrote) =
-                (Some(gpu_nodes.patch_status(&name, &params, &patch).await?), true);
+            self.gpu_node = Some(gpu_nodes.patch_status(&name, &params, &patch).await?);
+            (self.status, wrote) = (status, true);
         }
         Ok(wrote)
+    }
+
+    /// The spec is the one that the agent last knew, so that a deletion offers no isolated card.
+    async fn create_gpu_node(&self, shared: &Shared, node: &Node) -> kube::Result<GpuNode> {
+        let spec = shared.read(|state| GpuNodeSpec {
+            isolated: state.checkpoint.health.isolated.clone().convert(),
+            driver: state.checkpoint.driver_order.clone(),
+            ..GpuNodeSpec::default()
+        });
+        let mut gpu_node = GpuNode::new(&node.name_any(), spec);
+        gpu_node.owner_references_mut().extend(node.owner_ref(&()));
+        let created =
+            Api::all(self.client.clone()).create(&PostParams::default(), &gpu_node).await?;
+        if let count @ 1.. = gpu_node.spec.isolated.len() {
+            let message = format!(
+                "the GpuNode was deleted; it has been made again, and its {count} isolated card(s) stay so"
+            );
+            tracing::warn!("{message}");
+            _ = Notice::warning(None, "GpuNodeRestored", message)
+                .post(&self.client, AGENT_MANAGER, &node.name_any())
+                .await;
+        }
+        Ok(created)
     }
 
     fn changes(&self, state: &NodeState, node: &Node) -> NodeChanges {
@@ -194,12 +226,12 @@ impl Publisher {
         let labels = labels::stamped(labels, before, now.as_second());
         let are_set =
             self.labels.as_ref() == Some(&labels) && labels::holds(node.labels(), &labels);
-        let current = node.status.as_ref().and_then(|status| status.conditions.as_deref());
+
         NodeChanges {
             resources: resources::patch(state, node, &counts, &self.counts),
             counts,
             labels: (!are_set).then_some(labels),
-            conditions: conditions::changed(state, current.unwrap_or_default(), now),
+            conditions: conditions::changed(state, &node.status.conditions, now),
         }
     }
 

@@ -4,18 +4,20 @@ use std::{
     convert::Infallible,
     fs::{self, DirBuilder},
     os::unix::fs::DirBuilderExt,
+    path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow};
 use gpuyard_core::{
     model::cause,
-    node::{state::NodeState, status::Via},
+    node::{sockets, state::NodeState, status::Via},
 };
 use gpuyard_host::{
     Root, agent_socket,
     engine::{self, Engine, Goal},
+    process, validator,
 };
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -26,16 +28,19 @@ use tokio::{
 };
 
 use crate::{
-    nri,
+    nri::{self, Plugin},
     shares::Handler,
     state::{self, Shared},
 };
 
-/// Short, since until NRI is back, containers slip through.
+/// Short, since until NRI is back, no share can start.
 const REDIAL: Duration = Duration::from_millis(100);
 const REDIALS: u32 = 300;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const MAX_SHIMS: usize = 256;
+/// Each look at a foreign runtime makes it list its containers.
+const FOREIGN_FOR: Duration = Duration::from_secs(30);
+const REGISTER_WITHIN: Duration = Duration::from_secs(30);
 
 pub(crate) async fn serve(handler: Handler) -> Infallible {
     tokio::select! {
@@ -48,14 +53,16 @@ async fn keep_a_way_in(handler: &Handler) -> Infallible {
     let Handler { config, shared, .. } = handler;
     let (mut may_configure, mut trouble) = (config.configures_runtime, None);
     // A runtime that is down leaves its socket behind, and must not be taken for one that has no NRI.
-    let mut redials = if config.root.exists(nri::SOCKET) { REDIALS } else { 0 };
+    let had_nri = config.root.exists(sockets::NRI) || validator::is_installed(&config.root);
+    let (mut redials, mut foreign) = (if had_nri { REDIALS } else { 0 }, Vec::new());
     loop {
-        if let Ok(socket) = UnixStream::connect(config.root.local(nri::SOCKET)).await {
+        if let Some((plugin, socket)) = register(handler, &mut foreign).await {
             (may_configure, redials) = (false, REDIALS);
-            let Err(error) = nri::session(socket, handler, || {
-                shared.update(|state| state.observed.runtime = Some(Ok(Via::Nri)))
-            })
-            .await;
+            set_runtime(shared, Ok(Via::Nri));
+            let Err(error) = tokio::select! {
+                ended = plugin.serve(handler) => ended,
+                never = nri::validator::keep(config, shared, &socket) => match never {},
+            };
             tracing::info!("NRI hung up: {error:#}");
             set_runtime(shared, Err(anyhow!("the container runtime's NRI is away: {error:#}")));
         }
@@ -85,6 +92,10 @@ async fn keep_a_way_in(handler: &Handler) -> Infallible {
             Some(error) => Err(anyhow!(
                 "the shim could not be set up, so this node offers whole GPUs only: {error:#}"
             )),
+            None if let Some((socket, _)) = foreign.first() => Err(anyhow!(
+                "the NRI at {} is another runtime's than the kubelet's, so this node offers whole GPUs only; give the kubelet's runtime a socket_path of its own that ends in nri.sock",
+                socket.display()
+            )),
             None => Err(anyhow!(
                 "the container runtime has neither NRI nor the shim as its default, so this node offers whole GPUs only"
             )),
@@ -93,6 +104,30 @@ async fn keep_a_way_in(handler: &Handler) -> Infallible {
         let is_due = |state: &NodeState| may_configure && is_wanted(state);
         _ = timeout(LOOK_EVERY, state::until(&mut shared.subscribe(), is_due)).await;
     }
+}
+
+/// Finds the kubelet's runtime among those that listen. `foreign` has the others, with when each was tried.
+async fn register(
+    handler: &Handler,
+    foreign: &mut Vec<(PathBuf, Instant)>,
+) -> Option<(Plugin, PathBuf)> {
+    let root = &handler.config.root;
+    foreign.retain(|(_, tried)| tried.elapsed() < FOREIGN_FOR);
+    for path in process::listeners(root).nri() {
+        if foreign.iter().all(|(other, _)| *other != path)
+            && let Ok(socket) = UnixStream::connect(root.local(&path)).await
+        {
+            match timeout(REGISTER_WITHIN, Plugin::register(socket, handler)).await {
+                Ok(Ok(Some(plugin))) => return Some((plugin, path)),
+                Ok(Ok(None)) => foreign.push((path, Instant::now())),
+                Ok(Err(error)) => {
+                    tracing::info!("cannot register at {}: {error:#}", path.display())
+                }
+                Err(_) => tracing::info!("{} does not answer", path.display()),
+            }
+        }
+    }
+    None
 }
 
 fn set_runtime(shared: &Shared, via: Result<Via>) {

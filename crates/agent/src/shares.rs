@@ -103,6 +103,7 @@ impl Handler {
                 .save(&Checkpoint { allocations: pod, ..Checkpoint::default() })?;
             stage::complete(root, &edits)?;
             edits.mounts.extend(limits::prepare(root, &folder(pod_uid, container), &caps)?);
+            limits::ensure_executable(root, &self.config.state_dir, &mut edits.mounts)?;
             tracing::debug!(?caps, "gave the container its share");
             anyhow::Ok(edits)
         };

@@ -28,6 +28,7 @@ use serde::{Deserialize, Serialize};
     printcolumn = r#"{"name":"Pool","type":"string","priority":1,"jsonPath":".status.pool"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
+#[schemars(transform = gpuyard_formats::v1alpha1::bound_integers)]
 pub struct GpuNodeSpec {
     /// Cards that an admin keeps from new pods: the UUID, and the reason.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

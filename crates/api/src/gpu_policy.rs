@@ -6,7 +6,7 @@ use gpuyard_formats::{
     v1alpha1::{DriverPolicy, ExtraDevice, HealthRules, Offering, Pool, Scheduling, Sharing, Turn},
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use kube::CustomResource;
+use kube::{CustomResource, ResourceExt};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,7 @@ pub const LEAVING_ANNOTATION: &str = "gpuyard.io/leaving";
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(transform = gpuyard_formats::v1alpha1::bound_integers)]
 pub struct GpuPolicySpec {
     /// Devices that GPU pods created from now on get beside their cards.
     #[serde(default)]
@@ -102,10 +103,9 @@ impl Convert<Policy> for GpuPolicySpec {
     }
 }
 
-impl GpuPolicy {
-    pub fn is_leaving(&self) -> bool {
-        self.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(LEAVING_ANNOTATION))
-    }
+/// This goes by the metadata, so that a policy that cannot be read does not stop an uninstall.
+pub fn is_leaving(policy: &impl ResourceExt) -> bool {
+    policy.annotations().contains_key(LEAVING_ANNOTATION)
 }
 
 fn number_or_percentage(_: &mut SchemaGenerator) -> Schema {

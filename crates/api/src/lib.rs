@@ -1,9 +1,11 @@
 //! What gpuyard says to Kubernetes: custom resources, names and wire types. It decides nothing.
 
+pub mod access;
 pub mod extender;
 pub mod gpu_node;
 pub mod gpu_policy;
 pub mod kubelet;
+pub mod node;
 pub mod notice;
 pub mod nri;
 pub mod pod;
@@ -20,10 +22,7 @@ pub const WAKE_ANNOTATION: &str = "gpuyard.io/woken";
 
 /// The agent's and the controller's.
 pub const METRICS_PORT: u16 = 9400;
-/// On that port, the first answers while the process does, and the second once it can do its work.
-pub const HEALTH_PATH: &str = "/healthz";
-pub const READY_PATH: &str = "/readyz";
-/// Where an agent gives each card's [`Glance`](gpuyard_core::metrics::Glance), by its UUID.
+/// Where on that port an agent gives each card's [`Glance`](gpuyard_core::metrics::Glance), by its UUID.
 pub const USAGE_PATH: &str = "/usage";
 
 /// The node condition that says whether the driver works, and if not, why.
@@ -38,8 +37,8 @@ pub const DRIVER_LABEL: &str = gpuyard_core::driver::installer::LABEL;
 /// Owns the labels and conditions that the agent puts on its Node.
 pub const AGENT_MANAGER: &str = "gpuyard-agent";
 
-pub async fn connect() -> kube::Result<kube::Client> {
-    client(kube::Config::infer().await.map_err(kube::Error::InferConfig)?)
+pub async fn config() -> kube::Result<kube::Config> {
+    kube::Config::infer().await.map_err(kube::Error::InferConfig)
 }
 
 /// A client without the client's own retries: a disruption budget's refusal would hold the caller for minutes.
@@ -83,6 +82,16 @@ mod tests {
                 fs::write(&path, &yaml).unwrap();
             }
             assert_eq!(fs::read_to_string(path).unwrap(), yaml, "run again with UPDATE_CRDS=1");
+        }
+    }
+
+    #[test]
+    fn every_small_integer_has_a_maximum() {
+        for crd in [GpuNode::crd(), GpuPolicy::crd()] {
+            let text = serde_json::to_string(&crd).unwrap();
+            let mut formats = text.split(r#""format":"uint32","#).skip(1).peekable();
+            assert!(formats.peek().is_some());
+            formats.for_each(|rest| assert!(rest.starts_with(r#""maximum""#), "{rest:.80}"));
         }
     }
 }

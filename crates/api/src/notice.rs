@@ -32,19 +32,8 @@ impl Notice {
     pub async fn post(&self, client: &Client, component: &str, node: &str) -> kube::Result<()> {
         match self {
             Self::Event { pod, is_warning, reason, message } => {
-                let event = Event {
-                    type_: if *is_warning { EventType::Warning } else { EventType::Normal },
-                    reason: (*reason).into(),
-                    note: Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into()),
-                    action: "Report".into(),
-                    secondary: None,
-                };
-                let reporter =
-                    Reporter { controller: component.into(), instance: Some(node.into()) };
-                // A lasting recorder would fold two cards' events into one, and keep only the first note.
-                Recorder::new(client.clone(), reporter)
-                    .publish(&event, &subject(pod.as_ref(), node))
-                    .await
+                let about = subject(pod.as_ref(), node);
+                record(client, (component, node), &about, *is_warning, reason, message).await
             }
             Self::Evict(PodName { namespace, name, uid }) => {
                 let eviction = json!({
@@ -58,6 +47,27 @@ impl Notice {
             }
         }
     }
+}
+
+/// Posts an event on any object. The reporter is a component and its instance.
+pub async fn record(
+    client: &Client,
+    (component, instance): (&str, &str),
+    about: &ObjectReference,
+    is_warning: bool,
+    reason: &str,
+    message: &str,
+) -> kube::Result<()> {
+    let event = Event {
+        type_: if is_warning { EventType::Warning } else { EventType::Normal },
+        reason: reason.into(),
+        note: Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into()),
+        action: "Report".into(),
+        secondary: None,
+    };
+    let reporter = Reporter { controller: component.into(), instance: Some(instance.into()) };
+    // A lasting recorder would fold two cards' events into one, and keep only the first note.
+    Recorder::new(client.clone(), reporter).publish(&event, about).await
 }
 
 fn subject(pod: Option<&PodName>, node: &str) -> ObjectReference {

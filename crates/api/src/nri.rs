@@ -94,6 +94,8 @@ pub struct Pod {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Container {
+    #[prost(string, tag = "1")]
+    pub id: String,
     #[prost(string, tag = "2")]
     pub pod_id: String,
     #[prost(string, tag = "3")]

@@ -70,7 +70,7 @@ struct Condition {
 }
 
 /// Reads the metadata, above all without the managed fields, which are most of a pod.
-fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+pub(crate) fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Lean {

@@ -6,6 +6,7 @@ use gpuyard_core::{
     model::{
         cause::{self, Finding, Severity},
         resource::MILLI,
+        version::Version,
     },
     request::admission::SCHEDULER,
 };
@@ -26,6 +27,8 @@ use crate::Target;
 
 /// The scheduler renews its lease every 2 s. The rest is for a clock that is off.
 const LEASE_SECONDS: i64 = 120;
+const CONTROLLERS: &str = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=controller";
+const SCHEDULER_CONTAINER: &str = "scheduler";
 
 pub fn load(target: &Target) -> Result<Vec<Finding>> {
     crate::block_on(async {
@@ -43,7 +46,7 @@ pub(crate) async fn check(client: &Client, namespace: &str) -> Result<Vec<Findin
     let created =
         Api::<Pod>::namespaced(client.clone(), namespace).create(&dry_run, &probe()?).await;
 
-    let mut troubles = Vec::new();
+    let (mut troubles, mut findings) = (Vec::new(), Vec::new());
     if let Some((namespace, name)) =
         service.as_ref().and_then(|it| Some((it.namespace()?, it.name_any())))
     {
@@ -58,8 +61,16 @@ pub(crate) async fn check(client: &Client, namespace: &str) -> Result<Vec<Findin
         let age = age.filter(|&age| age > LEASE_SECONDS);
         troubles
             .extend(age.map(|age| format!("its scheduler has not renewed its lease for {age} s")));
+        let is_stuck = |pod: &Pod| {
+            pod.status
+                .iter()
+                .flat_map(|it| it.container_statuses.iter().flatten())
+                .any(|it| it.name == SCHEDULER_CONTAINER && !it.ready)
+        };
+        let mut too_new = too_new_schedulers(client, &namespace).await.into_iter();
+        findings.extend(too_new.find(|(pod, _)| is_stuck(pod)).map(|(_, finding)| finding));
     }
-    let mut findings = Vec::new();
+
     match created.map(|pod| pod.spec.and_then(|spec| spec.scheduler_name)) {
         Ok(scheduler) if scheduler.as_deref() == Some(SCHEDULER) => {}
         Ok(_) if service.is_some() => {
@@ -91,6 +102,33 @@ pub(crate) async fn check(client: &Client, namespace: &str) -> Result<Vec<Findin
         (!troubles.is_empty()).then(|| cause::CONTROLLER_UNAVAILABLE.found(troubles.join("; "))),
     );
     Ok(findings)
+}
+
+/// The controller's pods whose kube-scheduler is newer than the API server. One may wait for ever for a kind of
+/// object that the server does not have.
+pub async fn too_new_schedulers(client: &Client, namespace: &str) -> Vec<(Pod, Finding)> {
+    let minor = |text: &str| {
+        let mut numbers = text.strip_prefix('v')?.split(|it: char| !it.is_ascii_digit());
+        Some(Version::new(numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    };
+    let Ok(server) = client.apiserver_version().await.map(|it| it.git_version) else {
+        return Vec::new();
+    };
+    let judge = |pod: Pod| {
+        let scheduler =
+            pod.spec.as_ref()?.containers.iter().find(|it| it.name == SCHEDULER_CONTAINER)?;
+        let (_, tag) = scheduler.image.as_ref()?.split('@').next()?.rsplit_once(':')?;
+        minor(tag)?.compare(&minor(&server)?).is_gt().then_some(())?;
+        let finding = Finding {
+        fix: "set the chart's scheduler.image.tag to the cluster's version, or render the chart with that --kube-version".into(),
+        ..cause::CONTROLLER_UNAVAILABLE.found(format!("its kube-scheduler {tag} is newer than the API server, {server}"))
+    };
+        Some((pod, finding))
+    };
+    let pods = Api::<Pod>::namespaced(client.clone(), namespace)
+        .list(&ListParams::default().labels(CONTROLLERS))
+        .await;
+    pods.into_iter().flatten().filter_map(judge).collect()
 }
 
 /// It meets the strictest Pod Security level.

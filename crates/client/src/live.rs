@@ -5,13 +5,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use gpuyard_api::{METRICS_PORT, USAGE_PATH, pod::Pod};
 use gpuyard_core::metrics::Glance;
+use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams, core::Request};
 use serde::Serialize;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{sleep, timeout},
+};
 
 use crate::{
     Target,
@@ -20,6 +24,7 @@ use crate::{
 
 const AGENTS: &str = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=agent";
 const AT_ONCE: usize = 32;
+const MAX_REPLY_BYTES: u64 = 16 << 20;
 const AGENT_PATIENCE: Duration = Duration::from_secs(3);
 /// The deadline is for all agents together, so that a firewall in front of a thousand costs no minutes.
 const ROUND_PATIENCE: Duration = Duration::from_secs(20);
@@ -99,7 +104,7 @@ async fn fetch(client: &Client, scope: &Scope) -> Result<Live> {
 
     let waiting = pending
         .iter()
-        .filter(|pod| pod.request().resources.wants_gpus())
+        .filter(|pod| pod.request().resources.wants_gpus() && !pod.spec.is_gated())
         .filter(|pod| scope.has(&pod.namespace().unwrap_or_default()))
         .map(|pod| Waiting {
             namespace: pod.namespace().unwrap_or_default(),
@@ -116,11 +121,32 @@ async fn ask(client: &Client, agent: &Pod) -> Result<BTreeMap<String, Glance>, S
         &format!("proxy{USAGE_PATH}"),
         &format!("{}:{METRICS_PORT}", agent.name_any()),
     );
-    let answer =
-        timeout(AGENT_PATIENCE, client.request(request.map_err(|error| error.to_string())?)).await;
-    answer
-        .or(Err(format!("the API server does not reach port {METRICS_PORT} of an agent")))?
-        .map_err(|error| brief(&error))
+    let request = request.map_err(|error| error.to_string())?;
+    let ask = async {
+        match client.request(request).await {
+            // An agent with secured metrics answers only within its pod.
+            Err(kube::Error::Api(refusal))
+                if refusal.code == 403 && refusal.message.contains("over TLS") =>
+            {
+                forward(client, agent).await.map_err(|error| {
+                    format!("the metrics are secured, and a port-forward fails: {error:#}")
+                })
+            }
+            answer => answer.map_err(|error| brief(&error)),
+        }
+    };
+    let answer = timeout(AGENT_PATIENCE, ask).await;
+    answer.or(Err(format!("the API server does not reach port {METRICS_PORT} of an agent")))?
+}
+
+async fn forward(client: &Client, agent: &Pod) -> Result<BTreeMap<String, Glance>> {
+    let pods = Api::<v1::Pod>::namespaced(client.clone(), &agent.namespace().unwrap_or_default());
+    let mut forwarder = pods.portforward(&agent.name_any(), &[METRICS_PORT]).await?;
+    let mut stream = forwarder.take_stream(METRICS_PORT).context("there is no stream")?;
+    stream.write_all(format!("GET {USAGE_PATH} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    let mut reply = String::new();
+    stream.take(MAX_REPLY_BYTES).read_to_string(&mut reply).await?;
+    Ok(serde_json::from_str(reply.split_once("\r\n\r\n").context("there is no reply")?.1)?)
 }
 
 fn brief(error: &kube::Error) -> String {

@@ -9,13 +9,19 @@ use gpuyard_api::{
 };
 use gpuyard_core::{
     metrics::Glance,
-    model::{allocation::Allocation, cause::Finding, id::Uuid, policy::Unit, units::Mib},
+    model::{
+        allocation::Allocation,
+        cause::{self, Finding},
+        id::Uuid,
+        policy::Unit,
+        units::Mib,
+    },
     node::status::{CardStatus, NodeStatus},
     scheduling::capacity::{FreeCapacity, Holding, holdings},
 };
 use gpuyard_formats::{Convert, v1alpha1};
 use k8s_openapi::api::core::v1;
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
 use serde::Serialize;
 
 use crate::Target;
@@ -127,13 +133,22 @@ pub async fn fetch(client: &Client, scope: &Scope) -> Result<Overview> {
 
 /// Each GPU node's status, by its name.
 pub(crate) async fn statuses(client: &Client) -> Result<BTreeMap<String, NodeStatus>> {
-    let gpu_nodes = Api::<GpuNode>::all(client.clone())
+    let gpu_nodes = Api::<DeserializeGuard<GpuNode>>::all(client.clone())
         .list(&Default::default())
         .await
         .context("cannot list GpuNodes; is gpuyard installed, and may you read them?")?;
-    let status = |node: GpuNode| {
-        let (name, mut status): (_, NodeStatus) =
-            (node.name_any(), node.status.unwrap_or_default().convert());
+    let status = |node: DeserializeGuard<GpuNode>| {
+        let name = node.name_any();
+        let mut status = match node.0 {
+            Ok(node) => node.status.unwrap_or_default().convert(),
+            Err(invalid) => {
+                let evidence = format!("the GpuNode cannot be read: {}", invalid.error);
+                NodeStatus {
+                    findings: vec![cause::OBJECT_UNREADABLE.found(evidence)],
+                    ..NodeStatus::default()
+                }
+            }
+        };
         // An agent of 0.2.0 names a finding's card only in its evidence.
         for finding in status.findings.iter_mut().filter(|finding| finding.card.is_none()) {
             let mut cards = status.cards.iter().map(|card| &card.uuid);
@@ -145,9 +160,18 @@ pub(crate) async fn statuses(client: &Client) -> Result<BTreeMap<String, NodeSta
     Ok(gpu_nodes.into_iter().map(status).collect())
 }
 
+/// Leaves out a Node that cannot be read.
+pub(crate) async fn readable_nodes(
+    client: &Client,
+    selection: &ListParams,
+) -> kube::Result<Vec<v1::Node>> {
+    let nodes = Api::<DeserializeGuard<v1::Node>>::all(client.clone()).list(selection).await?;
+    Ok(nodes.into_iter().filter_map(|node| node.0.ok()).collect())
+}
+
 /// Addresses and cordons come from the Nodes that `known` selects, if the caller may list them.
 pub(crate) async fn nodes(client: &Client, scope: &Scope, known: ListParams) -> Result<Vec<Node>> {
-    let known = Api::<v1::Node>::all(client.clone()).list(&known).await.into_iter().flatten();
+    let known = readable_nodes(client, &known).await.into_iter().flatten();
     let known = BTreeMap::from_iter(known.map(|node| (node.name_any(), node)));
     let node = |(name, status): (String, NodeStatus)| {
         let own = known.get(&name);

@@ -19,7 +19,7 @@ use gpuyard_core::{
     node::status::NodeStatus,
     request::{PodRequest, Request, admission::SCHEDULER, dialect},
 };
-use k8s_openapi::api::core::v1::{Event, Node, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Event, Pod, PodSpec};
 use kube::{
     Api, Client, ResourceExt,
     api::{ListParams, LogParams},
@@ -92,6 +92,13 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     if let Some(finding) = finding {
         return Ok((standing, settled(vec![finding])));
     }
+    if brief.spec.is_gated() {
+        let gates = Vec::from_iter(spec.scheduling_gates.iter().flatten().map(|gate| &*gate.name));
+        return Ok((
+            format!("is held back by its scheduling gates: {}", gates.join(", ")),
+            settled(Vec::new()),
+        ));
+    }
     let statuses = overview::statuses(client).await?;
     if let Some(node) = &spec.node_name {
         let node = statuses.get(node).map(|status| (&request, status));
@@ -125,9 +132,9 @@ async fn unplaced(
     request: &Request,
     gpu_nodes: BTreeMap<String, NodeStatus>,
 ) -> Result<Vec<Finding>> {
-    let nodes = Api::<Node>::all(client.clone())
-        .list(&ListParams::default().labels("nvidia.com/gpu.present"))
-        .await;
+    let nodes =
+        overview::readable_nodes(client, &ListParams::default().labels("nvidia.com/gpu.present"))
+            .await;
     let nodes = HashMap::<_, _>::from_iter(
         nodes.context("cannot list the nodes")?.into_iter().map(|node| (node.name_any(), node)),
     );

@@ -3,7 +3,7 @@
 //! The Secret holds three self-signed ones, and the API server trusts them all: the one being served,
 //! its successor and its predecessor. So a renewal never has a moment in which either side is behind.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::{
@@ -12,7 +12,7 @@ use k8s_openapi::{
     jiff::{SignedDuration, Timestamp, tz::TimeZone},
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
 };
 use serde::{Deserialize, Serialize};
@@ -21,16 +21,9 @@ use tokio::{
     sync::{Notify, watch},
     time::timeout,
 };
-use tokio_rustls::{
-    TlsAcceptor,
-    rustls::{
-        ServerConfig,
-        crypto::ring,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    },
-};
+use tokio_rustls::TlsAcceptor;
 
-use crate::watch::follow;
+use crate::{operator::COMPONENT, watch::follow};
 
 const KEY: &str = "certificates.json";
 const FORMAT: u32 = 1;
@@ -68,17 +61,7 @@ impl Pair {
     }
 
     fn acceptor(&self) -> Result<TlsAcceptor> {
-        let (certificate, key) = (
-            CertificateDer::from_pem_slice(self.certificate.as_bytes())?,
-            PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
-        );
-        #[expect(
-            deprecated,
-            reason = "kube uses ring too, and the alternative brings a second TLS library"
-        )]
-        let config = ServerConfig::builder_with_provider(ring::default_provider().into())
-            .with_safe_default_protocol_versions()?;
-        Ok(Arc::new(config.with_no_client_auth().with_single_cert(vec![certificate], key)?).into())
+        gpuyard_http::acceptor(self.certificate.as_bytes(), self.key.as_bytes())
     }
 }
 
@@ -106,8 +89,9 @@ pub(crate) async fn keep(
     let (secrets, webhooks) = (Api::default_namespaced(client.clone()), Api::all(client));
     let (named, changed) = (format!("metadata.name={name}"), Notify::new());
     let reconcile_for_ever = async {
+        let mut served = None;
         loop {
-            let outcome = reconcile(&secrets, &webhooks, name, &host)
+            let outcome = reconcile(&secrets, &webhooks, name, &host, &mut served)
                 .await
                 .map(|acceptor| identity.send_replace(Some(acceptor)));
             let again_in = outcome
@@ -125,18 +109,23 @@ pub(crate) async fn keep(
     }
 }
 
-/// Both writes are conditional, so of two replicas one wins and the other reads its result.
+/// Both writes are conditional, so of two replicas one wins and the other reads its result. `served` is what
+/// the Secret last had.
 async fn reconcile(
     secrets: &Api<Secret>,
     webhooks: &Api<MutatingWebhookConfiguration>,
     name: &str,
     host: &str,
+    served: &mut Option<Stored>,
 ) -> Result<TlsAcceptor> {
-    let secret =
-        secrets.get(name).await.context("cannot read its Secret; `helm upgrade` makes it again")?;
+    let configuration = webhooks.get(name).await?;
+    let (secret, last) = match secrets.get_opt(name).await? {
+        Some(secret) => (secret, None),
+        None => (recreate(secrets, &configuration).await?, served.clone()),
+    };
     let found: Option<Stored> =
         secret.data.as_ref().and_then(|data| serde_json::from_slice(&data.get(KEY)?.0).ok());
-    let stored = renew(found.clone(), host, Timestamp::now())?;
+    let stored = renew(found.clone().or(last), host, Timestamp::now())?;
     if found.as_ref() != Some(&stored) {
         let patch = json!({ "metadata": { "resourceVersion": secret.resource_version() }, "data": { KEY: ByteString(serde_json::to_vec(&stored)?) } });
         secrets.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
@@ -146,7 +135,6 @@ async fn reconcile(
     let bundle = ByteString(
         [&*stored.previous, &stored.current.certificate, &stored.next.certificate].concat().into(),
     );
-    let configuration = webhooks.get(name).await?;
     let stale = configuration
         .webhooks
         .iter()
@@ -159,7 +147,25 @@ async fn reconcile(
         let patch = json!({ "metadata": { "resourceVersion": configuration.resource_version() }, "webhooks": stale });
         webhooks.patch(name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
     }
-    stored.current.acceptor()
+    served.insert(stored).current.acceptor()
+}
+
+/// An apply needs the right to create only that name. The metadata lets Helm take the Secret for its own,
+/// and has it deleted with the rest if it comes back during an uninstall.
+async fn recreate(
+    secrets: &Api<Secret>,
+    configuration: &MutatingWebhookConfiguration,
+) -> Result<Secret> {
+    let (name, mut annotations) = (configuration.name_any(), configuration.annotations().clone());
+    annotations.retain(|key, _| key.starts_with("meta.helm.sh/"));
+    let owners = Vec::from_iter(configuration.owner_ref(&()));
+    let metadata = json!({ "name": name, "labels": configuration.labels(), "annotations": annotations, "ownerReferences": owners });
+    let patch = Patch::Apply(json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata }));
+    tracing::warn!("the webhook's Secret has been deleted; making it again");
+    secrets
+        .patch(&name, &PatchParams::apply(COMPONENT), &patch)
+        .await
+        .context("cannot make its Secret again")
 }
 
 #[cfg(test)]

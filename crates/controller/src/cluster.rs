@@ -10,6 +10,7 @@ use gpuyard_api::{
     DRIVER_LABEL, REPAIR_TAINT,
     gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy},
+    node::Node,
     pod::{LIVE, Pod},
 };
 use gpuyard_core::{
@@ -17,16 +18,17 @@ use gpuyard_core::{
     metrics::placement::Placements,
     model::{policy::Policy, units::Mib},
     node::status::{CardStatus, NodeStatus},
-    request::{admission::SCHEDULER, quantity},
+    request::admission::SCHEDULER,
     scheduling::scheduler::{self, Gpus, Scheduler},
 };
 use gpuyard_formats::Convert;
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, Client, ResourceExt};
+
+use kube::{Api, Client, ResourceExt, core::DeserializeGuard};
 use tokio::sync::{Notify, watch};
 
 use crate::{
     constraints::Constraints,
+    warnings::Unreadable,
     watch::{Change, follow},
 };
 
@@ -35,8 +37,10 @@ pub(crate) struct Cluster {
     pub(crate) serves_gpushare: bool,
     /// The pod is not ready before the webhook can answer.
     pub(crate) awaits_webhook: AtomicBool,
-    /// Absent until it has been looked for, and then empty where there is none.
+    /// Absent until it has been looked for, and then empty where there is none that can be read.
     pub(crate) policy: watch::Sender<Option<Option<GpuPolicy>>>,
+    /// The last policy that could be read, or the defaults.
+    settings: Mutex<Policy>,
     pub(crate) constraints: Constraints,
     /// The sizes of each node's smallest and largest cards.
     card_sizes: Mutex<HashMap<String, (Mib, Mib)>>,
@@ -55,6 +59,7 @@ impl Cluster {
             serves_gpushare,
             awaits_webhook: serves_shares.into(),
             policy: watch::Sender::new(None),
+            settings: Mutex::default(),
             constraints: Constraints::default(),
             card_sizes: Mutex::default(),
             scheduler: Mutex::default(),
@@ -79,15 +84,8 @@ impl Cluster {
         nodes.values().copied().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
     }
 
-    /// The policy's, or the defaults.
     pub(crate) fn settings(&self) -> Policy {
-        let known = self.policy.borrow();
-        known
-            .iter()
-            .flatten()
-            .next()
-            .map(|policy| policy.spec.clone().convert())
-            .unwrap_or_default()
+        self.settings.lock().expect("a panic ends the process").clone()
     }
 
     pub(crate) fn is_complete(&self) -> bool {
@@ -100,8 +98,7 @@ impl Cluster {
 
     fn set_node(&self, name: &str, node: Option<&Node>) {
         self.scheduler().set_allocatable(name, node.map(capacity));
-        let mut taints =
-            node.and_then(|node| node.spec.as_ref()?.taints.as_ref()).into_iter().flatten();
+        let mut taints = node.into_iter().flat_map(|node| &node.spec.taints);
         self.scheduler().set_avoided(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
         if self.nodes().set_node(name, node.map(node_summary)) {
             self.changed.notify_one();
@@ -122,12 +119,22 @@ impl Cluster {
         self.scheduler().set_gpus(name, status.map(Gpus::from));
     }
 
+    fn set_policy(&self, policy: Option<GpuPolicy>) {
+        if let Some(policy) = &policy {
+            let settings: Policy = policy.spec.clone().convert();
+            self.scheduler().set_strategy(settings.scheduling.strategy);
+            *self.settings.lock().expect("a panic ends the process") = settings;
+        }
+        self.policy.send_replace(Some(policy));
+        self.changed.notify_one();
+    }
+
     /// An answer from half a picture would sell a card twice.
     pub(crate) async fn complete(&self) {
         _ = self.listed.subscribe().wait_for(|listed| *listed == [true; 3]).await;
     }
 
-    pub(crate) async fn follow(&self) -> Infallible {
+    pub(crate) async fn follow(&self, unreadable: &Unreadable) -> Infallible {
         let listed = |kind: usize| self.listed.send_modify(|listed| listed[kind] = true);
         let nodes =
             follow(Api::all(self.client.clone()), "", Node::name_any, |change| match change {
@@ -135,17 +142,23 @@ impl Cluster {
                 Change::Gone(name) => self.set_node(&name, None),
                 Change::Listed => listed(0),
             });
-        let gpu_nodes =
-            follow(Api::all(self.client.clone()), "", GpuNode::name_any, |change| match change {
-                Change::Set(node) => self.set_gpu_node(&node.name_any(), Some(node)),
+        let gpu_nodes = follow(
+            Api::all(self.client.clone()),
+            "",
+            DeserializeGuard::<GpuNode>::name_any,
+            |change| match change {
+                Change::Set(node) => self.set_gpu_node(&node.name_any(), unreadable.check(node)),
                 Change::Gone(name) => self.set_gpu_node(&name, None),
                 Change::Listed => listed(1),
-            });
+            },
+        );
         let pods = follow(
             Api::all(self.client.clone()),
             LIVE,
             |pod: &Pod| pod.uid().unwrap_or_default(),
             |change| match change {
+                // It waits for its gates, and not for a card.
+                Change::Set(pod) if pod.spec.is_gated() => {}
                 Change::Set(pod) => {
                     self.scheduler().set_pod(summary(&pod), pod.spec.node_name.as_deref())
                 }
@@ -154,15 +167,23 @@ impl Cluster {
             },
         );
         let named = format!("metadata.name={}", gpu_policy::NAME);
-        let policy = follow(Api::all(self.client.clone()), &named, GpuPolicy::name_any, |change| {
-            self.policy.send_modify(|known| match change {
-                Change::Set(policy) => *known = Some(Some(policy)),
-                Change::Gone(_) => *known = Some(None),
-                Change::Listed => _ = known.get_or_insert_default(),
-            });
-            self.changed.notify_one();
-            self.scheduler().set_strategy(self.settings().scheduling.strategy);
-        });
+        let policy = follow(
+            Api::all(self.client.clone()),
+            &named,
+            DeserializeGuard::name_any,
+            |change| match change {
+                Change::Set(policy) => self.set_policy(unreadable.check(policy)),
+                Change::Gone(_) => {
+                    tracing::warn!(
+                        "the GpuPolicy has been deleted; its settings hold on, and repairs and driver changes rest"
+                    );
+                    self.set_policy(None);
+                }
+                Change::Listed => {
+                    self.policy.send_modify(|known| _ = known.get_or_insert_default())
+                }
+            },
+        );
         tokio::join!(nodes, gpu_nodes, pods, policy).0
     }
 }
@@ -180,13 +201,12 @@ pub(crate) fn summary(pod: &Pod) -> scheduler::Pod {
 }
 
 fn capacity(node: &Node) -> (u64, u64) {
-    let milli = |name| quantity::milli(&node.status.as_ref()?.allocatable.as_ref()?.get(name)?.0);
-    (milli("cpu").unwrap_or(0), (milli("memory").unwrap_or(0) / 1000) >> 20)
+    let milli = |name| node.allocatable_milli(name).unwrap_or(0);
+    (milli("cpu"), (milli("memory") / 1000) >> 20)
 }
 
 pub(crate) fn node_summary(node: &Node) -> NodeSummary {
-    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let (mut taints, mut conditions) = (node.spec.taints.iter(), node.status.conditions.iter());
     NodeSummary {
         is_tainted: taints.any(|taint| taint.key == REPAIR_TAINT),
         is_up: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),

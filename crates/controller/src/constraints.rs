@@ -8,10 +8,13 @@ use gpuyard_core::request::{
     quantity,
 };
 use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard};
 use tokio::sync::watch;
 
-use crate::watch::{Change, follow};
+use crate::{
+    warnings::Unreadable,
+    watch::{Change, follow},
+};
 
 #[derive(Default)]
 pub(crate) struct Constraints(watch::Sender<Known>);
@@ -39,24 +42,26 @@ impl Constraints {
         _ = self.0.subscribe().wait_for(|known| known.listed == [true; 2]).await;
     }
 
-    pub(crate) async fn follow(&self, client: &Client) -> Infallible {
-        let ranges = follow(Api::all(client.clone()), "", key, |it| self.record(0, it, of_range));
-        let quotas = follow(Api::all(client.clone()), "", key, |it| self.record(1, it, of_quota));
+    pub(crate) async fn follow(&self, client: &Client, unreadable: &Unreadable) -> Infallible {
+        let ranges = follow(Api::all(client.clone()), "", key, |it| {
+            self.record(0, it, |it| of_range(&unreadable.check(it)?))
+        });
+        let quotas = follow(Api::all(client.clone()), "", key, |it| {
+            self.record(1, it, |it| of_quota(&unreadable.check(it)?))
+        });
         tokio::join!(ranges, quotas).0
     }
 
     fn record<K: Resource<DynamicType = ()>>(
         &self,
         list: usize,
-        change: Change<K>,
-        read: fn(&K) -> Option<Kind>,
+        change: Change<DeserializeGuard<K>>,
+        read: impl Fn(DeserializeGuard<K>) -> Option<Kind>,
     ) {
         self.0.send_modify(|known| match change {
-            Change::Set(object) => match read(&object) {
-                Some(kind) => {
-                    _ = known.all.insert(key(&object), Constraint { name: object.name_any(), kind })
-                }
-                None => _ = known.all.remove(&key(&object)),
+            Change::Set(object) => match (key(&object), object.name_any(), read(object)) {
+                (key, name, Some(kind)) => _ = known.all.insert(key, Constraint { name, kind }),
+                (key, _, None) => _ = known.all.remove(&key),
             },
             Change::Gone(key) => _ = known.all.remove(&key),
             Change::Listed => known.listed[list] = true,

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    net::Ipv4Addr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,15 +10,16 @@ use std::{
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use gpuyard_api::{
-    GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, gpu_node::GpuNode, pod::Pod,
+    GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, gpu_node::GpuNode,
+    node::Node, pod::Pod,
 };
 use gpuyard_core::{
-    request::{admission::SCHEDULER, quantity},
+    request::admission::SCHEDULER,
     scheduling::scheduler::{Filtered, Refusal},
 };
 use gpuyard_http as http;
 use gpuyard_http::{Reply, Request};
-use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
+use k8s_openapi::jiff::Timestamp;
 use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams, PostParams},
@@ -28,10 +30,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{
-    EXTENDER,
-    cluster::{Cluster, summary},
-};
+use crate::cluster::{Cluster, summary};
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
 /// The time for another scheduler to see a lowered count, and for us to see what it bound before that.
@@ -39,10 +38,10 @@ const SETTLE: Duration = Duration::from_millis(300);
 const AGENT_PATIENCE: Duration = Duration::from_secs(5);
 const AGENT_POLL: Duration = Duration::from_millis(20);
 
-pub(crate) async fn serve(cluster: Arc<Cluster>) -> Result<Infallible> {
-    let listener = TcpListener::bind(EXTENDER)
+pub(crate) async fn serve(cluster: Arc<Cluster>, port: u16) -> Result<Infallible> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .await
-        .with_context(|| format!("cannot listen on {EXTENDER}"))?;
+        .with_context(|| format!("cannot listen on port {port}"))?;
     let route = move |Request { path, body, .. }| {
         let cluster = cluster.clone();
         async move { answer(&cluster, path.trim_start_matches('/'), &body).await }
@@ -176,11 +175,7 @@ async fn lower_whole_cards(cluster: &Cluster, name: &str, left: u32) -> kube::Re
     let nodes = Api::<Node>::all(cluster.client.clone());
     loop {
         let node = nodes.get(name).await?;
-        let count = node
-            .status
-            .as_ref()
-            .and_then(|status| quantity::milli(&status.allocatable.as_ref()?.get(GPU_RESOURCE)?.0));
-        if count.is_none_or(|milli| milli / 1000 <= left.into()) {
+        if node.allocatable_milli(GPU_RESOURCE).is_none_or(|milli| milli / 1000 <= left.into()) {
             return Ok(());
         }
         // The patch applies on that version only, or two bindings could raise each other's count.

@@ -12,21 +12,19 @@ mod extender;
 mod gpushare;
 mod metrics;
 mod operator;
+mod warnings;
 mod watch;
 mod webhook;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
 use gpuyard_client::{Target, block_on};
+use gpuyard_http::monitoring::Endpoint;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cluster::Cluster;
 
-/// Only the scheduler in the same pod can reach it.
-const EXTENDER: SocketAddr =
-    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8080);
-const WEBHOOK_PORT: u16 = 8443;
 const GPUSHARE_PORT: u16 = 12345;
 
 #[derive(Debug)]
@@ -37,26 +35,32 @@ pub struct Config {
     pub serves_gpushare: bool,
     /// Off where the cluster is too old for the webhook.
     pub serves_shares: bool,
+    pub webhook_port: u16,
+    /// The port on the loopback address, which only the scheduler in the same pod needs.
+    pub extender_port: u16,
+    pub metrics: Endpoint,
 }
 
 /// Runs until it is told to stop.
 pub fn run(config: &Config) -> Result<()> {
     block_on(async {
         let client = Target::default().connect().await?;
+        let (unreadable, inbox) = warnings::channel();
         let cluster =
             Arc::new(Cluster::new(client.clone(), config.serves_gpushare, config.serves_shares));
         let mut terminate = signal(SignalKind::terminate())?;
         let (identity, served) = tokio::sync::watch::channel(None);
         tokio::select! {
             _ = terminate.recv() => Ok(()),
-            never = cluster.follow() => match never {},
-            never = cluster.constraints.follow(&cluster.client), if config.serves_shares => match never {},
+            never = cluster.follow(&unreadable) => match never {},
+            never = warnings::post(&cluster.client, inbox) => match never {},
+            never = cluster.constraints.follow(&cluster.client, &unreadable), if config.serves_shares => match never {},
             never = extender::wake_pods(&cluster) => match never {},
             never = operator::run(&cluster, config.name.trim_end_matches("-controller")) => match never {},
             never = certificate::keep(client, &config.name, identity), if config.serves_shares => match never {},
-            failed = extender::serve(cluster.clone()) => failed.map(|never| match never {}),
-            failed = metrics::serve(cluster.clone()) => failed.map(|never| match never {}),
-            failed = webhook::serve(cluster.clone(), served), if config.serves_shares => failed.map(|never| match never {}),
+            failed = extender::serve(cluster.clone(), config.extender_port) => failed.map(|never| match never {}),
+            failed = metrics::serve(cluster.clone(), config.metrics.clone()) => failed.map(|never| match never {}),
+            failed = webhook::serve(cluster.clone(), config.webhook_port, served), if config.serves_shares => failed.map(|never| match never {}),
             failed = gpushare::serve(cluster.clone()), if config.serves_gpushare => failed.map(|never| match never {}),
         }
     })

@@ -25,13 +25,14 @@ use k8s_openapi::jiff::Timestamp;
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
+    core::DeserializeGuard,
 };
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, node_summary, record_gpu_node};
 
-pub(crate) use self::node::Target;
+pub(crate) use self::node::{COMPONENT, Target};
 
 /// This is also the time that the scheduler has to hear of a taint or a withdrawn card.
 const BETWEEN_PASSES: Duration = Duration::from_millis(500);
@@ -41,8 +42,12 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
     cluster.complete().await;
     loop {
-        let policy =
-            cluster.policy.borrow().clone().flatten().filter(|policy| !policy.is_leaving());
+        let policy = cluster
+            .policy
+            .borrow()
+            .clone()
+            .flatten()
+            .filter(|policy| !gpu_policy::is_leaving(policy));
         let due = policy.is_some_and(|policy| {
             let plan = plan(&cluster.nodes(), &policy, true);
             !plan.progress.is_at_rest || policy.status != Some(status::of(&policy, &plan, None))
@@ -79,11 +84,14 @@ fn plan(nodes: &ClusterState, policy: &GpuPolicy, may_change_drivers: bool) -> P
 async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
     let client = &cluster.client;
     let policy = Api::<GpuPolicy>::all(client.clone()).get_opt(gpu_policy::NAME).await?;
-    let Some(policy) = policy.filter(|policy| !policy.is_leaving()) else { return Ok(()) };
+    let Some(policy) = policy.filter(|policy| !gpu_policy::is_leaving(policy)) else {
+        return Ok(());
+    };
     // What is done to a node rests on a fresh look, since a watch may lag.
     let mut nodes = cluster.nodes().clone();
     for MaintenanceSlot { node: name, .. } in &slots_of(&policy) {
-        record_gpu_node(&mut nodes, name, Api::all(client.clone()).get_opt(name).await?);
+        let gpu_node = Api::<DeserializeGuard<_>>::all(client.clone()).get_opt(name).await?;
+        record_gpu_node(&mut nodes, name, gpu_node.and_then(|it| it.0.ok()));
         nodes.set_node(
             name,
             Api::all(client.clone()).get_opt(name).await?.as_ref().map(node_summary),

@@ -24,6 +24,7 @@ use k8s_openapi::{
 use kube::{
     Api, Client, CustomResourceExt, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams},
+    core::{DeserializeGuard, error_boundary::InvalidObject},
 };
 use serde_json::{Map, Value, json};
 use tokio::time::sleep;
@@ -52,12 +53,12 @@ pub fn upgrade_crds() -> Result<()> {
 pub fn leave(namespace: &str) -> Result<Vec<String>> {
     gpuyard_client::block_on(async {
         let client = gpuyard_client::Target::default().connect().await?;
-        let gpu_nodes = Api::<GpuNode>::all(client.clone());
+        let gpu_nodes = Api::<DeserializeGuard<GpuNode>>::all(client.clone());
         let mark = json!({
             "apiVersion": "gpuyard.io/v1alpha1", "kind": "GpuPolicy", "spec": {},
             "metadata": { "annotations": { LEAVING_ANNOTATION: "true" } },
         });
-        Api::<GpuPolicy>::all(client.clone())
+        Api::<DeserializeGuard<GpuPolicy>>::all(client.clone())
             .patch(gpu_policy::NAME, &PatchParams::apply("gpuyard-leave"), &Patch::Apply(mark))
             .await
             .context("cannot mark the GpuPolicy; is gpuyard installed?")?;
@@ -65,7 +66,14 @@ pub fn leave(namespace: &str) -> Result<Vec<String>> {
         let (start, report) =
             (Instant::now(), |node: &GpuNode| node.status.as_ref()?.farewell.clone());
         let nodes = loop {
-            let nodes = gpu_nodes.list(&ListParams::default()).await?.items;
+            let listed = gpu_nodes.list(&ListParams::default()).await?.into_iter();
+            // One that cannot be read counts as a node that does not answer.
+            let blank = |invalid: InvalidObject| GpuNode {
+                metadata: invalid.metadata,
+                spec: Default::default(),
+                status: None,
+            };
+            let nodes = Vec::from_iter(listed.map(|node| node.0.unwrap_or_else(blank)));
             if nodes.iter().all(|node| report(node).is_some()) || start.elapsed() > AGENT_PATIENCE {
                 break nodes;
             }

@@ -18,10 +18,11 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{WEBHOOK_PORT, cluster::Cluster};
+use crate::cluster::Cluster;
 
 pub(crate) async fn serve(
     cluster: Arc<Cluster>,
+    port: u16,
     mut identity: watch::Receiver<Option<TlsAcceptor>>,
 ) -> Result<Infallible> {
     identity.wait_for(Option::is_some).await?;
@@ -31,7 +32,7 @@ pub(crate) async fn serve(
         let acceptor = identity.borrow().clone();
         async { acceptor.ok_or(io::ErrorKind::NotConnected)?.accept(socket).await }
     };
-    let listener = http::listen_everywhere(WEBHOOK_PORT).await?;
+    let listener = http::listen_everywhere(port).await?;
     cluster.awaits_webhook.store(false, Relaxed);
     let answer = move |Request { body, .. }| future::ready(review(&cluster, &body));
     tracing::info!("serving the webhook");

@@ -3,6 +3,7 @@
 pub mod containerd;
 pub mod crio;
 pub mod docker;
+pub mod managed;
 pub mod marks;
 pub mod toml;
 

@@ -7,5 +7,6 @@ pub mod checkpoint;
 pub mod checks;
 pub mod labels;
 pub mod resources;
+pub mod sockets;
 pub mod state;
 pub mod status;

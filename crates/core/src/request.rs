@@ -5,6 +5,7 @@ pub mod dialect;
 pub mod namespace;
 pub mod pod;
 pub mod quantity;
+mod required_plugins;
 pub mod warnings;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,10 @@ use crate::model::{
 pub const MARKER: &str = "GPUYARD_SHARE";
 pub const REQUESTED: &str = "requested";
 pub const GRANTED: &str = "granted";
+/// The marker's value for a container that has set it by itself, and has no share.
+pub const NO_SHARE: &str = "none";
+/// The agent's name to the container runtime.
+pub const NRI_PLUGIN: &str = "gpuyard";
 /// gpushare's variables, which tell a program the size of its share, start with this.
 pub(crate) const GPUSHARE_PREFIX: &str = "ALIYUN_COM_GPU_MEM_";
 

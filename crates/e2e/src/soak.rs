@@ -20,6 +20,7 @@ use testbed::{
     step,
 };
 
+pub use self::faults::loosen_crds;
 use self::{faults::Fault, witness::Life};
 
 const NODES: [&str; 2] = ["node1", "node2"];
@@ -28,9 +29,9 @@ const KINDS: [(&str, u32, u64); 5] =
     [("one", 2, 1000), ("two", 1, 2000), ("half", 3, 500), ("third", 4, 300), ("plain", 1, 0)];
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
-const FAULTS_AT_ONCE: usize = 4;
+const FAULTS_AT_ONCE: usize = 8;
 /// In a row.
-const MAX_MISSES: usize = 40;
+const MAX_MISSES: usize = 80;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Options {
@@ -45,6 +46,7 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
         Cluster::named(name)?.start(&cluster::Options::new(Containerd::V2, &["t4*3", "t4*3"]))?;
     faults::prepare(&cluster)?;
     cluster.install_for_shares("")?;
+    loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
     cluster.kubectl().words("apply -f -").feed(
         &json!({ "apiVersion": "v1", "kind": "List", "items": KINDS.map(workload) }).to_string(),
@@ -64,7 +66,7 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
     wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
     wait_for("the ledgers to agree with the containers", || agree(&cluster))?;
     let lives = witness::lives(&cluster)?;
-    let slipped = witness::judge(&lives, &deleted)?;
+    witness::judge(&lives, &deleted)?;
     let refused =
         cluster.get("pods", "{..status.reason}")?.matches("UnexpectedAdmissionError").count();
     kubectl("delete replicasets --all --cascade=foreground")?;
@@ -72,13 +74,8 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
     cluster.wait_until("nodes", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
     println!("{faults} faults: {dealt:?}");
     println!(
-        "{} containers ran. None was oversold, had a card too many, or lost its GPU.",
+        "{} containers ran. Each had its own cards and its cap from start to end, and no card was oversold.",
         lives.len()
-    );
-    let longest = slipped.iter().copied().fold(0.0, f64::max);
-    println!(
-        "{} shares started with no GPU, and were stopped within {longest:.0} s.",
-        slipped.len()
     );
     println!("{refused} pods with whole GPUs were failed by a kubelet that had no plugin.");
     cluster.end();
@@ -130,9 +127,11 @@ fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fa
             Ok(())
         })?;
         if let Ok(grants) = grants(cluster) {
-            witness::hold_to(&grants, &witness::lives(cluster)?, witness::now()?)?;
+            let lives = witness::lives(cluster)?;
+            witness::hold_to(&grants, &lives, witness::now()?)?;
+            witness::all_served(&lives)?;
         }
-        let batch = Vec::from_iter(
+        let mut batch = Vec::from_iter(
             due.drain(..FAULTS_AT_ONCE.min(due.len()))
                 .map(|fault| (fault, NODES[random.usize(..NODES.len())])),
         );
@@ -153,8 +152,10 @@ fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fa
                 }
             }
             // The gap is part of the fault: it decides what the next one interrupts.
-            thread::sleep(Duration::from_millis(random.u64(..1000)));
+            thread::sleep(Duration::from_millis(random.u64(..600)));
         }
+        // The objects are mended last, so that the nodes come back to unreadable ones.
+        batch.sort();
         batch.iter().try_for_each(|(fault, node)| fault.lift(cluster, node))?;
     }
     Ok(dealt)

@@ -35,7 +35,7 @@ pub(crate) fn run(Command::Generate { machine, output }: Command) -> Result<()> 
     };
 
     let here = Root::this_machine();
-    here.write(&path, &spec)?;
+    gpuyard_host::output::write(&path, spec.as_bytes(), 0o644)?;
     let (path, specs) = (here.resolve(path), gpuyard_host::cdi::specs(&here));
     for (other, ..) in
         specs.iter().filter(|(other, ..)| *other != path && other.parent() == path.parent())

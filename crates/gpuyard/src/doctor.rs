@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    path::{PathBuf, absolute},
+    path::PathBuf,
     process::ExitCode,
 };
 
@@ -15,7 +15,7 @@ use gpuyard_core::{
     diagnosis::doctor::{AS_ROOT, Diagnosis},
     model::cause::{Finding, Severity},
 };
-use gpuyard_host::{Root, doctor::Subject};
+use gpuyard_host::doctor::Subject;
 use serde_json::json;
 
 use crate::{
@@ -69,11 +69,7 @@ pub(crate) fn run(
     };
     let mut diagnosis = subject.examine();
     if let Some(path) = bundle {
-        Root::this_machine().write_with_mode(
-            absolute(&path)?,
-            &subject.bundle(&diagnosis)?,
-            0o600,
-        )?;
+        gpuyard_host::output::write(&path, &subject.bundle(&diagnosis)?, 0o600)?;
         eprintln!("The evidence is in {}.", path.display());
     }
     if fix && diagnosis.has_problem() && treat(subject, &diagnosis, yes)? {

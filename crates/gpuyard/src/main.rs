@@ -26,7 +26,7 @@ use gpuyard_core::{
     engine::{NVIDIA_SHIM, SHIM},
     model::cause,
 };
-use gpuyard_host::{shim, worker};
+use gpuyard_host::{shim, validator, worker};
 
 /// NVIDIA GPUs on Kubernetes, in one binary
 #[derive(Parser)]
@@ -88,6 +88,7 @@ fn main() -> ExitCode {
         Some(HOOK) => Err(cause::RUNTIME_NOT_DEFAULT
             .found("the container asked for GPUs, but did not run on the nvidia runtime")
             .into()),
+        Some(validator::PROGRAM) => gpuyard_agent::run_validator().map(|()| ExitCode::SUCCESS),
         Some(inspect::NAME) => inspect::run(Parser::parse()).map(|()| ExitCode::SUCCESS),
         name => run(Command::parse(), name == Some("kubectl-gpuyard")),
     };

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read, Write},
-    path::{Path, PathBuf, absolute},
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,12 +12,12 @@ use gpuyard_core::{
     scheduling::{replay, trace},
 };
 use gpuyard_formats::{Convert, v1alpha1};
-use gpuyard_host::Root;
+use gpuyard_host::output;
 use serde_json::json;
 
 use crate::options::Output;
 
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = 32 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -62,7 +62,10 @@ fn read<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than 256 MiB");
+        ensure!(
+            bytes.len() as u64 <= MAX_BYTES,
+            "it is larger than 32 MiB; drop the columns that are not read, or some rows"
+        );
         parse(&trace::decode(&bytes))
     };
     read().with_context(|| path.display().to_string())
@@ -79,8 +82,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let placements = replay::replay(&nodes, &pods, args.policy, args.only_shares);
     if let Some(path) = args.placements {
-        Root::this_machine()
-            .write(absolute(path)?, &replay::to_csv(&nodes, &pods, &placements)?)?;
+        output::write(&path, replay::to_csv(&nodes, &pods, &placements)?.as_bytes(), 0o644)?;
     }
     let placed = || pods.iter().zip(&placements).filter(|(_, placed)| placed.is_some());
     let percent = placed().map(|(pod, _)| pod.gpu_milli).sum::<u64>() as f64 / (gpus as f64 * 10.0);

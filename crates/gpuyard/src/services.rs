@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use gpuyard_http::monitoring::Endpoint;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::options::{Machine, STATE_DIR, absolute};
@@ -30,7 +31,7 @@ pub(crate) struct Agent {
     /// Where the ledger and the staged driver are kept
     #[arg(long, value_name = "DIR", default_value = STATE_DIR, value_parser = absolute)]
     state_dir: PathBuf,
-    /// The kubelet's --root-dir
+    /// The kubelet's --root-dir, unless the running kubelet shows another
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet", value_parser = absolute)]
     kubelet_dir: PathBuf,
     /// Where the runtime has no NRI, make the shim its default and restart it, so that shares work
@@ -39,6 +40,15 @@ pub(crate) struct Agent {
     /// Also serve the metrics under Huawei CCE's names
     #[arg(long)]
     cce_metrics: bool,
+    /// Serve the metrics only over TLS, on port 9401, with the tls.crt and tls.key in this folder
+    #[arg(long, value_name = "DIR")]
+    metrics_tls: Option<PathBuf>,
+    /// Keep an NRI plugin on the host that holds shares back while the agent is away
+    #[arg(long)]
+    nri_validator: bool,
+    /// Read the Node and its pods as that node, by impersonation
+    #[arg(long)]
+    read_as_node: bool,
 }
 
 #[derive(clap::Args)]
@@ -52,6 +62,18 @@ pub(crate) struct Controller {
     /// Serve no webhook, as on a cluster that is too old for shares
     #[arg(long)]
     no_shares: bool,
+    /// Where the API server calls the webhook
+    #[arg(long, value_name = "PORT", default_value_t = 8443)]
+    webhook_port: u16,
+    /// Where the scheduler calls the extender, on the loopback address
+    #[arg(long, value_name = "PORT", default_value_t = 8080)]
+    extender_port: u16,
+    /// Where the metrics and the probes are served
+    #[arg(long, value_name = "PORT", default_value_t = 9400)]
+    metrics_port: u16,
+    /// Serve the metrics only over TLS, on the next port, with the tls.crt and tls.key in this folder
+    #[arg(long, value_name = "DIR")]
+    metrics_tls: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -90,6 +112,9 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
         kubelet_dir,
         configure_runtime,
         cce_metrics,
+        metrics_tls,
+        nri_validator,
+        read_as_node,
     } = args;
     start_logging()?;
     gpuyard_agent::run(gpuyard_agent::Config {
@@ -101,16 +126,29 @@ pub(crate) fn agent(args: Agent) -> Result<()> {
         pod_uid,
         configures_runtime: configure_runtime,
         serves_cce: cce_metrics,
+        metrics_tls,
+        runs_validator: nri_validator,
+        reads_as_node: read_as_node,
     })
 }
 
-pub(crate) fn controller(
-    Controller { name, gpushare_routes, no_shares }: Controller,
-) -> Result<()> {
+pub(crate) fn controller(args: Controller) -> Result<()> {
+    let Controller {
+        name,
+        gpushare_routes,
+        no_shares,
+        webhook_port,
+        extender_port,
+        metrics_port,
+        metrics_tls,
+    } = args;
     start_logging()?;
     gpuyard_controller::run(&gpuyard_controller::Config {
         name,
         serves_gpushare: gpushare_routes,
         serves_shares: !no_shares,
+        webhook_port,
+        extender_port,
+        metrics: Endpoint { port: metrics_port, tls: metrics_tls },
     })
 }

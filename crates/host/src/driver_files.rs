@@ -141,6 +141,8 @@ impl<'a> Place<'a> {
             folders.extend([base.to_owned(), base.join("vdpau"), base.join("nvidia")]);
             folders.extend(flavours.iter().map(|name| base.join("nvidia").join(name)));
         }
+        // Talos has no `ld.so.conf.d`, and keeps the driver beside its glibc extension.
+        folders.extend(["/usr/local/glibc/usr/lib", "/usr/local/glibc/lib"].map(PathBuf::from));
         if let Some(system) = &self.system {
             let configs = system.glob("/etc/ld.so.conf.d/*.conf");
             for text in configs.iter().filter_map(|path| system.read(path).ok()) {

@@ -35,6 +35,7 @@ pub enum Engine {
     K3s,
     Rke2,
     Microk8s,
+    K0s,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::ErrorKind,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,9 +13,13 @@ use gpuyard_formats::{
     Convert,
     ledger::{FORMAT, Stored},
 };
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use serde::Deserialize;
 
 use crate::Root;
+
+/// This is several times the largest ledger.
+const ROOM_BYTES: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 struct Header {
@@ -34,6 +39,29 @@ impl LedgerFile {
 
     pub fn exists(&self) -> bool {
         self.root.exists(&self.path)
+    }
+
+    pub fn modified(&self) -> Option<SystemTime> {
+        fs::metadata(self.root.local(&self.path)).ok()?.modified().ok()
+    }
+
+    /// Fails if the next write would, so that the node can stop taking shares before one is stuck.
+    pub fn check_room(&self) -> Result<()> {
+        let folder = self.path.with_file_name("");
+        let Ok(disk) = statvfs(self.root.local(&folder)) else { return Ok(()) };
+        ensure!(
+            !disk.f_flag.contains(StatVfsMountFlags::RDONLY),
+            "{} is read-only",
+            folder.display()
+        );
+        // btrfs counts no inodes.
+        let has_inodes = disk.f_files == 0 || disk.f_ffree > 0;
+        ensure!(
+            has_inodes && disk.f_bfree.saturating_mul(disk.f_frsize) >= ROOM_BYTES,
+            "the file system of {} is full",
+            folder.display()
+        );
+        Ok(())
     }
 
     /// Reads the ledger for those who only look.

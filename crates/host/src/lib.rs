@@ -15,17 +15,20 @@ pub mod ledger;
 pub mod limits;
 pub mod namespaces;
 pub mod nvml;
+pub mod output;
 pub mod process;
 pub mod remedy;
 pub mod root;
 pub mod selftest;
 pub mod shim;
 pub mod stage;
+pub mod validator;
 pub mod worker;
 
 mod elf;
 mod pci;
 mod programs;
+mod selinux;
 
 use std::path::Path;
 

@@ -17,9 +17,9 @@ use gpuyard_limiter::layout::{
     self, Allowance, BUDGET, Budget, FORMAT, MAX_CARDS, Refusal, USAGE, Usage, refusal_at,
 };
 
-use crate::Root;
+use crate::{Root, selinux, stage};
 
-const LIBRARY: &str = "limiter.so";
+pub const LIBRARY: &str = "limiter.so";
 /// AddressSanitizer aborts unless the first library's path has its name in it, in case that library
 /// takes over `malloc`. Ours does not, so its path leads through this folder. The file itself cannot
 /// have that name, since a static AddressSanitizer aborts when a mapped file has.
@@ -99,6 +99,7 @@ pub fn prepare(root: &Root, folder: &Path, cards: &[(Uuid, Mib)]) -> Result<Vec<
     }
     // File by file, so that neither this process's umask nor the folder's parents matter.
     let folder = root.resolve(folder);
+    selinux::label(root, &folder);
     let mounts = [
         (folder.join(DETOUR), inside.join(DETOUR), false),
         (folder.join(LIBRARY), inside.join(LIBRARY), false),
@@ -106,7 +107,32 @@ pub fn prepare(root: &Root, folder: &Path, cards: &[(Uuid, Mib)]) -> Result<Vec<
         (file(&folder, USAGE), file(inside, USAGE), true),
         (folder.join(PRELOAD), "/etc/ld.so.preload".into(), false),
     ];
-    Ok(mounts.map(|(source, target, writable)| Mount { source, target, writable }).into())
+    let mount = |(source, target, writable): (PathBuf, _, _)| Mount {
+        noexec: !source.ends_with(LIBRARY),
+        source,
+        target,
+        writable,
+    };
+    Ok(mounts.map(mount).into())
+}
+
+/// Takes the limiter in `mounts` from `state_dir` instead, if it lies on a `noexec` mount. A container with
+/// a user namespace cannot drop that flag, and would run with no cap.
+pub fn ensure_executable(root: &Root, state_dir: &Path, mounts: &mut [Mount]) -> Result<()> {
+    let is_stuck =
+        |mount: &&mut Mount| mount.source.ends_with(LIBRARY) && root.is_noexec(&mount.source);
+    let Some(mount) = mounts.iter_mut().find(is_stuck) else { return Ok(()) };
+    mount.source = root.resolve(state_dir.join(LIBRARY));
+    if !stage::holds(&root.unresolved(&mount.source), gpuyard_limiter::LIBRARY) {
+        root.write_with_mode(&mount.source, gpuyard_limiter::LIBRARY, 0o755)?;
+    }
+    ensure!(
+        !root.is_noexec(&mount.source),
+        "{} is on a noexec mount; mount it without",
+        state_dir.display()
+    );
+    selinux::label(root, &mount.source);
+    Ok(())
 }
 
 impl Limits {

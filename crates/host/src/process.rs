@@ -5,6 +5,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use gpuyard_core::{container::cgroup, node::sockets::Listeners};
+
 use crate::Root;
 
 /// The kernel keeps 15 bytes of a name.
@@ -20,6 +22,21 @@ pub fn name(root: &Root, pid: u32) -> Option<String> {
 pub(crate) fn find(root: &Root, wanted: &str) -> Option<u32> {
     let mut pids = root.list("/proc").into_iter().filter_map(|name| name.parse().ok());
     pids.find(|&pid| name(root, pid).is_some_and(|name| name == wanted))
+}
+
+/// The processes of the container with that id, for a runtime that tells no PID.
+pub fn of_container(root: &Root, id: &str) -> Vec<u32> {
+    let is_its = |pid: &u32| {
+        root.read(format!("/proc/{pid}/cgroup"))
+            .is_ok_and(|text| cgroup::is_in_container(&text, id))
+    };
+    root.list("/proc").iter().filter_map(|name| name.parse().ok()).filter(is_its).collect()
+}
+
+/// The sockets that the host's own processes listen on.
+pub fn listeners(root: &Root) -> Listeners {
+    let table = fs::read(root.unresolved("/proc/1/net/unix".as_ref())).unwrap_or_default();
+    Listeners::parse(&String::from_utf8_lossy(&table))
 }
 
 /// `last` is where it was found before, which spares a search.

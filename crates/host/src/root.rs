@@ -7,7 +7,8 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 /// No text file that we read comes near this.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
@@ -97,6 +98,18 @@ impl Root {
         self.local(path).exists()
     }
 
+    pub fn is_noexec(&self, path: &Path) -> bool {
+        statvfs(self.local(path))
+            .is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
+    }
+
+    /// A pipe would hang its reader, and a device would be lost if it were replaced.
+    fn ensure_regular(&self, path: &Path) -> Result<()> {
+        let is_regular = fs::metadata(self.local(path)).ok().is_none_or(|found| found.is_file());
+        ensure!(is_regular, "{} is not a regular file; name one that is", path.display());
+        Ok(())
+    }
+
     pub fn read(&self, path: impl AsRef<Path>) -> io::Result<String> {
         let mut text = String::new();
         File::open(self.local(path))?.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text)?;
@@ -108,6 +121,7 @@ impl Root {
 
     /// Nothing for a file that does not exist.
     pub fn read_if_there(&self, path: &Path) -> Result<Option<String>> {
+        self.ensure_regular(path)?;
         match self.read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
@@ -153,6 +167,7 @@ impl Root {
         contents: &[u8],
         mode: u32,
     ) -> Result<()> {
+        self.ensure_regular(path.as_ref())?;
         let local = self.local(&path);
         let write = || {
             let folder = local.parent().unwrap_or(&self.0);

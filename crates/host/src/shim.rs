@@ -28,25 +28,22 @@ use crate::{
     namespaces, programs,
 };
 
-/// The mark lies at a fixed path, since the shim has no configuration, and on disk, since after a reboot pods start
-/// before the agent does.
-pub const SERVED: &str = "/var/lib/gpuyard/served";
+/// The marks lie at fixed paths, since the shim has no configuration, and on disk, since after a reboot pods start
+/// before the agent does. Either counts, since `/var` may be full or not outlast the engine's config.
+pub const SERVED: [&str; 2] = ["/var/lib/gpuyard/served", "/etc/gpuyard/served"];
 /// CRI-O's packages keep their runtimes off the `PATH`.
 const CRIO_RUNTIMES: &str = "/usr/libexec/crio";
 
 /// From now on, variables grant pods nothing.
 pub fn mark_served(root: &Root) -> Result<()> {
-    if root.exists(SERVED) {
-        return Ok(());
-    }
-    root.write(
-        SERVED,
-        "While this file exists, gpuyard-runtime gives pods no GPU for their variables.\n",
-    )
+    let text = "While this file exists, gpuyard-runtime gives pods no GPU for their variables.\n";
+    let [first, second] =
+        SERVED.map(|mark| if root.exists(mark) { Ok(()) } else { root.write(mark, text) });
+    first.or(second)
 }
 
 pub(crate) fn is_served(root: &Root) -> bool {
-    root.exists(SERVED)
+    SERVED.iter().any(|mark| root.exists(mark))
 }
 
 /// A failure is by then also in the engine's log file.

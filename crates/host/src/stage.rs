@@ -25,12 +25,10 @@ use gpuyard_core::{
         overlay,
     },
 };
-use rustix::fs::{CWD, Mode, OFlags, RenameFlags, XattrFlags, open, renameat_with, setxattr};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, open, renameat_with};
 use tempfile::TempDir;
 
-use crate::Root;
-
-const CONTAINER_FILE: &[u8] = b"system_u:object_r:container_file_t:s0";
+use crate::{Root, selinux};
 
 /// Makes `folder`, a resolved path of the host, hold the driver. Leaves alone what is right already.
 pub fn stage(root: &Root, driver: &Driver, folder: &Path) -> Result<()> {
@@ -46,7 +44,9 @@ pub fn link(root: &Root, driver: &Driver, wanted: Capabilities, folder: &Path) -
 pub fn complete(root: &Root, edits: &Edits) -> Result<()> {
     let Some((path, text)) = &edits.egl_profile else { return Ok(()) };
     place(root, &Staged::Text(text.clone()), path, |_| None)
-        .with_context(|| format!("cannot write {}", path.display()))
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    selinux::label(root, &path.with_file_name(""));
+    Ok(())
 }
 
 fn fill(
@@ -68,6 +68,7 @@ fn fill(
         place(root, staged, &path, behind)
             .with_context(|| format!("cannot stage {}", path.display()))?;
     }
+    selinux::label(root, folder);
     prune(root, folder, Path::new(""), plan)
         .with_context(|| format!("cannot tidy {}", folder.display()))
 }
@@ -115,11 +116,7 @@ fn place(
     match staged {
         Staged::Link(target) => symlink(target, &draft)?,
         Staged::Text(text) => write(&draft, text.as_bytes(), 0o644)?,
-        Staged::Hook => {
-            write(&draft, gpuyard_hook::PROGRAM, 0o755)?;
-            // SELinux would not let a container run it, and the container would not start.
-            _ = setxattr(&draft, "security.selinux", CONTAINER_FILE, XattrFlags::empty());
-        }
+        Staged::Hook => write(&draft, gpuyard_hook::PROGRAM, 0o755)?,
         // The libraries are 700 MB, so they are copied only from another mount.
         Staged::File(source) => {
             let from = root.unresolved(source);
@@ -133,7 +130,7 @@ fn place(
 }
 
 /// Compares in pieces, since after one large block glibc's allocator keeps megabytes that it would have given back.
-fn holds(path: &Path, bytes: &[u8]) -> bool {
+pub(crate) fn holds(path: &Path, bytes: &[u8]) -> bool {
     let (Ok(mut file), mut piece) = (File::open(path), [0; 16 << 10]) else { return false };
     file.metadata().is_ok_and(|file| file.len() == bytes.len() as u64)
         && bytes.chunks(piece.len()).all(|own| {
@@ -158,7 +155,7 @@ fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
 }
 
 /// Waits for the disk: a power cut could keep the size and time that `is_same` trusts, and lose the data.
-fn copy(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn copy(from: &Path, to: &Path) -> io::Result<()> {
     fs::copy(from, to)?;
     let copy = File::open(to)?;
     copy.set_modified(fs::metadata(from)?.modified()?)?;
@@ -189,7 +186,7 @@ fn behind(root: &Root, layers: &[PathBuf], overlay: &Path, file: &Path) -> Optio
 }
 
 /// True for a hard link and a finished copy alike.
-fn is_same(source: &Metadata, staged: &Metadata) -> bool {
+pub(crate) fn is_same(source: &Metadata, staged: &Metadata) -> bool {
     let stamp = |file: &Metadata| (file.is_file(), file.len(), file.mtime(), file.mtime_nsec());
     stamp(source) == stamp(staged)
 }

@@ -1,9 +1,11 @@
 //! A small HTTP server, bounded in connections, size and time.
 
+pub mod monitoring;
+
 use std::{
     convert::Infallible,
     future, io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -24,6 +26,14 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
     time::{sleep, timeout},
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
 };
 
 const MAX_HEAD: usize = 64 << 10;
@@ -63,6 +73,9 @@ pub const PAGES: Limits = Limits {
 pub struct Request {
     pub path: String,
     pub host: String,
+    pub peer: IpAddr,
+    /// The bearer token.
+    pub token: Option<String>,
     pub body: Bytes,
 }
 
@@ -107,6 +120,19 @@ pub fn plain(socket: TcpStream) -> future::Ready<io::Result<TcpStream>> {
     future::ready(Ok(socket))
 }
 
+/// Opens connections with that chain of certificates and its key, both in PEM.
+pub fn acceptor(chain: &[u8], key: &[u8]) -> Result<TlsAcceptor> {
+    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
+    #[expect(
+        deprecated,
+        reason = "kube uses ring too, and the alternative brings a second TLS library"
+    )]
+    let config = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions()?;
+    let key = PrivateKeyDer::from_pem_slice(key)?;
+    Ok(Arc::new(config.with_no_client_auth().with_single_cert(chain, key)?).into())
+}
+
 /// `open` may wrap the connection in TLS.
 pub async fn serve<Stream, Opening, Answering>(
     listener: TcpListener,
@@ -122,7 +148,7 @@ where
     let connections = Arc::new(Semaphore::new(limits.connections));
     loop {
         let permit = connections.clone().acquire_owned().await;
-        let Ok((socket, _)) = listener.accept().await else {
+        let Ok((socket, peer)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -130,7 +156,8 @@ where
         let (opening, answer) = (open(socket), answer.clone());
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = timeout(TIME_LIMIT, opening).await {
-                let service = service_fn(|request| respond(request, limits, answer.clone()));
+                let service =
+                    service_fn(|request| respond(request, peer.ip(), limits, answer.clone()));
                 let mut connection = pin!(
                     http1::Builder::new()
                         .timer(TokioTimer::new())
@@ -151,20 +178,20 @@ where
 
 async fn respond<Answering: Future<Output = Reply>>(
     request: hyper::Request<Incoming>,
+    peer: IpAddr,
     limits: Limits,
     answer: impl Fn(Request) -> Answering,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let (head, body) = request.into_parts();
-    let host = head
-        .headers
-        .get(header::HOST)
-        .and_then(|host| host.to_str().ok())
-        .unwrap_or_default()
-        .into();
+    let header = |name| head.headers.get(name)?.to_str().ok();
+    let host = header(header::HOST).unwrap_or_default().into();
+    let token =
+        header(header::AUTHORIZATION).and_then(|it| Some(it.strip_prefix("Bearer ")?.into()));
     let work = async move {
         let body =
             Limited::new(body, limits.body).collect().await.map_err(|error| anyhow!(error))?;
-        answer(Request { path: head.uri.path().into(), host, body: body.to_bytes() }).await
+        answer(Request { path: head.uri.path().into(), host, peer, token, body: body.to_bytes() })
+            .await
     };
     let Page { status, content_type, body } = match timeout(TIME_LIMIT, work).await {
         Ok(Ok(Some(page))) => page,

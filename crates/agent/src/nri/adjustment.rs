@@ -32,7 +32,7 @@ pub(super) fn of(
         destination: mount.target.display().to_string(),
         kind: "bind".into(),
         source: mount.source.display().to_string(),
-        options: mount.options().map(Into::into).into(),
+        options: mount.options().into_iter().map(Into::into).collect(),
     });
     // NRI takes out a mount whose destination is given with a dash before it.
     let removals = inside_volumes(&Vec::from_iter(own())).into_iter().map(|target| wire::Mount {

@@ -22,8 +22,8 @@ const EVERY: Duration = Duration::from_secs(2);
 const GONE_AFTER: Duration = Duration::from_secs(6);
 
 /// NVIDIA's, HAMi's and GKE's sockets all begin so. Asking one what it serves would take its health events.
-fn find(config: &Config) -> Option<String> {
-    let mut entries = fs::read_dir(super::folder(config)).ok()?.flatten();
+fn find(config: &Config, shared: &Shared) -> Option<String> {
+    let mut entries = fs::read_dir(super::folder(config, shared)).ok()?.flatten();
     entries.find_map(|entry| {
         let name = entry.file_name().into_string().ok()?;
         let is_theirs = name.starts_with("nvidia") && !name.starts_with("nvidia-vgpu");
@@ -33,7 +33,7 @@ fn find(config: &Config) -> Option<String> {
 
 /// Tells whether there is one.
 pub(super) fn look(config: &Config, shared: &Shared) -> bool {
-    let found = find(config);
+    let found = find(config, shared);
     if found.is_some() && shared.read(|state| state.checkpoint.other_plugin.is_none()) {
         shared.update(|state| state.checkpoint.other_plugin.clone_from(&found));
     }

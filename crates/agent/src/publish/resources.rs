@@ -2,12 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_api::GPU_RESOURCE;
-use gpuyard_core::{
-    node::{resources, state::NodeState},
-    request::quantity,
-};
-use k8s_openapi::api::core::v1::Node;
+use gpuyard_api::{GPU_RESOURCE, node::Node};
+use gpuyard_core::node::{resources, state::NodeState};
 use serde_json::{Value, json};
 
 /// The devices that are listed, and those of them that pods may be sent to, by resource.
@@ -25,7 +21,7 @@ pub(super) fn counts(state: &NodeState) -> Counts {
 }
 
 pub(super) fn allocatable(node: &Node, name: &str) -> Option<u64> {
-    Some(quantity::milli(&node.status.as_ref()?.allocatable.as_ref()?.get(name)?.0)? / 1000)
+    Some(node.allocatable_milli(name)? / 1000)
 }
 
 /// The count of whole cards that a [`patch`] writes.

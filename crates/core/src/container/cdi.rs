@@ -118,7 +118,7 @@ pub fn spec(resources: &DriverResources, inventory: &Inventory, has_folder: bool
         host_path: mount.source.to_string_lossy().into(),
         container_path: mount.target.to_string_lossy().into(),
         r#type: None,
-        options: mount.options().into(),
+        options: mount.options(),
     };
     // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
     let is_lasting = |mount: &&Mount| {

@@ -46,6 +46,25 @@ impl Membership {
     }
 }
 
+/// Whether the process is one of that container's own. CRI-O's monitor has its id too.
+pub fn is_in_container(text: &str, id: &str) -> bool {
+    Membership::parse(text).container_id.as_deref() == Some(id)
+        && !text.contains(&format!("conmon-{id}"))
+}
+
+/// The files below `/sys/fs/cgroup` through which another process joins these cgroups.
+pub fn procs_files(text: &str) -> impl Iterator<Item = String> {
+    let is_hybrid = text.lines().count() > 1;
+    text.lines().filter_map(move |line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let hierarchy = match controllers {
+            "" if is_hybrid => "unified",
+            _ => controllers.trim_start_matches("name="),
+        };
+        Some(format!("{hierarchy}{path}/cgroup.procs"))
+    })
+}
+
 fn is_hex(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
@@ -89,5 +108,23 @@ mod tests {
         fn a_pods_uid_is_never_made_up(text in "(0::|/|pod|é|-|[0-9a-f]{9}|\n){0,30}") {
             prop_assert!(Membership::parse(&text).pod_uid.is_none_or(|uid| text.contains(&*uid)));
         }
+    }
+
+    #[test]
+    fn crios_monitor_is_not_in_its_container() {
+        let id = "ab".repeat(32);
+        let is_in = |scope| is_in_container(&format!("0::/kubepods.slice/{scope}"), &id);
+        assert!(
+            is_in(format!("crio-{id}.scope/container"))
+                && !is_in(format!("crio-conmon-{id}.scope"))
+        );
+    }
+
+    #[test]
+    fn each_hierarchy_has_its_file() {
+        assert!(procs_files("0::/a.service").eq(["/a.service/cgroup.procs"]));
+        let hybrid =
+            ["cpu,cpuacct/a", "systemd/b", "unified/c"].map(|it| format!("{it}/cgroup.procs"));
+        assert!(procs_files("3:cpu,cpuacct:/a\n1:name=systemd:/b\n0::/c").eq(hybrid));
     }
 }

@@ -53,11 +53,14 @@ pub struct Mount {
     pub source: PathBuf,
     pub target: PathBuf,
     pub writable: bool,
+    /// Nothing is run from it. In a user namespace, runc 1.1 fails a mount that would lose its source's `noexec`.
+    #[serde(default)]
+    pub noexec: bool,
 }
 
 impl Mount {
     pub fn read_only(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
-        Self { source: source.into(), target: target.into(), writable: false }
+        Self { source: source.into(), target: target.into(), writable: false, noexec: false }
     }
 
     /// Whether it is left out of a container that has a mount of its own at `own`.
@@ -68,8 +71,10 @@ impl Mount {
     }
 
     /// The mount's options, as the OCI runtime takes them.
-    pub fn options(&self) -> [&'static str; 5] {
-        ["bind", "rprivate", "nosuid", "nodev", if self.writable { "rw" } else { "ro" }]
+    pub fn options(&self) -> Vec<&'static str> {
+        let always =
+            ["bind", "rprivate", "nosuid", "nodev", if self.writable { "rw" } else { "ro" }];
+        always.into_iter().chain(self.noexec.then_some("noexec")).collect()
     }
 }
 
@@ -140,6 +145,7 @@ pub fn container_edits(resources: &DriverResources, request: Access<'_>) -> Edit
         source: folder.path.clone(),
         target: folder.target.into(),
         writable: folder.writable,
+        noexec: true,
     }));
 
     let env = [

@@ -282,6 +282,7 @@ mod tests {
             source: "/source".into(),
             target: target.into(),
             writable: false,
+            noexec: false,
         };
         assert!(spec.strip_hook() && !spec.strip_hook());
         spec.apply(&Edits {

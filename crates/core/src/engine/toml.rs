@@ -8,6 +8,9 @@ use toml_edit::{Document, Item, Key, TableLike, Value};
 
 use super::marks;
 
+/// containerd's whole default config has 12 KiB. A parse takes a hundred times the text's size.
+const MAX_BYTES: usize = 1 << 20;
+
 #[derive(Debug, Clone)]
 pub struct TomlFile {
     pub path: PathBuf,
@@ -22,6 +25,11 @@ pub(super) type Setting = (Vec<String>, String);
 impl TomlFile {
     /// `text` is absent for a file that is yet to be made.
     pub fn open(path: &Path, text: Option<&str>) -> Result<Self> {
+        ensure!(
+            text.unwrap_or_default().len() <= MAX_BYTES,
+            "{} is larger than 1 MiB, which no engine's config is; check that it is the right file",
+            path.display()
+        );
         // First as it is, so that an error has the line that the user sees.
         Self::parse(path, text.unwrap_or_default().trim_start_matches('\u{feff}').into())?;
         Self::parse(path, marks::begin(text))

@@ -69,6 +69,8 @@ pub struct Scheduling {
     pub strategy: Strategy,
     /// Also sends pods with whole GPUs to gpuyard's scheduler.
     pub whole_gpus: bool,
+    /// Turns requests for whole cards into shares of all of each card.
+    pub whole_gpus_as_shares: bool,
     /// Shares that name one of these schedulers come to gpuyard's.
     pub replaces: Vec<String>,
 }
@@ -78,6 +80,7 @@ impl Default for Scheduling {
         Self {
             strategy: Strategy::default(),
             whole_gpus: false,
+            whole_gpus_as_shares: false,
             replaces: vec!["volcano".into(), "hami-scheduler".into()],
         }
     }

@@ -1,7 +1,7 @@
 //! What a node remembers across restarts: its cards, and who holds them. On disk it is the ledger.
 
 use crate::{
-    health::Health,
+    health::{Fault, Health, RepairAction},
     model::{
         allocation::Allocation,
         gpu::Inventory,
@@ -61,6 +61,14 @@ impl Checkpoint {
         let is_lost = |uid: &PodUid| own.iter().all(|share| share.pod_uid() != Some(uid));
         let lost = other.into_iter().filter(|it| it.pod_uid().is_some_and(is_lost));
         self.replace(Allocation::is_share, lost.chain(own.clone()));
+    }
+
+    /// Takes from an older record the cards that are to be replaced. Any other fault may have been cured
+    /// since, and shows again if it has not.
+    pub fn recover_faults(&mut self, other: impl IntoIterator<Item = (Uuid, Fault)>) {
+        self.health
+            .faults
+            .extend(other.into_iter().filter(|(_, fault)| fault.repair == RepairAction::Replace));
     }
 
     pub fn shares(&self) -> impl Iterator<Item = &Allocation> {

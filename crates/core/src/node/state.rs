@@ -14,7 +14,8 @@ use super::{
     advertise,
     checkpoint::Checkpoint,
     labels,
-    status::{NodeSpec, Via},
+    sockets::KubeletFolders,
+    status::{CardStatus, NodeSpec, Via},
 };
 use crate::{
     driver::{installer::Survey, resources::DriverResources},
@@ -71,6 +72,8 @@ pub struct Observed {
     /// The pods that are to be evicted for holding more than their shares.
     pub overruns: BTreeSet<PodUid>,
     pub saved: Saved,
+    /// The agent found no ledger, and no copy of it.
+    pub has_lost_ledger: bool,
     /// Troubles beside the driver's, by cause.
     pub reports: BTreeMap<&'static str, Finding>,
     /// Set once the agent has undone its work: empty, or what went wrong.
@@ -88,6 +91,11 @@ pub struct Machine {
 pub struct Kubelet {
     /// Whether the kubelet has told who holds its devices.
     pub has_listed: bool,
+    /// The last list lacks init containers, since the pods were not known.
+    is_list_partial: bool,
+    /// Why the kubelet cannot be asked, once that is more than a restart.
+    pub trouble: Option<String>,
+    pub folders: KubeletFolders,
     /// The devices that the kubelet has taken, and whose pods may not be known yet.
     handed_out: BTreeMap<Allocation, kubelet::HandOut>,
     /// The resources whose device lists the kubelet is listening to.
@@ -178,6 +186,15 @@ impl NodeState {
         }
     }
 
+    /// Takes back from the `GpuNode` the faults that a lost ledger had.
+    pub fn recover_faults(&mut self, published: Vec<CardStatus>) {
+        if std::mem::take(&mut self.observed.has_lost_ledger) {
+            self.checkpoint.recover_faults(
+                published.into_iter().filter_map(|card| Some((card.uuid, card.fault?))),
+            );
+        }
+    }
+
     pub fn gpus(&self) -> &[Gpu] {
         self.checkpoint.inventory.as_ref().map_or(&[], |inventory| &inventory.gpus)
     }
@@ -232,5 +249,14 @@ impl NodeState {
                 .found("this node lacks the labels of the GpuPolicy's sharing.nodeSelector")),
             (true, via) => via,
         })
+    }
+
+    /// Why no share can be granted for now, even on a node that is set up for them.
+    pub fn share_obstacle(&self) -> Option<Finding> {
+        let Observed { kubelet, reports, .. } = &self.observed;
+        let unlisted = (!kubelet.has_listed).then(|| {
+            cause::SHARE_NOT_GRANTED.found("the kubelet has not told who holds the node's cards")
+        });
+        reports.get(cause::LEDGER_NOT_SAVED.id).cloned().or(unlisted)
     }
 }

@@ -5,11 +5,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    MARKER, REQUESTED, ShareRequest,
+    MARKER, Memory, REQUESTED, ShareRequest,
     dialect::{self, Ask, CCE_CARDS, ENCODED, HAMI_PRIORITY, Quantities},
     namespace::{self, Constraint},
     pod::Resources,
-    warnings,
+    required_plugins, warnings,
 };
 use crate::model::{
     policy::{Scheduling, Unit},
@@ -19,6 +19,8 @@ use crate::model::{
 
 pub const SCHEDULER: &str = "gpuyard";
 const LISTS: [&str; 2] = ["containers", "initContainers"];
+/// The most cards on which the limiter holds a container.
+const MAX_SHARED_CARDS: u32 = 16;
 /// Kubernetes notes here which limits a LimitRange has filled in.
 const DEFAULTS_ANNOTATION: &str = "kubernetes.io/limit-ranger";
 
@@ -49,6 +51,16 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         return Ok(Vec::new());
     };
 
+    let named_scheduler = spec["schedulerName"]
+        .as_str()
+        .filter(|name| !["", "default-scheduler"].contains(name))
+        .map(String::from);
+    // A quota or a LimitRange would no longer see the cards, and another scheduler could not place them.
+    let shares_whole_cards = kind == "Pod"
+        && rules.scheduling.whole_gpus_as_shares
+        && named_scheduler.as_ref().is_none_or(|name| name == SCHEDULER)
+        && !rules.constraints.iter().any(Constraint::counts_whole_cards);
+
     let (mut has_share, mut has_whole, mut is_gpushare) = (false, false, false);
     let mut warnings = Vec::from_iter(warnings::of_annotations(&metadata["annotations"]));
     for container in containers(spec) {
@@ -59,6 +71,10 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         };
         let mut own = Vec::from_iter(warnings::of_names(&limits));
         match ask {
+            Ask::Whole(cards @ 1..=MAX_SHARED_CARDS) if shares_whole_cards => {
+                rewrite(container, all_of(cards), &Quantities::new());
+                has_share = true;
+            }
             Ask::Whole(count) => has_whole |= count > 0,
             Ask::Share(share) => {
                 own.extend(warnings::of_size(share, rules.cards));
@@ -81,13 +97,8 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         return Ok(warnings);
     }
 
-    let is_ours = match spec["schedulerName"]
-        .as_str()
-        .filter(|name| !["", "default-scheduler"].contains(name))
-    {
-        Some(name) => {
-            has_share && rules.scheduling.replaces.iter().any(|replaced| replaced == name)
-        }
+    let is_ours = match named_scheduler {
+        Some(name) => has_share && rules.scheduling.replaces.contains(&name),
         None if has_share => !(is_gpushare && rules.serves_gpushare),
         None => has_whole && rules.scheduling.whole_gpus,
     };
@@ -96,8 +107,13 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
     }
     if has_share {
         tolerate(spec);
+        required_plugins::add(pod);
     }
     Ok(warnings)
+}
+
+fn all_of(cards: u32) -> ShareRequest {
+    ShareRequest { cards, memory: Memory::Milli(1000), compute: 0 }
 }
 
 /// An update from the pod's own manifest brings back what [`admit`] has replaced, and a Pod's spec cannot
@@ -119,8 +135,10 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
         let was_rewritten =
             before["env"].as_array().into_iter().flatten().any(|it| it["name"] == MARKER);
         if let Some(Ask::Share(share)) = ask(before).filter(|_| was_rewritten) {
+            let whole =
+                container["resources"]["limits"][WHOLE].as_str().and_then(|it| it.parse().ok());
             ensure!(
-                ask(container) == Some(Ask::Share(share)),
+                ask(container) == Some(Ask::Share(share)) || whole.map(all_of) == Some(share),
                 "a pod's GPUs cannot change; delete the pod and create it again"
             );
             let limits = Quantities::deserialize(&before["resources"]["limits"])?;
@@ -149,6 +167,7 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
         if new.len() == old.len() && new.iter().all(|it| old.contains(it)) {
             spec["tolerations"] = old.into();
         }
+        required_plugins::add(pod);
     }
     Ok(())
 }

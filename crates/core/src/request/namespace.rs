@@ -21,16 +21,26 @@ pub enum Kind {
     Max(u64),
     /// A LimitRange gives containers a default `nvidia.com/gpu`, and has no `max`.
     Default,
-    /// A ResourceQuota's keys for other stacks' names.
+    /// A ResourceQuota's keys for `nvidia.com/gpu`, and for other stacks' names.
     Quota(Vec<String>),
+}
+
+impl Constraint {
+    pub(super) fn counts_whole_cards(&self) -> bool {
+        match &self.kind {
+            Kind::Max(_) | Kind::Default => true,
+            Kind::Quota(keys) => keys.iter().any(|key| key.ends_with(WHOLE)),
+        }
+    }
 }
 
 impl Kind {
     /// Nothing for a quota that has no such key.
     pub fn of_quota<'a>(keys: impl Iterator<Item = &'a String>) -> Option<Self> {
-        let is_foreign =
-            |key: &&String| key.split_once('.').is_some_and(|it| QUOTA_ONLY.contains(&it.1));
-        let keys = Vec::from_iter(keys.filter(is_foreign).cloned());
+        let is_for_gpus = |key: &&String| {
+            key.split_once('.').is_some_and(|it| it.1 == WHOLE || QUOTA_ONLY.contains(&it.1))
+        };
+        let keys = Vec::from_iter(keys.filter(is_for_gpus).cloned());
         (!keys.is_empty()).then_some(Self::Quota(keys))
     }
 }
@@ -53,7 +63,9 @@ pub(super) fn extra_limits(
             Kind::Max(_) | Kind::Default => _ = extra.insert(WHOLE.into(), "0".into()),
             Kind::Quota(keys) => {
                 for (scope, resource) in keys.iter().filter_map(|key| key.split_once('.')) {
-                    let Some(amount) = written.get(resource) else { continue };
+                    let Some(amount) = written.get(resource).filter(|_| resource != WHOLE) else {
+                        continue;
+                    };
                     let counted = format!("requests.{resource}");
                     if scope != "requests" && !keys.contains(&counted) {
                         bail!(

@@ -22,6 +22,7 @@ pub struct PodSpec {
     pub scheduler_name: String,
     pub priority: i32,
     affinity: Option<IgnoredAny>,
+    scheduling_gates: Vec<IgnoredAny>,
     topology_spread_constraints: Option<IgnoredAny>,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
@@ -46,6 +47,11 @@ impl PodSpec {
     /// Whether it may prefer some nodes to others.
     pub fn has_preferences(&self) -> bool {
         self.affinity.is_some() || self.topology_spread_constraints.is_some()
+    }
+
+    /// Whether something such as a queue holds it back, so that no scheduler looks at it.
+    pub fn is_gated(&self) -> bool {
+        !self.scheduling_gates.is_empty()
     }
 
     /// Whether a container has `nvidia.com/gpu: 0`, which makes the kubelet look for a healthy device.

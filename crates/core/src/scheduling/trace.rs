@@ -10,7 +10,13 @@ use crate::{
 };
 
 const MAX_CARDS: u64 = 64;
-const MAX_PODS: usize = 1_000_000;
+/// Kubernetes supports 5,000 nodes and 150,000 pods.
+const MAX_NODES: usize = 20_000;
+const MAX_PODS: usize = 250_000;
+const MAX_LINE_BYTES: usize = 64 << 10;
+/// A name in Kubernetes is no longer.
+const MAX_FIELD_BYTES: usize = 253;
+const MAX_MODELS: usize = 16;
 
 #[derive(Debug, Clone)]
 pub struct Node {
@@ -40,6 +46,12 @@ impl Row<'_> {
             .unwrap_or_default()
     }
 
+    fn name(&self, column: &str) -> Result<&str> {
+        let text = self.text(column);
+        ensure!(text.len() <= MAX_FIELD_BYTES, "{column} is longer than {MAX_FIELD_BYTES} bytes");
+        Ok(text)
+    }
+
     fn number(&self, column: &str, max: u64) -> Result<u64> {
         let text = self.text(column);
         // Spreadsheets and data frames add a fraction of one or two zeroes. Three might be thousands.
@@ -66,9 +78,13 @@ pub fn decode(bytes: &[u8]) -> String {
 fn rows<T>(
     text: &str,
     columns: &[&str],
+    max: usize,
     mut read: impl FnMut(&Row<'_>) -> Result<T>,
 ) -> Result<Vec<T>> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    if let Some(at) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
+        bail!("line {} is longer than 64 KiB; is this a CSV file?", at + 1);
+    }
     let reader = |separator| {
         ReaderBuilder::new()
             .has_headers(false)
@@ -101,6 +117,7 @@ fn rows<T>(
                     record.iter().skip(header.len()).all(str::is_empty),
                     "line {line} has more fields than the header"
                 );
+                ensure!(all.len() < max, "it has more than {max} rows; replay a part of it");
                 all.push(
                     read(&Row { header: &header, record: &record })
                         .with_context(|| format!("line {line}"))?,
@@ -118,22 +135,21 @@ fn model(name: &str) -> String {
 }
 
 pub fn nodes(text: &str) -> Result<Vec<Node>> {
-    rows(text, &["sn", "cpu_milli", "memory_mib", "gpu"], |row| {
-        let card = |index: u64| {
-            Device::card(index.to_string().into(), &model(row.text("model")), Mib(1000))
-        };
+    rows(text, &["sn", "cpu_milli", "memory_mib", "gpu"], MAX_NODES, |row| {
+        let model = model(row.name("model")?);
+        let card = |index: u64| Device::card(index.to_string().into(), &model, Mib(1000));
         let cards = Vec::from_iter((0..row.number("gpu", MAX_CARDS)?).map(card));
         let capacity = FreeCapacity {
             cpu_milli: row.number("cpu_milli", 1 << 40)?,
             ram_mib: row.number("memory_mib", 1 << 40)?,
             ..FreeCapacity::new(&cards, &[])
         };
-        Ok(Node { name: row.text("sn").into(), capacity })
+        Ok(Node { name: row.name("sn")?.into(), capacity })
     })
 }
 
 pub fn pods(text: &str) -> Result<Vec<Pod>> {
-    rows(text, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], |row| {
+    rows(text, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], MAX_PODS, |row| {
         let cards = row.number("num_gpu", MAX_CARDS)? as u32;
         let milli = if cards == 0 { 0 } else { row.number("gpu_milli", 1000)? };
         ensure!(
@@ -145,9 +161,13 @@ pub fn pods(text: &str) -> Result<Vec<Pod>> {
             steps: Steps { first: 0, last: 0 },
         };
         let models = row
-            .text("gpu_spec")
+            .name("gpu_spec")?
             .split('|')
             .filter(|name| !name.trim().is_empty() && !name.eq_ignore_ascii_case("nan"));
+        ensure!(
+            models.clone().count() <= MAX_MODELS,
+            "gpu_spec names more than {MAX_MODELS} models"
+        );
         let request = Request {
             cpu_milli: row.number("cpu_milli", 1 << 40)?,
             ram_mib: row.number("memory_mib", 1 << 40)?,
@@ -155,7 +175,7 @@ pub fn pods(text: &str) -> Result<Vec<Pod>> {
             parts: Vec::from_iter((1..1000).contains(&milli).then_some(part)),
             selector: Selector { models: models.map(model).collect(), ..Selector::default() },
         };
-        Ok(Pod { name: row.text("name").into(), request, gpu_milli: milli * u64::from(cards) })
+        Ok(Pod { name: row.name("name")?.into(), request, gpu_milli: milli * u64::from(cards) })
     })
 }
 

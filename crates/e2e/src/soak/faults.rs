@@ -2,9 +2,13 @@
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use testbed::cluster::{CONTROL_PLANE, Cluster};
+use serde_json::{Value, json};
+use testbed::{
+    cluster::{CONTROL_PLANE, Cluster},
+    run::{Run, wait_for},
+};
 
-use super::{CHURN_EVERY, NODES, witness::REBOOTS};
+use super::{NODES, witness::REBOOTS};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fault {
@@ -20,21 +24,28 @@ pub(super) enum Fault {
     Reboot,
     FullDisk,
     DamagedLedger,
+    /// A value that the API server stores and gpuyard cannot read.
+    UnreadablePolicy,
+    UnreadableGpuNode,
+    UnreadableNode,
 }
 
 /// Those that take long to get over come less often.
-const WEIGHTS: [(Fault, usize); 11] = [
-    (Fault::Agent, 12),
-    (Fault::Worker, 12),
-    (Fault::Leader, 6),
-    (Fault::Kubelet, 12),
-    (Fault::Containerd, 12),
-    (Fault::ApiServer, 3),
-    (Fault::CutOff, 12),
+const WEIGHTS: [(Fault, usize); 14] = [
+    (Fault::Agent, 24),
+    (Fault::Worker, 24),
+    (Fault::Leader, 8),
+    (Fault::Kubelet, 24),
+    (Fault::Containerd, 24),
+    (Fault::ApiServer, 4),
+    (Fault::CutOff, 24),
     (Fault::LongCutOff, 1),
-    (Fault::Reboot, 3),
-    (Fault::FullDisk, 8),
-    (Fault::DamagedLedger, 8),
+    (Fault::Reboot, 4),
+    (Fault::FullDisk, 16),
+    (Fault::DamagedLedger, 16),
+    (Fault::UnreadablePolicy, 12),
+    (Fault::UnreadableGpuNode, 12),
+    (Fault::UnreadableNode, 12),
 ];
 /// Its state lies in memory, where a disk can be filled without filling the machine's.
 const SMALL_DISK: &str = NODES[0];
@@ -61,6 +72,20 @@ pub(super) fn prepare(cluster: &Cluster) -> Result<()> {
     NODES.iter().try_for_each(|node| cluster.shell(node, &script).map(drop))
 }
 
+/// Takes the maxima out of the CRDs, as a cluster has them that an upgrade has passed by.
+pub fn loosen_crds(cluster: &Cluster) -> Result<()> {
+    let crds = cluster
+        .kubectl()
+        .words("get crds gpunodes.gpuyard.io gpupolicies.gpuyard.io --output yaml")
+        .read()?;
+    let loose = Vec::from_iter(
+        crds.lines()
+            .filter(|line| !line.contains("maximum: 42949") && !line.contains("maximum: 4.2949")),
+    )
+    .join("\n");
+    cluster.kubectl().words("replace -f -").feed(&loose).map(drop)
+}
+
 /// Kills those of the node's processes whose `file` in `/proc` has that entry. Fails if there is none.
 fn kill(cluster: &Cluster, node: &str, file: &str, entry: &str) -> Result<String> {
     cluster.shell(
@@ -70,6 +95,40 @@ fn kill(cluster: &Cluster, node: &str, file: &str, entry: &str) -> Result<String
 }
 
 impl Fault {
+    /// Makes an object unreadable, or readable again.
+    fn mangle(self, cluster: &Cluster, node: &str, is_mangled: bool) -> Result<String> {
+        let too_large = is_mangled.then_some(5_000_000_000_u64);
+        let (object, patch): (_, Value) = match self {
+            Self::UnreadablePolicy => (
+                "gpupolicy/default --type merge".into(),
+                json!({ "spec": { "health": { "ignoredXids": too_large.as_slice() } } }),
+            ),
+            Self::UnreadableGpuNode => {
+                let order = too_large
+                    .map(|tries| json!({ "action": "Release", "fault": 1, "tries": tries }));
+                (
+                    format!("gpunode/{node} --type merge"),
+                    json!({ "spec": { "orders": { "none": order } } }),
+                )
+            }
+            _ => {
+                let year = if is_mangled { 9999 } else { 2000 };
+                let condition = json!({ "type": "Other", "status": "True", "lastHeartbeatTime": format!("{year}-12-31T23:59:59Z") });
+                (
+                    format!("node/{node} --subresource status"),
+                    json!({ "status": { "conditions": [condition] } }),
+                )
+            }
+        };
+        cluster
+            .kubectl()
+            .words("patch --request-timeout 3s")
+            .words(&object)
+            .arg("--patch")
+            .arg(patch.to_string())
+            .read()
+    }
+
     /// Fails while its victim is not up.
     pub(super) fn deal(self, cluster: &Cluster, node: &str) -> Result<()> {
         let kill_agent = || kill(cluster, node, "cmdline", "--root=/hos[t]");
@@ -91,6 +150,7 @@ impl Fault {
                 cluster.shell(SMALL_DISK, MOVE_STATE)
             }
             Self::FullDisk => cluster.shell(SMALL_DISK, "mount -o remount,size=$(df -k --output=used /dev/shm | tail -1 | tr -d ' ' | sed 's/^0$/4/')k /dev/shm"),
+            Self::UnreadablePolicy | Self::UnreadableGpuNode | Self::UnreadableNode => self.mangle(cluster, node, true),
             // The agent reads it only when it starts.
             Self::DamagedLedger => cluster.shell(node, "truncate -s 99 /var/lib/gpuyard/ledger.json").and_then(|_| kill_agent()),
         }
@@ -111,9 +171,10 @@ impl Fault {
                 Self::CutOff.lift(cluster, node)
             }
             Self::FullDisk => {
-                // So that pods come and go meanwhile.
-                std::thread::sleep(2 * CHURN_EVERY);
                 cluster.shell(SMALL_DISK, "mount -o remount,size=1g /dev/shm").map(drop)
+            }
+            Self::UnreadablePolicy | Self::UnreadableGpuNode | Self::UnreadableNode => {
+                wait_for("the API server", || self.mangle(cluster, node, false)).map(drop)
             }
             _ => Ok(()),
         }

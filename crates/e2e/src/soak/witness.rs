@@ -16,8 +16,6 @@ pub(super) const REBOOTS: &str = "/var/log/reboots";
 const SELLABLE_MIB: u64 = 14_912;
 /// In seconds: a few of its looks, on a busy machine.
 const SILENCE: f64 = 10.0;
-/// In seconds: the longest that faults keep an agent away.
-const AGENT_AWAY: f64 = 120.0;
 
 /// One container. Times are the machine's uptime, which all nodes share.
 #[derive(Debug, Clone, Default)]
@@ -122,13 +120,19 @@ pub(super) fn hold_to(grants: &BTreeSet<(String, String)>, lives: &[Life], now: 
     Ok(())
 }
 
-/// Returns how long each share lived that started with no GPU, as NRI lets it while the agent is away.
-pub(super) fn judge(lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<Vec<f64>> {
-    let now = lives.iter().map(|life| life.last).fold(0.0, f64::max);
-    let has_slipped = |life: &Life| (1..1000).contains(&life.asked_milli()) && life.opened == 0;
-    for life in lives.iter().filter(|life| !has_slipped(life)) {
+/// Every container has started with just what it asked for, and has kept it.
+pub(super) fn all_served(lives: &[Life]) -> Result<()> {
+    for life in lives {
         ensure!(life.is_served(), "a container had other cards than it asked for: {life:?}");
         ensure!(life.change.is_none(), "a running container's cards changed: {life:?}");
+    }
+    Ok(())
+}
+
+pub(super) fn judge(lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<()> {
+    all_served(lives)?;
+    let now = lives.iter().map(|life| life.last).fold(0.0, f64::max);
+    for life in lives {
         let had_to_end =
             life.ended_by_reboot || deleted.get(&life.pod).is_some_and(|&at| life.is_alive(at));
         ensure!(life.is_alive(now) || had_to_end, "a running container was stopped: {life:?}");
@@ -143,11 +147,7 @@ pub(super) fn judge(lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<V
             );
         }
     }
-    let span = |life: &Life| {
-        ensure!(life.last - life.first < AGENT_AWAY, "a share ran on with no GPU: {life:?}");
-        Ok(life.last - life.first)
-    };
-    lives.iter().filter(|life| has_slipped(life)).map(span).collect()
+    Ok(())
 }
 
 #[cfg(test)]
@@ -158,12 +158,13 @@ mod tests {
     fn each_broken_promise_is_caught() {
         let half = ("half-a", "1 1 GPU-0 7456\n130 1 GPU-0 7456");
         for (other, verdict) in [
-            (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok([])"),
+            (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok(())"),
             (("one-b", "2 1 GPU-0 15360\n130 1 GPU-0 15360"), "oversold"),
             (("plain-b", "90 1 "), "other cards"),
             (("one-b", "2 1 GPU-1 15360\n130 0 "), "cards changed"),
             (("one-b", "2 1 GPU-1 15360"), "was stopped"),
-            (("half-b", "2 0 \n130 0 "), "ran on"),
+            (("half-b", "2 0 \n130 0 "), "other cards"),
+            (("half-b", "2 1 GPU-1 15360\n130 1 GPU-1 15360"), "other cards"),
         ] {
             let lives = [half, other].map(|(pod, log)| Life::parse(pod, log, &[]).unwrap());
             let outcome = format!("{:?}", judge(&lives, &[("one-b".into(), 60.0)].into()));

@@ -10,6 +10,7 @@ use super::{Fault, Finding, Grant, Offer};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
+#[schemars(transform = super::bound_integers)]
 pub struct GpuNodeStatus {
     /// The driver that last worked.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -35,6 +35,8 @@ pub struct Scheduling {
     pub strategy: Strategy,
     /// Also sends pods with whole GPUs to gpuyard's scheduler.
     pub whole_gpus: bool,
+    /// Turns requests for whole cards into shares of all of each card, which outlast a reboot.
+    pub whole_gpus_as_shares: bool,
     /// Shares that name one of these schedulers come to gpuyard's.
     pub replaces: Vec<String>,
 }
@@ -237,7 +239,7 @@ impl Default for DriverPolicy {
 
 convert!(Sharing = policy::Sharing { node_selector, gpushare_unit, evict_overruns });
 convert!(enum Unit = policy::Unit { GiB, MiB });
-convert!(Scheduling = policy::Scheduling { strategy, whole_gpus, replaces });
+convert!(Scheduling = policy::Scheduling { strategy, whole_gpus, whole_gpus_as_shares, replaces });
 convert!(enum Strategy = policy::Strategy { LeastFragmentation, Binpack, Spread });
 convert!(
     HealthRules = policy::HealthRules {

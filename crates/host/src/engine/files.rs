@@ -11,13 +11,14 @@ pub(super) const DOCKER: &str = "/etc/docker/daemon.json";
 pub(super) const CRIO: &str = "/etc/crio/crio.conf";
 pub(super) const CRIO_DROP_IN: &str = "/etc/crio/crio.conf.d/99-gpuyard.conf";
 pub(super) const MICROK8S: &str = "/var/snap/microk8s/current/args/containerd-template.toml";
+pub(super) const K0S: &str = "/etc/k0s/containerd.toml";
 
 /// What a running containerd has read, also where a distribution generates it.
 pub(super) const CONTAINERD_IN_USE: [&str; 5] = [
     "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
     "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
     "/var/snap/microk8s/current/args/containerd.toml",
-    "/etc/k0s/containerd.toml",
+    K0S,
     CONTAINERD,
 ];
 

@@ -8,7 +8,7 @@ use gpuyard_core::{
     engine::{
         NVIDIA_SHIM, RUNTIME, SHIM, Setup, containerd, crio,
         docker::{self, Backup},
-        marks,
+        managed, marks,
         toml::{TomlFile, is_template},
     },
     model::version::Version,
@@ -35,12 +35,24 @@ pub fn plan(root: &Root, engine: Engine, config: Option<&Path>, goal: Goal) -> R
         (Engine::K3s | Engine::Rke2, _) if config.is_none_or(|path| !is_template(path)) => {
             files::rancher_template(root, product(engine))
         }
+        (Engine::Microk8s, Some(path)) if path.ends_with("args/containerd.toml") => {
+            path.with_file_name("containerd-template.toml")
+        }
         (_, Some(path)) => path.to_owned(),
         (Engine::Docker, None) => files::DOCKER.into(),
         (Engine::Crio, None) => files::CRIO_DROP_IN.into(),
         (Engine::Microk8s, None) => files::MICROK8S.into(),
+        (Engine::K0s, None) => files::K0S.into(),
         (_, None) => files::CONTAINERD.into(),
     };
+    if goal != Goal::Remove && engine != Engine::Docker {
+        let os_release = root.read("/etc/os-release").or_else(|_| root.read("/usr/lib/os-release"));
+        managed::check(
+            &os_release.unwrap_or_default(),
+            &path,
+            &root.read_if_there(&path)?.unwrap_or_default(),
+        )?;
+    }
     let program = install::shim_path(root).display().to_string();
     let mut planner = Planner {
         root,
@@ -74,7 +86,7 @@ pub fn plan(root: &Root, engine: Engine, config: Option<&Path>, goal: Goal) -> R
         Engine::Docker => planner.docker(&path)?,
         Engine::Crio => planner.crio(&path)?,
         Engine::K3s | Engine::Rke2 => planner.rancher(&path)?,
-        Engine::Containerd | Engine::Microk8s => planner.containerd(&path)?,
+        Engine::Containerd | Engine::Microk8s | Engine::K0s => planner.containerd(&path)?,
     }
     Ok(planner.plan)
 }
@@ -85,6 +97,7 @@ fn containerd_flavour(root: &Root, config: Option<&Path>) -> Engine {
         ("/var/lib/rancher/k3s/agent", Engine::K3s),
         ("/var/lib/rancher/rke2/agent", Engine::Rke2),
         ("/var/snap/microk8s", Engine::Microk8s),
+        (files::K0S, Engine::K0s),
     ];
     let found = folders.into_iter().find(|(folder, _)| {
         config.map_or_else(|| root.exists(folder), |path| path.starts_with(folder))

@@ -33,7 +33,7 @@ pub(super) fn daemon(root: &Root, engine: Engine) -> Option<PathBuf> {
         Engine::Docker => programs::find(root, "dockerd"),
         Engine::Crio => programs::find(root, "crio"),
         // What they read is generated later.
-        Engine::K3s | Engine::Rke2 | Engine::Microk8s => None,
+        Engine::K3s | Engine::Rke2 | Engine::Microk8s | Engine::K0s => None,
     }
 }
 
@@ -98,6 +98,7 @@ impl<'a> Service<'a> {
             Engine::K3s => &["k3s", "k3s-agent"],
             Engine::Rke2 => &["rke2-server", "rke2-agent"],
             Engine::Microk8s => &["snap.microk8s.daemon-containerd"],
+            Engine::K0s => &["k0sworker", "k0scontroller"],
         };
         let active =
             units.iter().find(|unit| programs::run(root, &systemctl, &["is-active", unit]).is_ok());

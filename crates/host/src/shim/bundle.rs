@@ -12,7 +12,6 @@ use gpuyard_core::{
     },
     model::gpu::DeviceRef,
 };
-use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::is_served;
 use crate::{
@@ -27,6 +26,7 @@ const OPERATORS_RUNTIME: &str = "/usr/local/nvidia/toolkit/nvidia-container-runt
 /// Folders in the bundle, which the engine removes with the container.
 const LIMITS: &str = "gpuyard";
 const LINKS: &str = "gpuyard-driver";
+const STATE_DIR: &str = "/var/lib/gpuyard";
 
 /// Tells whether the container has gpuyard's mounts now.
 pub(super) fn edit(root: &Root, bundle: &Path) -> Result<bool> {
@@ -41,7 +41,7 @@ pub(super) fn edit(root: &Root, bundle: &Path) -> Result<bool> {
     spec.apply(&edits(root, bundle, &original)?);
     if spec.has_hook_program() {
         // A hook that cannot run would stop the container, and Docker's bundles are in /run.
-        if spec.has_user_namespace() && is_noexec(&bundle.join(LINKS)) {
+        if spec.has_user_namespace() && root.is_noexec(&bundle.join(LINKS)) {
             spec.extend_search_paths();
         } else {
             spec.lead_loader();
@@ -51,10 +51,6 @@ pub(super) fn edit(root: &Root, bundle: &Path) -> Result<bool> {
         root.write(config, &spec.0.to_string())?;
     }
     Ok(spec.has_hook_program())
-}
-
-fn is_noexec(folder: &Path) -> bool {
-    statvfs(folder).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
@@ -104,7 +100,13 @@ fn edits_for(root: &Root, bundle: &Path, spec: &Spec, wish: &DeviceRequest) -> R
 
 fn cap(root: &Root, bundle: &Path, spec: &Spec, devices: &[DeviceRef<'_>]) -> Result<Vec<Mount>> {
     match Cap::from_env(&spec.env())?.filter(|_| !devices.is_empty()) {
-        Some(cap) => limits::prepare(root, &bundle.join(LIMITS), &cap.on(devices)?),
+        Some(cap) => {
+            let mut mounts = limits::prepare(root, &bundle.join(LIMITS), &cap.on(devices)?)?;
+            if spec.has_user_namespace() {
+                limits::ensure_executable(root, STATE_DIR.as_ref(), &mut mounts)?;
+            }
+            Ok(mounts)
+        }
         None => Ok(Vec::new()),
     }
 }

@@ -121,7 +121,9 @@ impl NodeState {
         let is_complete = self.pods().all(|pod| {
             listed.iter().filter(|it| pod.holds(it)).count() >= pod.resources.whole as usize
         });
-        let Kubelet { has_listed, handed_out, .. } = &mut self.observed.kubelet;
+        let is_partial = self.observed.pods.is_none();
+        let Kubelet { has_listed, handed_out, is_list_partial, .. } = &mut self.observed.kubelet;
+        let is_as_partial = std::mem::replace(is_list_partial, is_partial) == is_partial;
         let count = handed_out.len();
         handed_out.retain(|taken, HandOut { at, pods }| {
             let mut owners = listed.iter().filter(|it| it.source == taken.source).peekable();
@@ -135,7 +137,10 @@ impl NodeState {
         });
         let is_same = self.checkpoint.allocations.iter().filter(|it| !it.is_share()).eq(&listed);
         self.checkpoint.replace(|it| !it.is_share(), listed);
-        !(std::mem::replace(has_listed, true) && is_same && handed_out.len() == count)
+        !(std::mem::replace(has_listed, true)
+            && is_same
+            && is_as_partial
+            && handed_out.len() == count)
     }
 
     /// The kubelet's list does not tell a pod that has ended from one that the API server has not told of yet.

@@ -88,7 +88,8 @@ impl NodeState {
     fn allocate_shares(&self) -> Option<(Vec<Allocation>, BTreeSet<Uuid>)> {
         self.observed.pods.as_ref()?;
         let (kubelet, recorded) = (&self.observed.kubelet, &self.checkpoint.allocations);
-        let takes_shares = kubelet.has_listed && self.is_selected() == Some(true);
+        let takes_shares =
+            kubelet.has_listed && !kubelet.is_list_partial && self.is_selected() == Some(true);
         let cards = self.gpus().iter().filter(|_| takes_shares);
         let cards = Vec::from_iter(cards.map(|gpu| self.card(gpu)));
         let devices = Vec::from_iter(cards.iter().flat_map(|(card, _)| card.devices(recorded)));
@@ -104,7 +105,8 @@ impl NodeState {
         let Self { observed, desired, checkpoint, .. } = self;
         let (cards, advertised): (Vec<_>, Vec<_>) =
             self.gpus().iter().map(|gpu| self.card(gpu)).unzip();
-        let (inventory, via) = (checkpoint.inventory.as_ref(), self.sharing().and_then(Result::ok));
+        let inventory = checkpoint.inventory.as_ref();
+        let via = self.sharing().and_then(Result::ok).filter(|_| self.share_obstacle().is_none());
         let status = NodeStatus {
             driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
             cuda_version: inventory.and_then(|inventory| inventory.cuda_version.clone()),
@@ -247,6 +249,9 @@ impl NodeState {
                 .found(format!("{socket} serves this node's GPUs to the kubelet"))
         }));
         findings.extend(self.observed.reports.values().cloned());
+        findings.extend(
+            self.observed.kubelet.trouble.iter().map(|it| cause::KUBELET_UNREACHABLE.found(it)),
+        );
         findings.extend(self.sharing().and_then(Result::err));
         findings
     }
@@ -258,7 +263,8 @@ mod tests {
 
     use crate::{
         fixtures::{hear, pod_request, ready_node, shares},
-        model::{allocation::Owner, device::AdvertisedDevice},
+        health::{RepairAction, Symptom},
+        model::{allocation::Owner, cause, device::AdvertisedDevice},
         request::Request,
         scheduling::{capacity::FreeCapacity, scheduler::Gpus},
     };
@@ -290,5 +296,56 @@ mod tests {
         node.observed.pods.as_mut().unwrap()[0].is_admitted = true;
         node.replan();
         assert!(!node.plan.needs_placeholder);
+    }
+
+    #[test]
+    fn a_node_that_cannot_grant_a_share_attracts_none() {
+        let (mut full, mut unlisted) = (ready_node(1), ready_node(1));
+        assert!(full.plan.status.sharing.is_some());
+        full.observed
+            .reports
+            .insert(cause::LEDGER_NOT_SAVED.id, cause::LEDGER_NOT_SAVED.found("full"));
+        (unlisted.observed.kubelet.has_listed, unlisted.observed.kubelet.trouble) =
+            (false, Some("no socket".into()));
+        for (mut node, cause) in [(full, "ledger-not-saved"), (unlisted, "kubelet-unreachable")] {
+            node.replan();
+            assert_eq!(
+                (node.plan.status.sharing, &*node.plan.status.findings[0].cause),
+                (None, cause)
+            );
+        }
+    }
+
+    #[test]
+    fn no_share_is_granted_before_init_containers_have_been_looked_for() {
+        let mut node = ready_node(1);
+        node.observed.pods = None;
+        node.record_kubelet(Vec::new(), Instant::now());
+        hear(&mut node, &[pod_request("share", shares(&[1]))]);
+        assert_eq!(node.checkpoint.allocations, []);
+        assert!(node.record_kubelet(Vec::new(), Instant::now()));
+        node.replan();
+        assert_eq!(node.checkpoint.allocations.len(), 1);
+    }
+
+    #[test]
+    fn a_card_that_is_to_be_replaced_stays_out_when_the_ledger_is_lost() {
+        let mut before = ready_node(2);
+        for (card, repair) in [("GPU-0", RepairAction::Reset), ("GPU-1", RepairAction::Replace)] {
+            before.checkpoint.health.suffer(
+                &card.into(),
+                Symptom::new(cause::GPU_FAULT.found("seen"), repair),
+                1,
+            );
+        }
+        before.replan();
+        for (has_lost_ledger, faulty) in [(true, &["GPU-1"][..]), (false, &[])] {
+            let mut node = ready_node(2);
+            node.observed.has_lost_ledger = has_lost_ledger;
+            node.recover_faults(before.plan.status.cards.clone());
+            assert!(
+                node.checkpoint.health.faults.keys().map(|card| &**card).eq(faulty.iter().copied())
+            );
+        }
     }
 }

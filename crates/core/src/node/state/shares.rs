@@ -54,6 +54,10 @@ impl NodeState {
             return match (asks, self.sharing()) {
                 (None, _) => refusal("the gpuyard agent has not heard of this pod yet"),
                 (_, Some(Err(finding))) => Err(finding),
+                _ if let Some(finding) = self.share_obstacle() => Err(finding),
+                _ if self.observed.kubelet.is_list_partial => {
+                    refusal("the gpuyard agent is starting")
+                }
                 _ if !self.plan.awaited_cards.is_empty() => {
                     refusal("its card is still being withdrawn from other schedulers")
                 }
@@ -63,7 +67,9 @@ impl NodeState {
             };
         };
         if !own().all(|share| self.observed.saved.allocations.contains(share)) {
-            return refusal("the node's ledger has not been saved yet");
+            return self
+                .share_obstacle()
+                .map_or_else(|| refusal("the node's ledger has not been saved yet"), Err);
         }
         let device = |it: &Allocation| {
             Some(DeviceRef { gpu: self.checkpoint.inventory.as_ref()?.gpu(&it.card)?, mig: None })

@@ -24,6 +24,8 @@ fn a_pod_gets_plain_resources_a_marker_and_a_toleration() {
     let mut expected = pod("cpu=1 gpuyard.io/gpu-milli=500", "gpuyard");
     expected["spec"]["containers"][0]["env"] =
         json!([{ "name": "GPUYARD_SHARE", "value": "requested" }]);
+    expected["metadata"]["annotations"]["required-plugins.noderesource.dev"] =
+        r#"["gpuyard"]"#.into();
     expected["spec"]["tolerations"] =
         json!([{ "key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule" }]);
     assert_eq!(
@@ -154,4 +156,26 @@ fn a_pod_from_before_gpuyard_is_left_as_it_is() {
     let mut updated = stored.clone();
     readmit(&mut updated, &stored, Unit::GiB).unwrap();
     assert_eq!(updated, stored);
+}
+
+#[test]
+fn whole_cards_become_shares_where_nothing_else_counts_them() {
+    let scheduling = Scheduling { whole_gpus_as_shares: true, ..Scheduling::default() };
+    let stored = admitted("Pod", pod("nvidia.com/gpu=2", ""), &scheduling);
+    assert_eq!(limits(&stored), "gpuyard.io/gpu-cards=2 gpuyard.io/gpu-milli=2000");
+    let mut again = pod("nvidia.com/gpu=2", "");
+    readmit(&mut again, &stored, Unit::GiB).unwrap();
+    assert_eq!(again, stored);
+    assert!(readmit(&mut pod("nvidia.com/gpu=1", ""), &stored, Unit::GiB).is_err());
+
+    assert_eq!(
+        limits(&admitted("Pod", pod("nvidia.com/gpu=2", "volcano"), &scheduling)),
+        "nvidia.com/gpu=2"
+    );
+    let kind = Kind::of_quota(["requests.nvidia.com/gpu".into()].iter()).unwrap();
+    let (mut counted, constraints) =
+        (pod("nvidia.com/gpu=2", ""), &[Constraint { name: "c".into(), kind: kind.clone() }]);
+    admit("Pod", &mut counted, Rules { constraints, ..rules(&scheduling) }).unwrap();
+    assert_eq!(limits(&counted), "nvidia.com/gpu=2");
+    assert_eq!(under(kind, pod("nvidia.com/gpu=500m", "")), "gpuyard.io/gpu-milli=500");
 }
