@@ -150,6 +150,9 @@ pub const DOCKER: Tool = Tool {
         Apt("docker.io"),
     ],
 };
+/// Its runc is new enough for pods with user namespaces.
+pub const PODMAN: Tool =
+    Tool { name: "podman-5.8", sources: &[Conda("podman=5.8.2 crun=1.27 runc=1.4")] };
 pub const BUSYBOX: Tool = Tool { name: "busybox", sources: &[Apt("busybox-static")] };
 pub const IPTABLES: Tool = Tool { name: "iptables", sources: &[Apt("iptables")] };
 /// CentOS 7's glibc: what we link with, and the RHEL-style image's loader.

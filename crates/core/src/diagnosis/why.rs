@@ -61,6 +61,13 @@ enum Obstacle {
 }
 
 const ALL: &[Obstacle] = &[Obstacle::Faults, Obstacle::Strangers, Obstacle::Pods];
+/// What keeps a node from taking shares.
+const NO_SHARES: [&cause::Cause; 4] = [
+    &cause::SHARING_UNAVAILABLE,
+    &cause::SHARING_NOT_SELECTED,
+    &cause::LEDGER_NOT_SAVED,
+    &cause::KUBELET_UNREACHABLE,
+];
 
 impl Obstacle {
     fn remove(self, status: &mut NodeStatus) {
@@ -132,10 +139,11 @@ impl Candidate {
         let is_unserved = self.status.cards.iter().all(|card| card.excluded);
         let fault = self.blame(|it| it.severity == Severity::Error || is_one_of(it, &withdrawals));
         let stranger = self.blame(|it| is_one_of(it, &[&cause::GPU_MEMORY_HELD_OUTSIDE_GRANTS]));
-        let no_shares = self.blame(|it| {
-            is_one_of(it, &[&cause::SHARING_UNAVAILABLE, &cause::SHARING_NOT_SELECTED])
-        });
+        let no_shares = self.blame(|it| is_one_of(it, &NO_SHARES));
+        // A `GpuNode` that cannot be read shows no cards.
+        let unreadable = self.blame(|it| is_one_of(it, &[&cause::OBJECT_UNREADABLE]));
         [
+            unreadable.filter(|_| self.status.cards.is_empty()),
             fault.filter(|_| is_unserved || self.is_blocked_by(request, Obstacle::Faults)),
             stranger.filter(|_| self.is_blocked_by(request, Obstacle::Strangers)),
             no_shares.filter(|_| !self.serves(request) && self.fits(request, ALL)),
@@ -261,7 +269,11 @@ pub fn placed(pod: &PodRequest, is_starting: bool, status: &NodeStatus) -> Vec<F
     let concerns_it = |finding: &&Finding| {
         let is_on =
             |card: &Uuid| status.allocations.iter().any(|it| it.card == *card && pod.holds(it));
-        finding.severity == Severity::Error && finding.card.as_ref().is_none_or(is_on)
+        let keeps_it_waiting = is_starting
+            && !pod.resources.parts.is_empty()
+            && NO_SHARES.iter().any(|it| it.id == finding.cause);
+        keeps_it_waiting
+            || finding.severity == Severity::Error && finding.card.as_ref().is_none_or(is_on)
     };
     let starved =
         status.cards.iter().flat_map(|card| card.devices(&status.allocations)).filter_map(|card| {

@@ -8,6 +8,8 @@ use super::{capacity::FreeCapacity, fit::Fit, mix::Mix};
 use crate::{model::policy::Strategy, request::Request};
 
 const MAX_REMEMBERED: usize = 400_000;
+/// The most nodes that one call scores anew. The next pod of that kind goes on from there.
+pub(super) const EFFORT: usize = 128;
 
 /// Lower is better. The second figure breaks ties.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,14 +94,7 @@ impl Packer {
     }
 
     /// Each site's best score, or nothing where the pod's GPUs do not fit.
-    pub fn scores<'a>(
-        &mut self,
-        request: &Request,
-        capacities: impl Iterator<Item = &'a KeyedCapacity>,
-    ) -> Vec<Option<Score>> {
-        self.scores_within(usize::MAX, request, capacities, KeyedCapacity::last_resort)
-    }
-
+    ///
     /// Once it has worked out `effort` new scores, it gives those that it remembers, and asks `otherwise`.
     pub fn scores_within<'a>(
         &mut self,

@@ -2,7 +2,7 @@
 
 use super::{
     capacity::FreeCapacity,
-    packer::{KeyedCapacity, Packer},
+    packer::{EFFORT, KeyedCapacity, Packer},
     trace::{Node, Pod},
 };
 use crate::{model::policy::Strategy, request::Request};
@@ -33,9 +33,15 @@ pub fn replay(
             (0..capacities.len())
                 .filter(|&at| capacities[at].capacity().has_cpu_and_ram_for(request)),
         );
-        let scores = packer.scores(request, feasible.iter().map(|&at| &capacities[at]));
+        let is_left_to_default = only_shares && request.parts.is_empty();
+        let sites = feasible.iter().map(|&at| &capacities[at]);
+        let scores = if is_left_to_default {
+            sites.map(|site| site.last_resort(request)).collect()
+        } else {
+            packer.scores_within(EFFORT, request, sites, |_, _| None)
+        };
         let fitting = feasible.iter().zip(scores).filter_map(|(&at, score)| Some((score?, at)));
-        let (_, node) = if only_shares && request.parts.is_empty() {
+        let (_, node) = if is_left_to_default {
             fitting.min_by_key(|&(_, at)| {
                 -default_score(&nodes[at].capacity, capacities[at].capacity(), request)
             })?

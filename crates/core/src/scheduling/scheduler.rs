@@ -16,7 +16,7 @@ use std::{
 use foldhash::HashMap;
 
 use self::{node::Node, nodes::Nodes};
-use super::packer::{KeyedCapacity, Packer, Score};
+use super::packer::{EFFORT, KeyedCapacity, Packer, Score};
 use crate::{
     model::{id::PodUid, policy::Strategy},
     request::BindingPlan,
@@ -26,9 +26,6 @@ pub use self::node::{Gpus, Pod};
 
 /// The scheduler tells an extender nothing of a pod that it gives up on.
 const RESERVED_FOR: Duration = Duration::from_secs(15);
-
-/// The most nodes that one call scores anew. The next pod of that kind goes on from there.
-const EFFORT: usize = 128;
 
 #[derive(Debug, Default)]
 pub struct Scheduler {

@@ -251,4 +251,24 @@ mod tests {
             prop_assert!(pods(str::from_utf8(&bytes).unwrap()).map_or(true, |pods| pods.len() <= 3));
         }
     }
+
+    #[test]
+    fn a_list_past_a_limit_is_refused() {
+        let header = "sn,cpu_milli,memory_mib,gpu,name,num_gpu,gpu_milli,gpu_spec\n";
+        let row = |name: &str, models: &str| format!("{name},1,1,1,{name},1,1,{models}\n");
+        assert_eq!(
+            nodes(&(header.to_owned() + &row("a", "").repeat(MAX_NODES))).unwrap().len(),
+            MAX_NODES
+        );
+        for (rows, complaint) in [
+            (row("a", "").repeat(MAX_NODES + 1), "more than 20000 rows"),
+            (row(&"a".repeat(254), ""), "longer than 253 bytes"),
+            (row("a", &",".repeat(70_000)), "line 2 is longer than 64 KiB"),
+            (row("a", &"T4|".repeat(17)), "more than 16 models"),
+        ] {
+            let text = header.to_owned() + &rows;
+            let error = nodes(&text).and_then(|_| pods(&text)).unwrap_err();
+            assert!(format!("{error:#}").contains(complaint), "{error:#}");
+        }
+    }
 }

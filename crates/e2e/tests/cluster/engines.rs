@@ -7,6 +7,7 @@ use testbed::{
     cluster::{Cluster, Containerd, Lease, Options},
     image,
     run::Run,
+    tools,
 };
 
 use crate::{
@@ -171,11 +172,47 @@ fn containerd_2_runs_them_through_the_shim_and_cdi() -> Result<()> {
         assert_eq!(run(name, script)?, format!("GPU 0: Tesla T4 (UUID: {uuid})"));
     }
 
+    podman_and_crun_run_them(&cluster)?;
+
     cluster.install_driver("node1", "590.48.01", Layout::Debian)?;
     node(&cluster, "modprobe -r nvidia; modprobe nvidia")?;
     eventually("Driver Version: 590.48.01", || run("0", "cuda-client; nvidia-smi"))?;
     cluster.end();
     Ok(())
+}
+
+fn podman_and_crun_run_them(cluster: &Cluster) -> Result<()> {
+    let (folder, image) = (tools::PODMAN.fetch()?, image::WORKLOAD);
+    let podman = |script: &str| {
+        node(cluster, &format!("export PATH={}/bin:$PATH; {script}", folder.display()))
+    };
+    // A user namespace needs a /proc and a /sys with nothing mounted over them.
+    podman(&format!(
+        r#"mkdir -p /etc/containers /run/bare/proc /run/bare/sys
+        mount -t proc proc /run/bare/proc; mount -t sysfs sysfs /run/bare/sys
+        cp {}/etc/containers/policy.json /etc/containers
+        printf '%s\n' 'engine.cgroup_manager = "cgroupfs"' 'engine.events_logger = "none"' \
+            'containers.default_ulimits = []' >/etc/containers/containers.conf
+        ctr -n k8s.io images export /var/lib/image.tar {image}; podman load -i /var/lib/image.tar"#,
+        folder.display()
+    ))?;
+    let run = |options: &str, command: &str| {
+        podman(&format!("podman run --rm --network none {options} {image} {command}"))
+    };
+    // runc 1.1 cannot drop a mount's flags in a user namespace.
+    for options in ["--runtime crun", "--runtime /opt/runc --uidmap 0:100000:65536"] {
+        let cards = run(&format!("{options} --device nvidia.com/gpu=1"), "cuda-client")?;
+        assert_eq!(cards, "CUDA device 0: Tesla T4, 14912 MiB");
+    }
+    podman(
+        "mv /etc/gpuyard/runtime /etc/gpuyard/before; ln -s $(command -v crun) /etc/gpuyard/runtime",
+    )?;
+    let capped = run(
+        "--runtime /usr/local/bin/gpuyard-runtime -e NVIDIA_VISIBLE_DEVICES=1 -e GPUYARD_GPU_MEMORY=1g",
+        "cuda-client info",
+    )?;
+    assert_eq!(capped, "info: 498 of 1024 MiB free");
+    node(cluster, "mv /etc/gpuyard/before /etc/gpuyard/runtime").map(drop)
 }
 
 fn through_the_shim(name: &str, containerd: Containerd) -> Result<Lease> {

@@ -152,6 +152,7 @@ fn doctor_checks_the_control_plane(cluster: &Cluster) -> Result<()> {
     eventually("[controller-unavailable]", || cluster.diagnose("why gated"))?;
 
     kubectl("delete secret/gpuyard-controller")?;
+    eventually("its Secret gpuyard/gpuyard-controller is gone", || cluster.diagnose("doctor"))?;
     kubectl("scale deployment/gpuyard-controller --replicas 1")?;
-    eventually("its Secret gpuyard/gpuyard-controller is gone", || cluster.diagnose("doctor"))
+    eventually("0 finding(s)", || cluster.diagnose("doctor"))
 }

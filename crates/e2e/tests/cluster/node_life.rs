@@ -164,7 +164,7 @@ fn a_broken_driver_is_named_and_recovers(cluster: &Cluster) -> Result<()> {
     cluster.install_driver("node1", "none", Layout::Ubuntu)?;
     cluster.on_node("node1", "modprobe -r nvidia")?;
     cluster.condition("DriverNotInstalled")?;
-    cluster.on_node("node1", "rm /usr/local/state/ledger.json")?;
+    cluster.on_node("node1", "rm /usr/local/state/ledger.json /run/gpuyard/ledger.json")?;
     cluster.delete("--namespace gpuyard pod --field-selector spec.nodeName=node1")?;
     cluster.wait_until(
         "node/node1",

@@ -25,6 +25,7 @@ fn gib(name: &str, gib: u32) -> Value {
 #[test]
 fn through_nri() -> Result<()> {
     let cluster = story("test-nri", Containerd::V2, "NRI")?;
+    a_container_waits_for_the_agent(&cluster)?;
     a_container_that_slips_through_is_stopped(&cluster)?;
     enforcement::an_overrun_is_reported_and_evicted(&cluster)?;
     enforcement::launches_are_paced(&cluster)?;
@@ -204,16 +205,39 @@ fn a_job_during_an_agent_rollout_gets_its_card(cluster: &Cluster) -> Result<()> 
     cluster.wait_until("job/job", "{.status.succeeded}", "1")
 }
 
+/// The validator is the agent's child at first, and after a restart the runtime's.
+fn a_container_waits_for_the_agent(cluster: &Cluster) -> Result<()> {
+    hold_the_agent(cluster, true)?;
+    for name in ["early", "late"] {
+        let mut pod = gib(name, 1);
+        (pod["spec"]["nodeName"], pod["spec"]["restartPolicy"]) = ("node1".into(), "Never".into());
+        container(&mut pod)["command"] = json!(["cuda-client"]);
+        cluster.apply(&pod)?;
+        eventually("has not given this container its share", || {
+            cluster.get(&format!("pod/{name}"), "{..waiting.message}")
+        })?;
+        cluster.on_node("node1", "systemctl restart containerd")?;
+    }
+    cluster.run_pod(&pod_with("ordinary", json!({})))?;
+    hold_the_agent(cluster, false)?;
+    cluster.wait_until("pods early late", "{.items[*].status.phase}", "Succeeded Succeeded")?;
+    cluster.delete("pod/ordinary --wait=false")
+}
+
 fn a_container_that_slips_through_is_stopped(cluster: &Cluster) -> Result<()> {
     let cards = cluster.cards_of("three-b")?;
     hold_the_agent(cluster, true)?;
+    cluster.on_node(
+        "node1",
+        "rm /opt/nri/plugins/90-gpuyard-validator; flock /run/gpuyard/validator.lock true",
+    )?;
     restart_container(cluster, "three-b");
     cluster.wait_until(
         "pod/three-b",
         "{.status.containerStatuses[0]['restartCount','ready']}",
         "1 true",
     )?;
-    // NRI fails open, so the container runs with none of the driver's files.
+    // With no validator NRI fails open, so the container runs with none of the driver's files.
     assert_fails(cluster.cards_of("three-b"), "nvidia-smi: not found");
 
     // Every record of its card but its own folder is lost, or names the idle one.
@@ -222,7 +246,8 @@ fn a_container_that_slips_through_is_stopped(cluster: &Cluster) -> Result<()> {
     let idle = Vec::from_iter(all.split(' ').filter(|card| !held.contains(card)));
     set_plan(cluster, "three-b", json!(idle))?;
     cluster.delete("gpunode/node1")?;
-    cluster.on_node("node1", "truncate -s 99 /var/lib/gpuyard/ledger.json")?;
+    cluster
+        .on_node("node1", "truncate -s 99 /var/lib/gpuyard/ledger.json /run/gpuyard/ledger.json")?;
     hold_the_agent(cluster, false)?;
     assert_eq!(wait_for("its share", || cluster.cards_of("three-b"))?, cards);
 

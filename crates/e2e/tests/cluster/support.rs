@@ -189,6 +189,19 @@ impl Steps for Cluster {
     }
 }
 
+/// Replaces the agents, and returns when node1's has reported.
+pub(crate) fn restart_agents(cluster: &Cluster) -> Result<()> {
+    cluster.delete(AGENTS)?;
+    wait_for("the new agent", || {
+        let agent = cluster.get(
+            &format!("{AGENTS} --field-selector spec.nodeName=node1"),
+            "{.items[0].metadata.uid}",
+        )?;
+        ensure!(cluster.get("gpunode/node1", "{.status.sharing.agent}")? == agent, "not yet");
+        Ok(())
+    })
+}
+
 /// Waits until the text that `read` gives contains `part`.
 pub(crate) fn eventually(part: &str, read: impl Fn() -> Result<String>) -> Result<()> {
     wait_for(part, || {

@@ -239,3 +239,34 @@ fn render(dir: &Path, template: &str) -> String {
         .unwrap()
         .into()
 }
+
+#[test]
+fn a_config_that_would_be_lost_or_is_too_large_is_refused() {
+    let (k0s, large) = ("/etc/k0s/containerd.toml", "a = 1\n".repeat(200_000));
+    for (file, complaint) in [
+        ((k0s, "# k0s_managed=true\nversion = 2\n"), "k0s writes /etc/k0s/containerd.toml anew"),
+        (("/etc/os-release", "ID=talos\nVERSION_ID=v1.12.0\n"), "Talos's files are read-only"),
+        (("/etc/os-release", "ID=bottlerocket\n"), "Bottlerocket's files are read-only"),
+        ((CONTAINERD, &large), "larger than 1 MiB"),
+    ] {
+        let sim = machine(&[file]);
+        let error = runtime(&sim, "configure --engine containerd").unwrap_err();
+        assert!(error.contains(complaint) && !sim.root().exists(SHIM), "{error}");
+    }
+}
+
+#[test]
+fn the_file_is_edited_that_the_distribution_keeps() {
+    let microk8s = "/var/snap/microk8s/current/args";
+    for (kept, option) in [
+        ("/etc/k0s/containerd.toml".into(), String::new()),
+        (
+            format!("{microk8s}/containerd-template.toml"),
+            format!(" --config {microk8s}/containerd.toml"),
+        ),
+    ] {
+        let sim = machine(&[(&kept, "version = 2\n")]);
+        runtime(&sim, &format!("configure --engine containerd{option}")).unwrap();
+        assert!(sim.root().read(&kept).unwrap().contains(SHIM), "{kept}");
+    }
+}

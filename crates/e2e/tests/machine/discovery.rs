@@ -1,12 +1,12 @@
 //! Finding the driver's files.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use gpuyard_core::driver::files::{Driver, Role};
 use gpuyard_host::{Root, driver_files::Search};
 use gpuyard_sim::install::Layout;
 
-use crate::{Sim, real_driver};
+use crate::{LIBRARIES, Sim, real_driver};
 
 fn staged_names(driver: &Driver) -> Vec<String> {
     driver.staging_plan().keys().map(|path| path.display().to_string()).collect()
@@ -58,4 +58,22 @@ fn debians_real_packages_are_understood() {
         "bin/nvidia-smi <- /usr/lib/nvidia/current/nvidia-smi".into(),
     ];
     assert_eq!(found, expected);
+}
+
+#[test]
+fn the_libraries_are_found_where_talos_and_bottlerocket_keep_them() {
+    for folder in ["usr/local/glibc/usr/lib", "usr/lib/nvidia/tesla"] {
+        let sim = Sim::new("t4", Layout::Ubuntu);
+        let moved = sim.dir().join(folder);
+        fs::create_dir_all(moved.with_file_name("")).unwrap();
+        fs::rename(sim.dir().join(LIBRARIES), &moved).unwrap();
+        assert!(
+            sim.resources()
+                .driver
+                .library("libcuda.so.1")
+                .unwrap()
+                .path
+                .starts_with(format!("/{folder}"))
+        );
+    }
 }

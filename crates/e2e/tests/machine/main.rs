@@ -14,6 +14,7 @@ mod import;
 mod interception;
 mod limiter;
 mod metrics;
+mod outputs;
 mod pacing;
 mod released;
 mod selftest;
