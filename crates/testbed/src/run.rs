@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Signal, getpid, kill_process};
 
 /// Far more than anything takes on two busy cores.
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE_SECONDS: u64 = 180;
 
 pub trait Run {
     /// Adds arguments that are separated by spaces.
@@ -87,11 +87,12 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
 
 /// Tries until it succeeds. A time-out carries the last error.
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let start = Instant::now();
-    loop {
+    let seconds = std::env::var("GPUYARD_PATIENCE").map_or(Ok(PATIENCE_SECONDS), |text| text.parse());
+let (start, patience) = (Instant::now(), Duration::from_secs(seconds.context("GPUYARD_PATIENCE is no number of seconds")?));
+loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(error) if start.elapsed() > PATIENCE => {
+            Err(error) if start.elapsed() > patience => {
                 bail!("gave up waiting for {what}: {error:#}")
             }
             Err(_) => sleep(

@@ -147,13 +147,13 @@ fn the_metrics_need_a_token(cluster: &Cluster) -> Result<()> {
 fn it_renders_offline(cluster: &Cluster) -> Result<()> {
     for (version, tag) in [("1.33", "v1.33.0"), ("v1.31.7-eks-1", "v1.31.7")] {
         let options = format!(
-            "template gpuyard --api-versions security.openshift.io/v1 --kube-version {version}"
+            "template other --api-versions security.openshift.io/v1 --kube-version {version}"
         );
         let rendered = cluster.helm().words(&options).arg(chart()).read()?;
         assert!(rendered.contains(&format!("kube-scheduler:{tag}\"")), "{version}");
         let applied = cluster.kubectl().words("apply --dry-run=server -f -").feed(&rendered)?;
         assert!(
-            applied.contains("gpuyard-scc-privileged") && applied.contains("poddisruptionbudget"),
+            applied.contains("other-scc-privileged") && applied.contains("poddisruptionbudget"),
             "{applied}"
         );
     }

@@ -144,7 +144,7 @@ fn deleted_objects_offer_no_card(cluster: &Cluster) -> Result<()> {
 
     cluster.diagnose("card release node1 0")?;
     cluster.helm().words("upgrade gpuyard --reuse-values").arg(testbed::cluster::chart()).read()?;
-    cluster.wait_until("gpunode/node1", OFFERS, "whole whole")
+    cluster.wait_until("gpunode/node1", OFFERS, "Whole Whole")
 }
 
 fn a_full_disk_attracts_no_share(cluster: &Cluster) -> Result<()> {
@@ -176,7 +176,7 @@ fn a_rebuilt_ledger_replays_no_xid(cluster: &Cluster) -> Result<()> {
     cluster.wait_until("gpunode/node1", "{.status.offered}", "1")?;
     cluster.fault("node1", "0", "clear")?;
     cluster.diagnose("card release node1 0")?;
-    cluster.wait_until("gpunode/node1", OFFERS, "whole whole")?;
+    cluster.wait_until("gpunode/node1", OFFERS, "Whole Whole")?;
     cluster.fault("node1", "1", "xid=119")?;
     cluster.wait_until("gpunode/node1", "{.status.offered}", "1")?;
     let before = cluster.get("gpunode/node1", faults)?;
