@@ -49,7 +49,8 @@ controller:
   # Serves gpushare's extender routes, with no authentication, on node port 32766, and leaves pods with
   # aliyun.com/gpu-mem to the scheduler that calls them.
   gpushareRoutes: false
-  # For an API server that cannot reach pods, as on EKS with Calico or Cilium. Each replica then needs a node of its own.
+  # For an API server that cannot reach pods, as on EKS with Calico or Cilium. Each replica then needs a node of its own,
+  # where any process on the host's network can call its extender, which binds pods.
   hostNetwork: false
   # A private GKE cluster's firewall lets the API server reach a webhook only on 443 and 10250.
   ports:

@@ -67,8 +67,10 @@ impl Ledger {
     }
 
     fn write(&mut self, checkpoint: Checkpoint, shared: &Shared) -> Result<()> {
+        // A copy would count for more than a file that it knows nothing of.
+        let is_complete = self.saved.is_some();
         let saved = self.save(&checkpoint, shared);
-        if self.copied.as_ref() != Some(&checkpoint) {
+        if is_complete && self.copied.as_ref() != Some(&checkpoint) {
             // A share's own files go to `/run` too.
             self.copy.save(&checkpoint)?;
             self.copied = Some(checkpoint);
@@ -79,8 +81,14 @@ impl Ledger {
     fn save(&mut self, checkpoint: &Checkpoint, shared: &Shared) -> Result<()> {
         if self.saved.is_none() {
             let found = self.file.load()?;
-            shared.update(|state| state.checkpoint.recover_faults(found.health.faults.clone()));
+            shared.update(|state| {
+                state.checkpoint.recover_faults(found.health.faults.clone());
+                state.checkpoint.has_edited_runtime |= found.has_edited_runtime;
+                state.observed.saved = Saved::of(&found);
+            });
+            // The next pass writes what has been merged.
             self.saved = Some(found);
+            return Ok(());
         }
         if self.saved.as_ref() != Some(checkpoint) {
             self.file.save(checkpoint)?;

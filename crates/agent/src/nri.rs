@@ -14,6 +14,7 @@ use gpuyard_api::nri as wire;
 use gpuyard_core::{
     container::{edits::Edits, loader},
     driver::device_nodes::card_minor,
+    engine,
     request::{GRANTED, MARKER, NO_SHARE, NRI_PLUGIN, REQUESTED},
 };
 use gpuyard_host::{Root, agent_socket::Question, namespaces, process};
@@ -47,6 +48,10 @@ impl Plugin {
             stop_if_slipped(handler, pod, Some(&container));
         }
         Ok(Some(Self(session)))
+    }
+
+    pub(crate) fn runtime_survives_failed_plugins(&self) -> bool {
+        engine::survives_failed_plugins(&self.0.runtime.name, &self.0.runtime.version)
     }
 
     pub(crate) async fn serve(mut self, handler: &Handler) -> Result<Infallible> {

@@ -85,7 +85,7 @@ pub(crate) async fn run(
         labels: None,
         counts: Counts::new(),
     };
-    let (mut objects, mut failed) = (Objects::default(), false);
+    let (mut objects, mut failed) = (Objects::new(shared), false);
     let mut admitting = Admitting::default();
     loop {
         let due = shared.read(|state| state.observed.count.next_change());

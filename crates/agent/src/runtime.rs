@@ -28,7 +28,7 @@ use tokio::{
 };
 
 use crate::{
-    nri::{self, Plugin},
+    nri::{self, Plugin, validator::Runtime},
     shares::Handler,
     state::{self, Shared},
 };
@@ -56,12 +56,12 @@ async fn keep_a_way_in(handler: &Handler) -> Infallible {
     let had_nri = config.root.exists(sockets::NRI) || validator::is_installed(&config.root);
     let (mut redials, mut foreign) = (if had_nri { REDIALS } else { 0 }, Vec::new());
     loop {
-        if let Some((plugin, socket)) = register(handler, &mut foreign).await {
+        if let Some((plugin, runtime)) = register(handler, &mut foreign).await {
             (may_configure, redials) = (false, REDIALS);
             set_runtime(shared, Ok(Via::Nri));
             let Err(error) = tokio::select! {
                 ended = plugin.serve(handler) => ended,
-                never = nri::validator::keep(config, shared, &socket) => match never {},
+                never = nri::validator::keep(config, shared, &runtime) => match never {},
             };
             tracing::info!("NRI hung up: {error:#}");
             set_runtime(shared, Err(anyhow!("the container runtime's NRI is away: {error:#}")));
@@ -72,6 +72,12 @@ async fn keep_a_way_in(handler: &Handler) -> Infallible {
             sleep(REDIAL).await;
             continue;
         }
+
+        // A runtime that lets no plugin connect still starts the validator, which would refuse the shim's shares.
+        if engine::default_is_shim(&config.root) || !config.runs_validator {
+            validator::remove(&config.root);
+        }
+        shared.report(&cause::NRI_VALIDATOR_MISSING, None);
 
         let is_wanted =
             |state: &NodeState| state.is_selected() == Some(true) && !state.stands_back();
@@ -110,15 +116,20 @@ async fn keep_a_way_in(handler: &Handler) -> Infallible {
 async fn register(
     handler: &Handler,
     foreign: &mut Vec<(PathBuf, Instant)>,
-) -> Option<(Plugin, PathBuf)> {
+) -> Option<(Plugin, Runtime)> {
     let root = &handler.config.root;
     foreign.retain(|(_, tried)| tried.elapsed() < FOREIGN_FOR);
     for path in process::listeners(root).nri() {
         if foreign.iter().all(|(other, _)| *other != path)
             && let Ok(socket) = UnixStream::connect(root.local(&path)).await
         {
+            let pid =
+                socket.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0).unsigned_abs();
             match timeout(REGISTER_WITHIN, Plugin::register(socket, handler)).await {
-                Ok(Ok(Some(plugin))) => return Some((plugin, path)),
+                Ok(Ok(Some(plugin))) => {
+                    let survives_failed_plugins = plugin.runtime_survives_failed_plugins();
+                    return Some((plugin, Runtime { socket: path, pid, survives_failed_plugins }));
+                }
                 Ok(Ok(None)) => foreign.push((path, Instant::now())),
                 Ok(Err(error)) => {
                     tracing::info!("cannot register at {}: {error:#}", path.display())

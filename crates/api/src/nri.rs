@@ -41,6 +41,15 @@ pub struct Registration {
     pub index: String,
 }
 
+/// The request of Configure.
+#[derive(Clone, PartialEq, Message)]
+pub struct Runtime {
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub version: String,
+}
+
 /// Event `n` is bit `n - 1`.
 #[derive(Clone, PartialEq, Message)]
 pub struct Subscription {

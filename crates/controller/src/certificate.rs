@@ -119,13 +119,13 @@ async fn reconcile(
     served: &mut Option<Stored>,
 ) -> Result<TlsAcceptor> {
     let configuration = webhooks.get(name).await?;
-    let (secret, last) = match secrets.get_opt(name).await? {
-        Some(secret) => (secret, None),
-        None => (recreate(secrets, &configuration).await?, served.clone()),
+    let secret = match secrets.get_opt(name).await? {
+        Some(secret) => secret,
+        None => recreate(secrets, &configuration, served.as_ref()).await?,
     };
     let found: Option<Stored> =
         secret.data.as_ref().and_then(|data| serde_json::from_slice(&data.get(KEY)?.0).ok());
-    let stored = renew(found.clone().or(last), host, Timestamp::now())?;
+    let stored = renew(found.clone(), host, Timestamp::now())?;
     if found.as_ref() != Some(&stored) {
         let patch = json!({ "metadata": { "resourceVersion": secret.resource_version() }, "data": { KEY: ByteString(serde_json::to_vec(&stored)?) } });
         secrets.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
@@ -155,12 +155,17 @@ async fn reconcile(
 async fn recreate(
     secrets: &Api<Secret>,
     configuration: &MutatingWebhookConfiguration,
+    served: Option<&Stored>,
 ) -> Result<Secret> {
     let (name, mut annotations) = (configuration.name_any(), configuration.annotations().clone());
     annotations.retain(|key, _| key.starts_with("meta.helm.sh/"));
     let owners = Vec::from_iter(configuration.owner_ref(&()));
     let metadata = json!({ "name": name, "labels": configuration.labels(), "annotations": annotations, "ownerReferences": owners });
-    let patch = Patch::Apply(json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata }));
+    let mut secret = json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata });
+    if let Some(served) = served {
+        secret["data"][KEY] = json!(ByteString(serde_json::to_vec(served)?));
+    }
+    let patch = Patch::Apply(secret);
     tracing::warn!("the webhook's Secret has been deleted; making it again");
     secrets
         .patch(&name, &PatchParams::apply(COMPONENT), &patch)

@@ -3,7 +3,10 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
-    sync::{Mutex, MutexGuard, atomic::AtomicBool},
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use gpuyard_api::{
@@ -39,8 +42,10 @@ pub(crate) struct Cluster {
     pub(crate) awaits_webhook: AtomicBool,
     /// Absent until it has been looked for, and then empty where there is none that can be read.
     pub(crate) policy: watch::Sender<Option<Option<GpuPolicy>>>,
-    /// The last policy that could be read, or the defaults.
-    settings: Mutex<Policy>,
+    /// The last policy that could be read.
+    settings: Mutex<Option<Policy>>,
+    /// Whether there is a policy that cannot be read.
+    has_unreadable_policy: AtomicBool,
     pub(crate) constraints: Constraints,
     /// The sizes of each node's smallest and largest cards.
     card_sizes: Mutex<HashMap<String, (Mib, Mib)>>,
@@ -60,6 +65,7 @@ impl Cluster {
             awaits_webhook: serves_shares.into(),
             policy: watch::Sender::new(None),
             settings: Mutex::default(),
+            has_unreadable_policy: false.into(),
             constraints: Constraints::default(),
             card_sizes: Mutex::default(),
             scheduler: Mutex::default(),
@@ -85,7 +91,13 @@ impl Cluster {
     }
 
     pub(crate) fn settings(&self) -> Policy {
-        self.settings.lock().expect("a panic ends the process").clone()
+        self.settings.lock().expect("a panic ends the process").clone().unwrap_or_default()
+    }
+
+    /// Whether the defaults stand in for a policy that may say otherwise.
+    pub(crate) fn is_policy_unknown(&self) -> bool {
+        self.has_unreadable_policy.load(Relaxed)
+            && self.settings.lock().expect("a panic ends the process").is_none()
     }
 
     pub(crate) fn is_complete(&self) -> bool {
@@ -123,7 +135,7 @@ impl Cluster {
         if let Some(policy) = &policy {
             let settings: Policy = policy.spec.clone().convert();
             self.scheduler().set_strategy(settings.scheduling.strategy);
-            *self.settings.lock().expect("a panic ends the process") = settings;
+            *self.settings.lock().expect("a panic ends the process") = Some(settings);
         }
         self.policy.send_replace(Some(policy));
         self.changed.notify_one();
@@ -147,7 +159,11 @@ impl Cluster {
             "",
             DeserializeGuard::<GpuNode>::name_any,
             |change| match change {
-                Change::Set(node) => self.set_gpu_node(&node.name_any(), unreadable.check(node)),
+                Change::Set(node) => match (node.name_any(), unreadable.check(node)) {
+                    (name, node @ Some(_)) => self.set_gpu_node(&name, node),
+                    // It attracts no share, but keeps its place in a repair.
+                    (name, None) => self.scheduler().set_gpus(&name, None),
+                },
                 Change::Gone(name) => self.set_gpu_node(&name, None),
                 Change::Listed => listed(1),
             },
@@ -172,11 +188,15 @@ impl Cluster {
             &named,
             DeserializeGuard::name_any,
             |change| match change {
-                Change::Set(policy) => self.set_policy(unreadable.check(policy)),
+                Change::Set(policy) => {
+                    self.has_unreadable_policy.store(policy.0.is_err(), Relaxed);
+                    self.set_policy(unreadable.check(policy));
+                }
                 Change::Gone(_) => {
                     tracing::warn!(
                         "the GpuPolicy has been deleted; its settings hold on, and repairs and driver changes rest"
                     );
+                    self.has_unreadable_policy.store(false, Relaxed);
                     self.set_policy(None);
                 }
                 Change::Listed => {

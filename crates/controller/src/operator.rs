@@ -91,7 +91,10 @@ async fn pass(cluster: &Cluster, release: &str) -> kube::Result<()> {
     let mut nodes = cluster.nodes().clone();
     for MaintenanceSlot { node: name, .. } in &slots_of(&policy) {
         let gpu_node = Api::<DeserializeGuard<_>>::all(client.clone()).get_opt(name).await?;
-        record_gpu_node(&mut nodes, name, gpu_node.and_then(|it| it.0.ok()));
+        match gpu_node {
+            Some(DeserializeGuard(Err(_))) => {}
+            readable => _ = record_gpu_node(&mut nodes, name, readable.and_then(|it| it.0.ok())),
+        }
         nodes.set_node(
             name,
             Api::all(client.clone()).get_opt(name).await?.as_ref().map(node_summary),

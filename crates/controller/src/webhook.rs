@@ -7,14 +7,21 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gpuyard_core::request::admission::{Rules, admit, readmit};
+use gpuyard_core::{
+    model::{cause, resource::GPUSHARE_MEMORY},
+    request::{
+        admission::{Rules, admit, readmit},
+        pod::PodSpec,
+    },
+};
 use gpuyard_http as http;
 use gpuyard_http::{Reply, Request};
 use kube::core::{
     DynamicObject,
     admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
@@ -59,6 +66,14 @@ fn review(cluster: &Cluster, body: &[u8]) -> Reply {
         ("Pod", Some(stored)) => {
             readmit(&mut after, &json!(stored), rules.unit).map(|()| Vec::new())
         }
+        // A wrong unit would be a size that is a thousand times off, in a spec that cannot change.
+        ("Pod", None) if cluster.is_policy_unknown() && asks_in_units(&before) => {
+            Err(cause::OBJECT_UNREADABLE
+                .found(format!(
+                    "the GpuPolicy, which has the unit of {GPUSHARE_MEMORY}, cannot be read"
+                ))
+                .into())
+        }
         (kind, _) => admit(kind, &mut after, rules),
     };
     let response = match outcome.map_err(|error| format!("{error:#}")) {
@@ -73,4 +88,9 @@ fn review(cluster: &Cluster, body: &[u8]) -> Reply {
         }
     };
     http::json(&response.into_review())
+}
+
+fn asks_in_units(pod: &Value) -> bool {
+    PodSpec::deserialize(&pod["spec"])
+        .is_ok_and(|spec| spec.resources().any(|name| name == GPUSHARE_MEMORY))
 }

@@ -29,3 +29,34 @@ fn check_default_survives(default: Option<&str>, has_runtime: bool) -> anyhow::R
     );
     Ok(())
 }
+
+/// Whether the runtime starts even if a plugin in its NRI folder fails. NRI up to 0.6 would keep it from starting.
+pub fn survives_failed_plugins(runtime: &str, version: &str) -> bool {
+    let numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit());
+    let version = Vec::from_iter(numbers.take(3).map_while(|number| number.parse::<u32>().ok()));
+    match runtime {
+        "containerd" => version[..] >= [1, 7, 26][..],
+        "cri-o" => version[..] >= [1, 32][..],
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_runtime_that_is_known_to_survive_gets_a_plugin() {
+        for (runtime, version, survives) in [
+            ("containerd", "1.7.24~ds1", false),
+            ("containerd", "v1.7.27-k3s1", true),
+            ("containerd", "2.1.9+unknown", true),
+            ("containerd", "", false),
+            ("cri-o", "1.31.9", false),
+            ("cri-o", "1.32.0", true),
+            ("other", "9.9.9", false),
+        ] {
+            assert_eq!(survives_failed_plugins(runtime, version), survives, "{runtime} {version}");
+        }
+    }
+}

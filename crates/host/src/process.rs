@@ -2,6 +2,8 @@
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
     time::{Duration, SystemTime},
 };
 
@@ -33,10 +35,13 @@ pub fn of_container(root: &Root, id: &str) -> Vec<u32> {
     root.list("/proc").iter().filter_map(|name| name.parse().ok()).filter(is_its).collect()
 }
 
-/// The sockets that the host's own processes listen on.
+/// The kubelet's and the runtimes' sockets, in the folders that only root can write.
 pub fn listeners(root: &Root) -> Listeners {
     let table = fs::read(root.unresolved("/proc/1/net/unix".as_ref())).unwrap_or_default();
-    Listeners::parse(&String::from_utf8_lossy(&table))
+    let is_roots = |folder: &Path| {
+        fs::metadata(root.local(folder)).is_ok_and(|it| it.uid() == 0 && it.mode() & 0o002 == 0)
+    };
+    Listeners::parse(&String::from_utf8_lossy(&table), is_roots)
 }
 
 /// `last` is where it was found before, which spares a search.

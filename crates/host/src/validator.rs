@@ -31,52 +31,67 @@ use crate::{Root, agent_socket, programs, stage};
 /// The runtime takes a plugin's place in the order, and its name, from its file's.
 pub const PROGRAM: &str = "90-gpuyard-validator";
 const FOLDER: &str = "/opt/nri";
-const LOCK: &str = "/run/gpuyard/validator.lock";
+
 const OWN_BINARY: &str = "/proc/self/exe";
 /// The runtime waits for the containers that it is making before it takes a plugin.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn installed() -> PathBuf {
-    [FOLDER, "plugins", PROGRAM].iter().collect()
+/// The runtime starts what lies in its folder of plugins, and nothing beside it.
+fn place(is_preinstalled: bool) -> PathBuf {
+    Path::new(FOLDER).join(if is_preinstalled { "plugins" } else { "" }).join(PROGRAM)
+}
+
+/// A host may have two runtimes, which both start a validator.
+fn lock_path(runtime: u32) -> String {
+    format!("{}/validator-{runtime}.lock", agent_socket::FOLDER)
+}
+
+fn peer(connection: &UnixStream) -> io::Result<u32> {
+    Ok(socket_peercred(connection)?.pid.as_raw_pid().unsigned_abs())
 }
 
 pub fn is_installed(root: &Root) -> bool {
-    root.exists(installed())
+    root.exists(place(true)) || root.exists(place(false))
 }
 
 /// A running validator ends once its file has gone.
 pub fn remove(root: &Root) {
-    if fs::remove_file(root.local(installed())).is_ok() {
-        _ = fs::remove_dir(root.local(installed().with_file_name("")));
-        _ = fs::remove_dir(root.local(FOLDER));
+    for path in [place(true), place(false)] {
+        _ = fs::remove_file(root.local(path));
     }
 }
 
-/// Sees to it that this release's validator is installed, and connected to the runtime at `socket`.
-pub fn ensure(root: &Root, socket: &Path) -> Result<()> {
-    let own = fs::metadata(OWN_BINARY)?;
-    if fs::metadata(root.local(installed())).is_ok_and(|found| stage::is_same(&own, &found)) {
-        let is_running = File::open(root.local(LOCK)).is_ok_and(|lock| lock.try_lock().is_err());
-        return if is_running { Ok(()) } else { start(root, &installed(), socket) };
+/// Sees to it that this release's validator is installed, and connected to the runtime that has that PID and socket.
+pub fn ensure(root: &Root, runtime: u32, socket: &Path, may_preinstall: bool) -> Result<()> {
+    let (own, path) = (fs::metadata(OWN_BINARY)?, place(may_preinstall));
+    if fs::metadata(root.local(&path)).is_ok_and(|found| stage::is_same(&own, &found)) {
+        let is_running =
+            File::open(root.local(lock_path(runtime))).is_ok_and(|lock| lock.try_lock().is_err());
+        return if is_running { Ok(()) } else { start(root, &path, socket) };
     }
-    // containerd 1.7 does not start with a plugin that fails, so the file must have worked before it goes there.
-    let draft = Path::new(FOLDER).join(PROGRAM);
+    // The runtime gets only a whole file that has worked here.
+    let draft = place(false);
     let install = || {
-        fs::create_dir_all(root.local(installed().with_file_name("")))?;
+        fs::create_dir_all(root.local(path.with_file_name("")))?;
         _ = fs::remove_file(root.local(&draft));
         stage::copy(OWN_BINARY.as_ref(), &root.local(&draft))?;
         start(root, &draft, socket)?;
-        anyhow::Ok(fs::rename(root.local(&draft), root.local(installed()))?)
+        if may_preinstall {
+            fs::rename(root.local(&draft), root.local(&path))?;
+        } else {
+            _ = fs::remove_file(root.local(place(true)));
+        }
+        anyhow::Ok(())
     };
     install()
         .inspect_err(|_| _ = fs::remove_file(root.local(&draft)))
-        .with_context(|| format!("cannot install {}", installed().display()))
+        .with_context(|| format!("cannot install {}", path.display()))
 }
 
 /// Returns once the runtime has taken it.
 fn start(root: &Root, program: &Path, socket: &Path) -> Result<()> {
     let connection = UnixStream::connect(root.local(socket))?;
-    let runtime = socket_peercred(&connection)?.pid.as_raw_pid().unsigned_abs();
+    let runtime = peer(&connection)?;
     let open = |name| File::open(root.unresolved(format!("/proc/1/ns/{name}").as_ref()));
     let namespaces = [open("ipc")?, open("uts")?, open("net")?, open("mnt")?];
     let (mut reports, report) = UnixStream::pair()?;
@@ -130,9 +145,9 @@ pub fn inherited_socket() -> io::Result<UnixStream> {
 }
 
 /// The agent takes a validator to be running for as long as this file is held.
-pub fn hold_lock() -> io::Result<File> {
+pub fn hold_lock(connection: &UnixStream) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(agent_socket::FOLDER)?;
-    let lock = File::create(LOCK)?;
+    let lock = File::create(lock_path(peer(connection)?))?;
     lock.lock_shared().map(|()| lock)
 }
 

@@ -23,6 +23,8 @@ pub const READY_PATH: &str = "/readyz";
 const OWN: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// This spares the API server most scrapes.
 const ALLOWED_FOR: Duration = Duration::from_secs(120);
+/// Tokens are checked one at a time, so that nobody can load the API server through us.
+const BETWEEN_CHECKS: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone)]
 pub struct Endpoint {
@@ -61,9 +63,9 @@ where
     let open = crate::serve(listen_everywhere(port).await?, PAGES, plain, open);
     let Some(folder) = tls else { return Ok(open.await) };
 
-    let allowed = Allowed::default();
+    let (allowed, pace) = (Allowed::default(), Arc::new(tokio::sync::Mutex::new(())));
     let guarded = move |Request { path, token, .. }| {
-        let (allowed, answer) = (allowed.clone(), answer.clone());
+        let (allowed, pace, answer) = (allowed.clone(), pace.clone(), answer.clone());
         async move {
             let Some(token) = token else {
                 return Ok(Some(text(StatusCode::UNAUTHORIZED, "send a bearer token")));
@@ -75,6 +77,8 @@ where
                 allowed
             };
             if !recent().contains_key(&key) {
+                let _turn = pace.lock().await;
+                tokio::time::sleep(BETWEEN_CHECKS).await;
                 match may_get(key.0.clone(), path.clone()).await {
                     Ok(true) => _ = recent().insert(key, Instant::now()),
                     Ok(false) => {

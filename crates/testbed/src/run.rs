@@ -87,9 +87,13 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
 
 /// Tries until it succeeds. A time-out carries the last error.
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let seconds = std::env::var("GPUYARD_PATIENCE").map_or(Ok(PATIENCE_SECONDS), |text| text.parse());
-let (start, patience) = (Instant::now(), Duration::from_secs(seconds.context("GPUYARD_PATIENCE is no number of seconds")?));
-loop {
+    let seconds =
+        std::env::var("GPUYARD_PATIENCE").map_or(Ok(PATIENCE_SECONDS), |text| text.parse());
+    let (start, patience) = (
+        Instant::now(),
+        Duration::from_secs(seconds.context("GPUYARD_PATIENCE is no number of seconds")?),
+    );
+    loop {
         match attempt() {
             Ok(value) => return Ok(value),
             Err(error) if start.elapsed() > patience => {

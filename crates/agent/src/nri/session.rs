@@ -24,6 +24,8 @@ pub(super) struct Session {
     events: i32,
     /// The stream of the last call.
     stream: u32,
+    /// It is known before the first request.
+    pub(super) runtime: wire::Runtime,
 }
 
 impl Session {
@@ -42,6 +44,7 @@ impl Session {
             connection,
             events: events.iter().map(|event| 1 << (event - 1)).sum(),
             stream: 0,
+            runtime: wire::Runtime::default(),
         })
     }
 
@@ -59,7 +62,10 @@ impl Session {
             };
             let payload = &call.payload[..];
             let reply = match call.method.as_str() {
-                "Configure" => wire::Subscription { events: self.events }.encode_to_vec(),
+                "Configure" => {
+                    self.runtime = Message::decode(payload)?;
+                    wire::Subscription { events: self.events }.encode_to_vec()
+                }
                 "Synchronize" => {
                     existing.more = false;
                     existing.merge(payload)?;

@@ -7,7 +7,7 @@ use std::{
     convert::Infallible,
     future,
     io::{self, Write},
-    path::Path,
+    path::PathBuf,
     time::Duration,
 };
 
@@ -31,6 +31,8 @@ const RETRY: Duration = Duration::from_secs(30);
 pub fn run() -> Result<()> {
     let socket = validator::inherited_socket()?;
     socket.set_nonblocking(true)?;
+    // A failure to start could stop the runtime, and without the lock the agent only starts another.
+    let _lock = validator::hold_lock(&socket);
     let retirement = async {
         while !validator::is_retired() {
             sleep(LOOK_EVERY).await;
@@ -46,8 +48,7 @@ pub fn run() -> Result<()> {
 
 async fn validate(socket: UnixStream) -> Result<Infallible> {
     let (index, name) = PROGRAM.split_once('-').context("no index")?;
-    // With a full `/run`, the agent only starts another.
-    let _lock = validator::hold_lock();
+
     let mut session = Session::open(socket, index, name, &[wire::CREATE_CONTAINER]).await?;
     loop {
         let verdict = match session.next().await? {
@@ -67,11 +68,22 @@ async fn validate(socket: UnixStream) -> Result<Infallible> {
     }
 }
 
-/// The agent's side, for as long as it is connected to the runtime at `socket`.
-pub(crate) async fn keep(config: &Config, shared: &Shared, socket: &Path) -> Infallible {
+/// The kubelet's runtime.
+#[derive(Clone)]
+pub(crate) struct Runtime {
+    pub(crate) socket: PathBuf,
+    pub(crate) pid: u32,
+    pub(crate) survives_failed_plugins: bool,
+}
+
+/// The agent's side, for as long as it is connected to that runtime.
+pub(crate) async fn keep(config: &Config, shared: &Shared, runtime: &Runtime) -> Infallible {
     while config.runs_validator && !shared.read(|state| state.desired.is_leaving) {
-        let (root, socket) = (config.root.clone(), socket.to_owned());
-        let outcome = spawn_blocking(move || validator::ensure(&root, &socket)).await;
+        let (root, Runtime { socket, pid, survives_failed_plugins }) =
+            (config.root.clone(), runtime.clone());
+        let outcome =
+            spawn_blocking(move || validator::ensure(&root, pid, &socket, survives_failed_plugins))
+                .await;
         let trouble = outcome.unwrap_or_else(|error| Err(error.into())).err();
         shared.report(
             &cause::NRI_VALIDATOR_MISSING,

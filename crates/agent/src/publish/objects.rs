@@ -6,7 +6,10 @@ use gpuyard_api::{
     gpu_policy::{self, GpuPolicy},
 };
 use gpuyard_core::{
-    model::{cause, policy::Policy},
+    model::{
+        cause,
+        policy::{CardName, Policy},
+    },
     node::status::NodeStatus,
 };
 use gpuyard_formats::Convert;
@@ -20,11 +23,20 @@ pub(super) struct Objects {
     /// The policy, with its generation while it stands in the API server.
     policy: Option<(Policy, Option<i64>)>,
     has_heard_of_gpu_node: bool,
+    /// Whether the node has no ledger from before, and has read no policy since.
+    has_no_record: bool,
     policy_error: Option<String>,
     gpu_node_error: Option<String>,
 }
 
 impl Objects {
+    pub(super) fn new(shared: &Shared) -> Self {
+        Self {
+            has_no_record: shared.read(|state| state.observed.has_lost_ledger),
+            ..Self::default()
+        }
+    }
+
     /// Nothing until the API server has told of both objects.
     pub(super) fn policy(&self) -> Option<(Policy, Option<i64>)> {
         self.policy.clone().filter(|_| self.has_heard_of_gpu_node)
@@ -44,13 +56,18 @@ impl Objects {
             nodes: shared.read(|state| state.checkpoint.policy.clone()),
             ..Policy::default()
         };
-        let last = self.policy.take().map_or_else(recorded, |(policy, _)| policy);
+        let mut last = self.policy.take().map_or_else(recorded, |(policy, _)| policy);
         // A cluster need not have a policy.
         let is_missed = new.is_none() && last != Policy::default();
         let evidence = "there is no GpuPolicy, so this node keeps the settings of the last one";
         shared.report(&cause::POLICY_MISSING, is_missed.then(|| evidence.into()));
 
         self.policy_error = error("GpuPolicy", new.as_ref());
+        if self.policy_error.is_some() && self.has_no_record {
+            // Nothing tells which cards the admin keeps out.
+            last.nodes.offering.excluded_cards = vec![CardName::Text("all".into())];
+        }
+        self.has_no_record &= self.policy_error.is_some();
         let readable = new.and_then(|new| new.0.ok());
         self.policy = Some(
             readable.map_or((last, None), |new| (new.spec.convert(), new.metadata.generation)),

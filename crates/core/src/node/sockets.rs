@@ -20,12 +20,19 @@ pub struct KubeletFolders {
 pub struct Listeners(Vec<PathBuf>);
 
 impl Listeners {
-    pub fn parse(table: &str) -> Self {
+    /// Any user can listen on a name of their choice, so only the folders count that `is_trusted`.
+    pub fn parse(table: &str, is_trusted: impl Fn(&Path) -> bool) -> Self {
         let path = |line: &str| {
             let (fields, path) = line.split_at(line.find(" /")?);
             (fields.split_whitespace().nth(3)? == LISTENS).then(|| path[1..].into())
         };
-        Self(table.lines().filter_map(path).collect())
+        let is_of_use = |path: &PathBuf| {
+            let folder = path.parent().unwrap_or(path);
+            let is_kubelets =
+                folder.ends_with("device-plugins") || folder.ends_with("pod-resources");
+            (is_kubelets || is_nri(path)) && is_trusted(folder)
+        };
+        Self(table.lines().filter_map(path).filter(is_of_use).collect())
     }
 
     /// `root_dir` is the admin's word, which counts unless the kubelet listens only elsewhere.
@@ -46,10 +53,14 @@ impl Listeners {
     pub fn nri(self) -> impl Iterator<Item = PathBuf> {
         let is_other = |path: &PathBuf| {
             let is_usual = path == NRI || path == "/var/run/nri/nri.sock";
-            !is_usual && path.to_string_lossy().ends_with("nri.sock")
+            !is_usual && is_nri(path)
         };
         [NRI.into()].into_iter().chain(self.0.into_iter().filter(is_other))
     }
+}
+
+fn is_nri(path: &Path) -> bool {
+    path.to_string_lossy().ends_with("nri.sock")
 }
 
 #[cfg(test)]
@@ -63,12 +74,16 @@ mod tests {
 000000006624a76c: 00000002 00000000 00010000 0001 01 16723 /my disk/pod-resources/2
 000000000ab22fca: 00000002 00000000 00010000 0001 01 16390 /var/run/nri/nri.sock
 000000000ab22fcb: 00000002 00000000 00010000 0001 01 16391 /run/k0s/nri.sock
+000000000ab22fcd: 00000002 00000000 00010000 0001 01 16393 /tmp/nri.sock
 000000000ab22fcc: 00000002 00000000 00010000 0001 01 16392 @/abstract/nri.sock";
+
+    fn parse(table: &str) -> Listeners {
+        Listeners::parse(table, |folder| folder != "/tmp")
+    }
 
     #[test]
     fn the_running_kubelet_is_found_whatever_the_admin_said() {
-        let found =
-            |table, said: &str| Listeners::parse(table).kubelet(said.as_ref()).pod_resources;
+        let found = |table, said: &str| parse(table).kubelet(said.as_ref()).pod_resources;
         assert_eq!(found(K0S, "/var/lib/kubelet"), Path::new("/var/lib/k0s/kubelet/pod-resources"));
         assert_eq!(found(K0S, "/my disk"), Path::new("/my disk/pod-resources"));
         assert_eq!(found("", "/said"), Path::new("/said/pod-resources"));
@@ -76,6 +91,6 @@ mod tests {
 
     #[test]
     fn each_nri_socket_is_listed_once() {
-        assert!(Listeners::parse(K0S).nri().eq([NRI, "/run/k0s/nri.sock"].map(PathBuf::from)));
+        assert!(parse(K0S).nri().eq([NRI, "/run/k0s/nri.sock"].map(PathBuf::from)));
     }
 }

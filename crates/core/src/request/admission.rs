@@ -55,9 +55,10 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         .as_str()
         .filter(|name| !["", "default-scheduler"].contains(name))
         .map(String::from);
-    // A quota or a LimitRange would no longer see the cards, and another scheduler could not place them.
+    // A quota or a LimitRange would no longer see the cards, and only gpuyard's scheduler finds a node that shares.
     let shares_whole_cards = kind == "Pod"
         && rules.scheduling.whole_gpus_as_shares
+        && spec["nodeName"].is_null()
         && named_scheduler.as_ref().is_none_or(|name| name == SCHEDULER)
         && !rules.constraints.iter().any(Constraint::counts_whole_cards);
 

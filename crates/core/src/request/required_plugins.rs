@@ -4,24 +4,33 @@
 
 use serde_json::{Value, json};
 
-use super::NRI_PLUGIN;
+use super::{MARKER, NRI_PLUGIN};
 
 const KEY: &str = "required-plugins.noderesource.dev";
+/// What follows a key's slash can have 63 bytes.
+const MAX_NAME_BYTES: usize = 63 - "container.".len();
+/// A longer list is left as it is, since YAML's aliases can blow it up.
+const MAX_LIST_BYTES: usize = 1024;
 
-/// Adds gpuyard to the pod's lists. The validator reads only the most specific one, so each gets it.
+/// Adds gpuyard to the list of each container that has a share.
 pub(super) fn add(pod: &mut Value) {
-    let annotations = &mut pod["metadata"]["annotations"];
-    if annotations[KEY].is_null() {
-        annotations[KEY] = "[]".into();
-    }
-    let lists = annotations.as_object_mut().into_iter().flatten();
-    for (_, list) in lists.filter(|(key, _)| key.split('/').next() == Some(KEY)) {
-        if let Some(mut names) =
-            list.as_str().and_then(|text| serde_saphyr::from_str::<Vec<String>>(text).ok())
-            && !names.iter().any(|name| name == NRI_PLUGIN)
+    let lists = ["containers", "initContainers"].map(|list| pod["spec"][list].as_array());
+    let is_marked = |it: &&Value| {
+        it["env"].as_array().is_some_and(|env| env.iter().any(|it| it["name"] == MARKER))
+    };
+    let marked = lists.into_iter().flatten().flatten().filter(is_marked);
+    for name in Vec::from_iter(marked.filter_map(|it| Some(it["name"].as_str()?.to_owned()))) {
+        // The validator reads only the first of these that the pod has.
+        let keys = [format!("{KEY}/container.{name}"), format!("{KEY}/pod"), KEY.into()];
+        let keys = &keys[usize::from(name.len() > MAX_NAME_BYTES)..];
+        let annotations = &mut pod["metadata"]["annotations"];
+        let list = keys.iter().find_map(|key| annotations[key].as_str()).unwrap_or("[]");
+        if list.len() <= MAX_LIST_BYTES
+            && let Ok(mut plugins) = serde_saphyr::from_str::<Vec<String>>(list)
+            && !plugins.iter().any(|plugin| plugin == NRI_PLUGIN)
         {
-            names.push(NRI_PLUGIN.into());
-            *list = json!(names).to_string().into();
+            plugins.push(NRI_PLUGIN.into());
+            annotations[&keys[0]] = json!(plugins).to_string().into();
         }
     }
 }
@@ -31,14 +40,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pods_own_lists_keep_their_plugins() {
-        let own = format!("{KEY}/container.main");
-        let mut pod =
-            json!({ "metadata": { "annotations": { &own: "- topology\n", "other": "[]" } } });
+    fn only_shares_wait_for_gpuyard_and_the_pods_own_plugins_stay() {
+        let share = |name: &str| json!({ "name": name, "env": [{ "name": MARKER }] });
+        let containers = [share("main"), json!({ "name": "sidecar" }), share(&"x".repeat(54))];
+        let mut pod = json!({ "metadata": { "annotations": { KEY: "- topology\n" } }, "spec": { "containers": containers } });
         add(&mut pod);
+        let both = r#"["topology","gpuyard"]"#;
         assert_eq!(
             pod["metadata"]["annotations"],
-            json!({ own: r#"["topology","gpuyard"]"#, "other": "[]", KEY: r#"["gpuyard"]"# })
+            json!({ KEY: "- topology\n", format!("{KEY}/container.main"): both, format!("{KEY}/pod"): both })
         );
     }
 }

@@ -106,6 +106,10 @@ fn unreadable_objects_are_reported(cluster: &Cluster) -> Result<()> {
         json!({ "gpuyard.io/plan": "{\"main\": 7", "nvidia.com/nouse-gputype": ",,\u{0}" });
     wait_for("the webhook", || cluster.apply(&mangled))?;
     cluster.running("mangled")?;
+    assert_fails(
+        cluster.apply(&pod_with("units", json!({ "aliyun.com/gpu-mem": 1 }))),
+        "[object-unreadable]",
+    );
     assert_eq!(cluster.get("gpunode/node1", "{.status.offered}")?, "1");
     has_finding(cluster, "the GpuPolicy cannot be read: ")?;
     cluster.wait_until("gpupolicy/default", "{.status.conditions[0].reason}", "Unreadable")?;

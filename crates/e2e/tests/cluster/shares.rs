@@ -229,7 +229,7 @@ fn a_container_that_slips_through_is_stopped(cluster: &Cluster) -> Result<()> {
     hold_the_agent(cluster, true)?;
     cluster.on_node(
         "node1",
-        "rm /opt/nri/plugins/90-gpuyard-validator; flock /run/gpuyard/validator.lock true",
+        "rm /opt/nri/plugins/90-gpuyard-validator; flock /run/gpuyard/validator-$(cat /run/containerd.pid).lock true",
     )?;
     restart_container(cluster, "three-b");
     cluster.wait_until(

@@ -24,7 +24,7 @@ fn a_pod_gets_plain_resources_a_marker_and_a_toleration() {
     let mut expected = pod("cpu=1 gpuyard.io/gpu-milli=500", "gpuyard");
     expected["spec"]["containers"][0]["env"] =
         json!([{ "name": "GPUYARD_SHARE", "value": "requested" }]);
-    expected["metadata"]["annotations"]["required-plugins.noderesource.dev"] =
+    expected["metadata"]["annotations"]["required-plugins.noderesource.dev/container.main"] =
         r#"["gpuyard"]"#.into();
     expected["spec"]["tolerations"] =
         json!([{ "key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule" }]);
