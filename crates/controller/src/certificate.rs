@@ -23,7 +23,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::{operator::COMPONENT, watch::follow};
+use crate::{warnings::COMPONENT, watch::follow};
 
 const KEY: &str = "certificates.json";
 const FORMAT: u32 = 1;

@@ -32,7 +32,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, node_summary, record_gpu_node};
 
-pub(crate) use self::node::{COMPONENT, Target};
+pub(crate) use self::node::Target;
 
 /// This is also the time that the scheduler has to hear of a taint or a withdrawn card.
 const BETWEEN_PASSES: Duration = Duration::from_millis(500);

@@ -17,7 +17,7 @@ use kube::{
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use crate::operator::COMPONENT;
+pub(crate) const COMPONENT: &str = "gpuyard-controller";
 
 /// Any more at once are only logged.
 const BACKLOG: usize = 256;

@@ -20,7 +20,8 @@ use kube::{
 };
 use serde_json::{Map, Value, json};
 
-pub(crate) const COMPONENT: &str = "gpuyard-controller";
+use crate::warnings::COMPONENT;
+
 /// A whole card's allocation has no UID and ends a little late, so a younger pod may only have its name.
 const GRANT_LAG_SECONDS: i64 = 8;
 /// Past its grace period. A process that hangs in the driver ends only with the reboot.
