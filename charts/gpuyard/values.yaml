@@ -85,12 +85,13 @@ scheduler:
 metrics:
   # Also serves Huawei CCE's names.
   cce: false
-  # For the Prometheus Operator: a ServiceMonitor, and a PrometheusRule with files/alerts.yaml.
+  # For the Prometheus Operator: a ServiceMonitor, and PrometheusRules with files/alerts.yaml and files/rules.yaml.
   serviceMonitor: false
   alerts: false
+  rules: false
   # A ConfigMap with files/dashboard.json, which Grafana's sidecar picks up.
   dashboard: false
-  # For those three, such as release: kube-prometheus-stack.
+  # For those four, such as release: kube-prometheus-stack.
   labels: {}
   # The name of a TLS Secret in the release's namespace. With it, the metrics are served only over TLS, one port up,
   # to tokens that may get /metrics. Its certificate must name gpuyard-metrics, and its ca.crt must have the issuer.
@@ -134,8 +135,17 @@ policy:
     wholeGpus: true
     # Turns requests for whole cards into shares of all of each card, so that bare pods outlast a reboot.
     wholeGpusAsShares: false
-    # Shares that name one of these schedulers come to gpuyard's.
+    # Shares that name one of these schedulers come to gpuyard's, unless they are in a gang or a queue.
     replaces: [volcano, hami-scheduler]
+    # Shows shares to Cluster Autoscaler and Karpenter. It lets the controller make pods in its namespace.
+    autoscaler: false
+  idlePods:
+    # A pod that has run nothing on its GPU for this long gets a warning event. 0 turns it all off.
+    warnAfterSeconds: 0
+    # The time from the warning to the earliest eviction.
+    graceSeconds: 600
+    # Evicts such a pod if that makes room for a waiting one. Otherwise an event only says that it would.
+    evict: false
   health:
     # The furthest that gpuyard may go to cure a faulty card: Isolate, Evict, Reset or Reboot.
     remediation: Isolate

@@ -215,6 +215,10 @@ spec:
                         type: integer
                       description: Its replicas or MIG instances, counted by resource.
                       type: object
+                    reservedBy:
+                      description: The reservation pod that makes it count as taken.
+                      nullable: true
+                      type: string
                     reservedMiB:
                       description: The part of the memory that the driver keeps for itself.
                       format: uint64
@@ -371,6 +375,13 @@ spec:
                   - pod
                   type: object
                 type: array
+              idlePods:
+                additionalProperties:
+                  format: uint64
+                  minimum: 0.0
+                  type: integer
+                description: When each idle pod was warned, in seconds since 1970, by its UID.
+                type: object
               installation:
                 description: How a node stands with its driver.
                 nullable: true

@@ -160,6 +160,34 @@ spec:
                     - Reboot
                     type: string
                 type: object
+              idlePods:
+                default:
+                  warnAfterSeconds: 0
+                  graceSeconds: 600
+                  evict: false
+                description: What becomes of a pod that holds a GPU and runs nothing on it.
+                properties:
+                  evict:
+                    default: false
+                    description: >-
+                      Evicts the pod if that makes room for a waiting one. Otherwise an event only
+                      says that it would.
+                    type: boolean
+                  graceSeconds:
+                    default: 600
+                    description: The time from the warning to the earliest eviction.
+                    format: uint32
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    type: integer
+                  warnAfterSeconds:
+                    default: 0
+                    description: After this long the pod gets a warning event. 0 turns it all off.
+                    format: uint32
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    type: integer
+                type: object
               maxUnavailable:
                 description: |-
                   How many GPU nodes gpuyard may disturb at once: a number, or a percentage. It is 10% by
@@ -338,7 +366,14 @@ spec:
                   replaces:
                   - volcano
                   - hami-scheduler
+                  autoscaler: false
                 properties:
+                  autoscaler:
+                    default: false
+                    description: >-
+                      Shows shares to Cluster Autoscaler and Karpenter, through pods that ask for
+                      whole cards.
+                    type: boolean
                   replaces:
                     default:
                     - volcano

@@ -43,6 +43,10 @@ seccompProfile:
 {{ if and .Values.controller.enabled (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
 {{- end }}
 
+{{- define "gpuyard.autoscaler" -}}
+{{ if dig "scheduling" "autoscaler" false (.Values.policy | default dict) }}true{{ end }}
+{{- end }}
+
 {{/* A CEL test of whether any container has a resource k, with the value m[k], that meets the given one. */}}
 {{- define "gpuyard.anyResource" -}}
 (request.kind.kind == 'Pod' ? object.?spec

@@ -24,13 +24,19 @@ rules:
     resources: [limitranges, resourcequotas]
     verbs: [list, watch]
   - apiGroups: [gpuyard.io]
-    resources: [gpunodes, gpupolicies/status]
+    resources: [gpunodes, gpupolicies/status, gpuviews/status]
     verbs: [patch]
   - apiGroups: [gpuyard.io]
     resources: [gpunodes, gpupolicies]
     verbs: [get, list, watch]
+  - apiGroups: [gpuyard.io]
+    resources: [gpuviews]
+    verbs: [list, watch, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [localqueues, clusterqueues]
+    verbs: [get]
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [{{ $name }}]
     verbs: [get, list, watch, patch]
 {{- range $suffix, $role := dict "own" $name "scheduler" "system:kube-scheduler" "volumes" "system:volume-scheduler" }}
@@ -63,8 +69,22 @@ rules:
     verbs: [get, list, watch, create, patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ $name }}]
+    resourceNames: [{{ $name }}, {{ $name }}-quota]
     verbs: [get, update]
+  # To ask the agents what is in use, for a GpuView.
+  - apiGroups: [""]
+    resources: [pods/proxy]
+    verbs: [get]
+  {{- if .Values.metrics.tlsSecret }}
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
+  {{- end }}
+  {{- if include "gpuyard.autoscaler" . }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create]
+  {{- end }}
   {{- if ne (toString .Values.controller.runsDrivers) "false" }}
   - apiGroups: [apps]
     resources: [daemonsets]
@@ -85,4 +105,16 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ .Release.Namespace | quote }}
+---
+# Whoever may edit a namespace may ask about its GPU pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "gpuyard.prefix" . }}-views
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [gpuyard.io]
+    resources: [gpuviews]
+    verbs: [create, get, delete]
 {{- end }}

@@ -3,7 +3,7 @@ Only where Helm sees a cluster: piped from `helm template` into kubectl, these J
 */}}
 {{- if lookup "v1" "Namespace" "" "kube-system" }}
 {{- $crds := list (dict "apiGroups" (list "apiextensions.k8s.io") "resources" (list "customresourcedefinitions")
-  "resourceNames" (list "gpunodes.gpuyard.io" "gpupolicies.gpuyard.io") "verbs" (list "create" "patch")) }}
+  "resourceNames" (list "gpunodes.gpuyard.io" "gpupolicies.gpuyard.io" "gpuviews.gpuyard.io") "verbs" (list "create" "patch")) }}
 {{- $leave := list
   (dict "apiGroups" (list "gpuyard.io") "resources" (list "gpupolicies" "gpunodes") "verbs" (list "get" "list" "create" "patch" "delete"))
   (dict "apiGroups" (list "") "resources" (list "nodes" "nodes/status") "verbs" (list "get" "patch"))

@@ -58,6 +58,16 @@ metadata:
   labels: {{ toJson $labels }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
+{{- if .Values.metrics.rules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ .Release.Name }}-rules
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ toJson $labels }}
+spec: {{- .Files.Get "files/rules.yaml" | nindent 2 }}
+{{- end }}
 {{- if .Values.metrics.dashboard }}
 ---
 apiVersion: v1

@@ -1,7 +1,9 @@
 {{- if include "gpuyard.shares" . }}
 {{- $name := include "gpuyard.controller.name" . }}
 {{- $dialects := "k.matches('^(gpuyard[.]io/gpu-|aliyun[.]com/gpu-mem$|volcano[.]sh/gpu-(mem[.]|core[.])|nvidia[.]com/(gpumem|gpucores|priority$))')" }}
-{{- $fraction := "!quantity(m[k]).isInteger() || (request.kind.kind == 'Pod' && quantity(m[k]).isGreaterThan(quantity('1G')))" }}
+{{- $queued := "request.kind.kind == 'Job' && request.operation == 'CREATE' && object.metadata.?labels[?'kueue.x-k8s.io/queue-name'].hasValue()" }}
+{{- $rounded := "request.kind.kind == 'Pod' && object.metadata.?annotations[?'gpuyard.io/fractions'].hasValue()" }}
+{{- $fraction := printf "!quantity(m[k]).isInteger() || (%s) || ((request.kind.kind == 'Pod' || (%s)) && quantity(m[k]).isGreaterThan(quantity('1G')))" $rounded $queued }}
 {{- /*
 Only what cannot do without the webhook depends on it: fractions, and Pods with a share. The rest it
 sees if it is up: templates, to refuse nonsense early; whole-GPU Pods, for gpuyard's scheduler; misspelt
@@ -80,4 +82,55 @@ webhooks:
         apiVersions: [v1]
         resources: [pods]
         operations: [UPDATE]
+---
+{{- /*
+The webhook above marks the GPU pods of a namespace with a quota, and those must pass. The rest are checked if the
+controller is up, since it may have been too slow to mark them.
+*/}}
+{{- $marked := "object.metadata.?annotations[?'gpuyard.io/quota'].hasValue()" }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: {{ $name }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+webhooks:
+{{- range list (list "quota" "Fail" 10 $marked) (list "unmarked" "Ignore" 2 (printf "!%s && %s" $marked (include "gpuyard.anyResource" $optional))) }}
+  - name: {{ index . 0 }}.gpuyard.io
+    failurePolicy: {{ index . 1 }}
+    timeoutSeconds: {{ index . 2 }}
+    matchConditions:
+      - name: asks-for-it
+        expression: {{ index . 3 | toJson }}
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    clientConfig:
+      service:
+        name: {{ $name }}
+        namespace: {{ $.Release.Namespace | quote }}
+        path: /quota
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+{{- end }}
+---
+# The replicas note here which pods they have just let past a quota.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: {{ $name }}-quota
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+{{- if include "gpuyard.autoscaler" . }}
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: {{ include "gpuyard.prefix" . }}-reservation
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+description: For the pods that hold shared cards. Preempting one would free no card.
+value: 1000000000
+preemptionPolicy: Never
+{{- end }}
 {{- end }}

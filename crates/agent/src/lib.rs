@@ -86,6 +86,7 @@ struct Node {
     pool: WorkerPool,
     hold: driver::WorkerLock,
     meters: metrics::Meters,
+    accounts: metrics::SharedAccounts,
     outbox: Outbox,
 }
 
@@ -147,6 +148,7 @@ async fn serve(
         pool: WorkerPool::default(),
         hold: driver::WorkerLock::default(),
         meters: metrics::Meters::default(),
+        accounts: metrics::SharedAccounts::default(),
         outbox,
     };
     shared.update(|state| {
@@ -168,6 +170,7 @@ async fn serve(
         () = async { ledger.keep(&shared).await; leave::leave(&node).await } => Ok(()),
         never = health::prove(&node) => match never {},
         never = announcements => match never {},
+        never = metrics::keep_accounts(&node) => match never {},
         never = health::repair(&node) => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
         never = pod_resources::follow(&config, &shared, &allocated) => match never {},

@@ -1,5 +1,6 @@
 //! Serves the metrics, and the same figures to `top` and `ui`, from what has been sampled already.
 
+mod accounts;
 mod sample;
 mod snapshot;
 
@@ -25,7 +26,10 @@ use gpuyard_http::{
 
 use crate::Node;
 
-pub(crate) use self::sample::sample;
+pub(crate) use self::{
+    accounts::{SharedAccounts, keep_accounts},
+    sample::sample,
+};
 
 /// The meters, by card. They lie outside the state, whose every change wakes every task.
 #[derive(Clone, Default)]
@@ -89,14 +93,17 @@ fn answer(node: Option<&Node>, path: &str) -> Reply {
         ),
         (_, HEALTH_PATH | READY_PATH) => http::probe(None),
         (None, "/metrics") => http::page(text::CONTENT_TYPE, ""),
-        (Some(node), "/metrics") => http::page(
-            text::CONTENT_TYPE,
-            snapshot::with(node, |snapshot, _| snapshot.render(node.config.serves_cce)),
-        ),
+        (Some(node), "/metrics") => {
+            let cards = snapshot::with(node, |snapshot, _| snapshot.render(node.config.serves_cce));
+            let pods = node.accounts.lock().render(&node.config.node_name, accounts::now());
+            http::page(text::CONTENT_TYPE, cards + &pods)
+        }
         (Some(node), USAGE_PATH) => snapshot::with(node, |snapshot, meters| {
             let glances = snapshot.cards.iter().map(|card| {
                 let history = meters.get(&card.gpu.uuid).map(|meter| meter.history.clone().into());
-                (&card.gpu.uuid, card.glance(history.unwrap_or_default()))
+                let mut glance = card.glance(history.unwrap_or_default());
+                glance.records = node.accounts.lock().records(&glance, accounts::now());
+                (&card.gpu.uuid, glance)
             });
             http::json(&BTreeMap::from_iter(glances))
         }),

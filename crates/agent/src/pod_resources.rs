@@ -84,9 +84,9 @@ fn holders(list: wire::PodList) -> Vec<(Owner, AdvertisedDevice)> {
                 pod: pod.name.clone(),
                 container: container.name.clone(),
             };
-            for devices in
-                container.devices.iter().filter(|it| resource::is_advertised(&it.resource))
-            {
+            let is_ours =
+                |name: &str| resource::is_advertised(name) || name == resource::RESERVATION;
+            for devices in container.devices.iter().filter(|it| is_ours(&it.resource)) {
                 let device = |id: &String| AdvertisedDevice {
                     resource: devices.resource.clone(),
                     id: id.clone(),

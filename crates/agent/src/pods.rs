@@ -37,6 +37,10 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                     is_admitted: pod.status.start_time.is_some(),
                     is_foreign: pod.spec.scheduler_name != SCHEDULER,
                     evicts_on_fault: evicts_on_fault(&**pod),
+                    is_reservation: pod.spec.is_reservation(),
+                    is_terminating: pod.metadata.deletion_timestamp.is_some(),
+                    started: pod.started(),
+                    labels: pod.labels().clone(),
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
                 });
                 let living = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());

@@ -134,7 +134,7 @@ impl Publisher {
     fn observe_count(&self, shared: &Shared) {
         let count = self.node.as_ref().and_then(|node| resources::allocatable(node, GPU_RESOURCE));
         let count = count.unwrap_or(0).try_into().unwrap_or(u32::MAX);
-        shared.update_if(|state| state.observed.count.observe(count, Instant::now()));
+        shared.update_if(|state| state.observe_count(count, Instant::now()));
     }
 
     /// Tells whether it wrote anything.
@@ -149,7 +149,7 @@ impl Publisher {
             let raised = raised
                 .filter(|&count| Some(count.into()) > resources::allocatable(&node, GPU_RESOURCE));
             reading = Some((state.desired.is_leaving, changes, state.plan.status.clone()));
-            raised.is_some_and(|count| state.observed.count.observe(count, Instant::now()))
+            raised.is_some_and(|count| state.observe_count(count, Instant::now()))
         });
         let Some((is_leaving, changes, status)) = reading else { return Ok(false) };
         // The uninstall tidies the Node, and deletes the GpuNode.

@@ -3,7 +3,9 @@
 use gpuyard_core::model::policy::{NodePolicy, Policy};
 use gpuyard_formats::{
     Convert,
-    v1alpha1::{DriverPolicy, ExtraDevice, HealthRules, Offering, Pool, Scheduling, Sharing, Turn},
+    v1alpha1::{
+        DriverPolicy, ExtraDevice, HealthRules, IdlePods, Offering, Pool, Scheduling, Sharing, Turn,
+    },
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, ResourceExt};
@@ -44,6 +46,8 @@ pub struct GpuPolicySpec {
     pub scheduling: Scheduling,
     #[serde(default)]
     pub health: HealthRules,
+    #[serde(default)]
+    pub idle_pods: IdlePods,
     /// How many GPU nodes gpuyard may disturb at once: a number, or a percentage. It is 10% by
     /// default, and never less than one node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -98,6 +102,7 @@ impl Convert<Policy> for GpuPolicySpec {
             nodes,
             pools: self.pools.convert(),
             scheduling: self.scheduling.convert(),
+            idle_pods: self.idle_pods.convert(),
             max_unavailable,
         }
     }

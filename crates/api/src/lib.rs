@@ -4,11 +4,16 @@ pub mod access;
 pub mod extender;
 pub mod gpu_node;
 pub mod gpu_policy;
+pub mod gpu_view;
 pub mod kubelet;
 pub mod node;
 pub mod notice;
 pub mod nri;
 pub mod pod;
+pub mod quota;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
 
 /// The extended resource of whole cards.
 pub const GPU_RESOURCE: &str = gpuyard_core::model::resource::WHOLE;
@@ -36,6 +41,10 @@ pub const DRIVER_LABEL: &str = gpuyard_core::driver::installer::LABEL;
 
 /// Owns the labels and conditions that the agent puts on its Node.
 pub const AGENT_MANAGER: &str = "gpuyard-agent";
+
+pub fn crds() -> [CustomResourceDefinition; 3] {
+    [gpu_node::GpuNode::crd(), gpu_policy::GpuPolicy::crd(), gpu_view::GpuView::crd()]
+}
 
 pub async fn config() -> kube::Result<kube::Config> {
     kube::Config::infer().await.map_err(kube::Error::InferConfig)
@@ -73,7 +82,7 @@ mod tests {
 
     #[test]
     fn the_charts_crds_match_the_types() {
-        for crd in [GpuNode::crd(), GpuPolicy::crd()] {
+        for crd in super::crds() {
             let name = format!("../../charts/gpuyard/crds/{}.yaml", crd.spec.names.plural);
             let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
             let yaml =

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_core::request::quantity;
+use gpuyard_core::request::{placement::Taint, quantity};
 use k8s_openapi::{
-    api::core::v1::{self, NodeCondition},
+    api::core::v1::{self, NodeAddress, NodeCondition},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::Resource;
@@ -25,19 +25,14 @@ pub struct Node {
 #[serde(default)]
 pub struct Spec {
     pub taints: Vec<Taint>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Taint {
-    pub key: String,
-    pub effect: String,
+    pub unschedulable: bool,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Status {
     allocatable: BTreeMap<String, String>,
+    addresses: Vec<NodeAddress>,
     #[serde(deserialize_with = "readable")]
     pub conditions: Vec<NodeCondition>,
 }
@@ -48,6 +43,10 @@ fn readable<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<NodeCondition>, D
 }
 
 impl Node {
+    pub fn internal_address(&self) -> Option<&str> {
+        Some(&self.status.addresses.iter().find(|it| it.type_ == "InternalIP")?.address)
+    }
+
     /// The allocatable amount of a resource, in thousandths.
     pub fn allocatable_milli(&self, resource: &str) -> Option<u64> {
         quantity::milli(self.status.allocatable.get(resource)?)

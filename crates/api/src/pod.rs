@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use gpuyard_core::request::{BindingPlan, PodRequest, pod::PodSpec};
+use gpuyard_core::request::{
+    BindingPlan, PodRequest, admission::SCHEDULER, gpu_pod::GpuPod, pod::PodSpec,
+};
 use k8s_openapi::{
     api::core::v1,
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+    jiff::Timestamp,
 };
 use kube::{Resource, ResourceExt};
-use serde::{Deserialize, Deserializer, de::IgnoredAny};
+use serde::{Deserialize, Deserializer};
 
 use crate::{EVICT_ON_FAULT_ANNOTATION, PLAN_ANNOTATION};
 
@@ -30,7 +33,8 @@ pub struct Pod {
 pub struct Status {
     pub phase: String,
     /// The kubelet sets it when it has admitted the pod.
-    pub start_time: Option<IgnoredAny>,
+    pub start_time: Option<String>,
+    nominated_node_name: String,
     conditions: Vec<Condition>,
     init_container_statuses: Vec<Container>,
     container_statuses: Vec<Container>,
@@ -120,6 +124,31 @@ impl Pod {
             containers,
             plan: plan.unwrap_or_default().into_iter().collect(),
         }
+    }
+
+    /// Nothing for a pod that asks for no GPU.
+    pub fn gpu_pod(&self) -> Option<GpuPod> {
+        let request = Some(self.request()).filter(|request| request.resources.wants_gpus())?;
+        let ends_at = self.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second());
+        let is_refused =
+            self.refusal().is_some() && !self.spec.is_gated() && self.spec.node_name.is_none();
+        Some(GpuPod {
+            request,
+            node: self.spec.node_name.clone(),
+            placement: self.spec.placement(),
+            class: self.spec.class(),
+            priority: self.spec.priority,
+            is_waiting: is_refused
+                && ends_at.is_none()
+                && self.status.nominated_node_name.is_empty(),
+            is_foreign: self.spec.scheduler_name != SCHEDULER,
+            ends_at,
+        })
+    }
+
+    /// In seconds since 1970.
+    pub fn started(&self) -> Option<u64> {
+        self.status.start_time.as_ref()?.parse::<Timestamp>().ok()?.as_second().try_into().ok()
     }
 
     /// The runtime's id and the name of each container that has started.

@@ -27,7 +27,8 @@ use crate::Target;
 
 /// The scheduler renews its lease every 2 s. The rest is for a clock that is off.
 const LEASE_SECONDS: i64 = 120;
-const CONTROLLERS: &str = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=controller";
+pub const CONTROLLERS: &str =
+    "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=controller";
 const SCHEDULER_CONTAINER: &str = "scheduler";
 
 pub fn load(target: &Target) -> Result<Vec<Finding>> {

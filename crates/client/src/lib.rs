@@ -1,12 +1,18 @@
-//! What `status`, `top`, `ui`, `why`, `doctor` and `card` ask of a cluster, with the caller's kubeconfig.
+//! What `status`, `top`, `ui`, `why`, `doctor` and `card` ask of a cluster, with the caller's kubeconfig, and
+//! what `usage` asks of Prometheus.
 
 pub mod card;
 pub mod control_plane;
 pub mod live;
 pub mod overview;
+pub mod quotas;
+pub mod scope;
+pub mod usage;
 pub mod why;
 
+mod survey;
 mod target;
+mod views;
 
 use anyhow::Result;
 

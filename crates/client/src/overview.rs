@@ -1,70 +1,49 @@
 //! Every card in the cluster, and who holds it, as the nodes' ledgers have it.
 
-use std::{collections::BTreeMap, ops::Not};
+use std::{cmp::Reverse, collections::BTreeMap, ops::Not};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use gpuyard_api::{
-    gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy},
+    gpu_view::Command,
 };
 use gpuyard_core::{
     metrics::Glance,
-    model::{
-        allocation::Allocation,
-        cause::{self, Finding},
-        id::Uuid,
-        policy::Unit,
-        units::Mib,
-    },
+    model::{allocation::Allocation, cause::Finding, id::Uuid, policy::Unit, units::Mib},
     node::status::{CardStatus, NodeStatus},
-    scheduling::capacity::{FreeCapacity, Holding, holdings},
+    scheduling::capacity::{FreeCapacity, Holding},
 };
 use gpuyard_formats::{Convert, v1alpha1};
-use k8s_openapi::api::core::v1;
-use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
-use serde::Serialize;
+use kube::{Api, Client};
+use serde::{Deserialize, Serialize};
 
-use crate::Target;
+use crate::{
+    Target,
+    quotas::{self, QuotaUse, Quotas},
+    scope::Scope,
+    survey::{self, Survey},
+    views,
+};
 
-/// The part of the cluster to show.
-#[derive(Debug, Clone, Default, clap::Args)]
-pub struct Scope {
-    /// Show only this node
-    node: Option<String>,
-    /// Show only this namespace's pods [default: all]
-    #[arg(short, long)]
-    namespace: Option<String>,
-}
+/// A confined view passes through etcd, again and again.
+const MAX_CONFINED_CARDS: usize = 400;
 
-impl Scope {
-    pub(crate) fn has(&self, namespace: &str) -> bool {
-        self.namespace.as_ref().is_none_or(|own| own == namespace)
-    }
-
-    /// A card's own figures stay those of all its pods.
-    fn narrow(&self, nodes: &mut Vec<Node>) -> Result<()> {
-        if let Some(name) = &self.node {
-            nodes.retain(|node| node.name == *name);
-            ensure!(
-                !nodes.is_empty(),
-                "there is no GPU node {name}; `kubectl get gpunodes` lists them"
-            );
-        }
-        let cards = nodes.iter_mut().flat_map(|node| &mut node.cards);
-        cards.for_each(|card| card.pods.retain(|pod| self.has(&pod.namespace)));
-        Ok(())
-    }
-}
-
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Overview {
     pub nodes: Vec<Node>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub quotas: Vec<QuotaUse>,
+    /// Set where the pods of only this one are shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    /// What could not be fetched, and why.
+    pub gaps: Vec<String>,
     /// gpushare's.
     #[serde(skip)]
     pub unit: Unit,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
     pub address: Option<String>,
@@ -73,7 +52,7 @@ pub struct Node {
     pub findings: Vec<Finding>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Card {
     pub index: u32,
     pub uuid: Uuid,
@@ -89,26 +68,28 @@ pub struct Card {
     pub foreign_mib: Option<Mib>,
     pub pods: Vec<Pod>,
     /// Its replicas or MIG instances, counted by resource.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub pieces: BTreeMap<String, u32>,
     /// Its node takes no new pods.
-    #[serde(skip_serializing_if = "Not::not")]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub cordoned: bool,
     /// The percent of its time that all its pods reserve. Absent while it has no pod.
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub compute: Option<u32>,
     /// Only a live view has this, and a pod's use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Glance>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
     #[serde(rename = "memoryMiB")]
     pub memory_mib: Mib,
     pub compute: u32,
+    /// The part of the card that it is billed for.
+    pub gpus: f64,
     #[serde(rename = "usedMiB", skip_serializing_if = "Option::is_none")]
     pub used_mib: Option<f64>,
     #[serde(rename = "computeUsed", skip_serializing_if = "Option::is_none")]
@@ -119,94 +100,101 @@ pub struct Pod {
 }
 
 pub fn load(target: &Target, scope: &Scope) -> Result<Overview> {
-    crate::block_on(async { fetch(&target.connect().await?, scope).await })
+    crate::block_on(async {
+        let client = target.connect().await?;
+        let direct = fetch(&client, scope).await;
+        views::or_ask(direct, &client, Command::Status, scope).await
+    })
 }
 
 pub async fn fetch(client: &Client, scope: &Scope) -> Result<Overview> {
-    let nodes =
-        nodes(client, scope, ListParams::default().labels("nvidia.com/gpu.present")).await?;
+    let survey = survey(client, scope).await?;
+    Overview::new(client, scope, &survey, quotas::list(client, scope).await).await
+}
+
+/// The cards as gpushare's tools show them: in its unit, and with no quotas.
+pub async fn fetch_for_gpushare(client: &Client) -> Result<Overview> {
+    let scope = Scope::default();
+    let overview =
+        Overview::new(client, &scope, &survey(client, &scope).await?, Quotas::new()).await?;
     // The caller may not be allowed to read it.
     let policy = Api::<GpuPolicy>::all(client.clone()).get(gpu_policy::NAME).await;
     let unit = policy.map(|policy| policy.spec.sharing.gpushare_unit.convert());
-    Ok(Overview { nodes, unit: unit.unwrap_or_default() })
+    Ok(Overview { unit: unit.unwrap_or_default(), ..overview })
 }
 
-/// Each GPU node's status, by its name.
-pub(crate) async fn statuses(client: &Client) -> Result<BTreeMap<String, NodeStatus>> {
-    let gpu_nodes = Api::<DeserializeGuard<GpuNode>>::all(client.clone())
-        .list(&Default::default())
-        .await
-        .context("cannot list GpuNodes; is gpuyard installed, and may you read them?")?;
-    let status = |node: DeserializeGuard<GpuNode>| {
-        let name = node.name_any();
-        let mut status = match node.0 {
-            Ok(node) => node.status.unwrap_or_default().convert(),
-            Err(invalid) => {
-                let evidence = format!("the GpuNode cannot be read: {}", invalid.error);
-                NodeStatus {
-                    findings: vec![cause::OBJECT_UNREADABLE.found(evidence)],
-                    ..NodeStatus::default()
-                }
-            }
-        };
-        // An agent of 0.2.0 names a finding's card only in its evidence.
-        for finding in status.findings.iter_mut().filter(|finding| finding.card.is_none()) {
-            let mut cards = status.cards.iter().map(|card| &card.uuid);
-            finding.card =
-                cards.find(|card| finding.evidence.contains(&format!("({card})"))).cloned();
-        }
-        (name, status)
-    };
-    Ok(gpu_nodes.into_iter().map(status).collect())
+/// Addresses and cordons come from the Nodes, if the caller may list them.
+async fn survey(client: &Client, scope: &Scope) -> Result<Survey> {
+    let mut survey = Survey::take(client, scope.confinement()).await?;
+    _ = survey.list_nodes(client, &survey::gpu_nodes()).await;
+    Ok(survey)
 }
 
-/// Leaves out a Node that cannot be read.
-pub(crate) async fn readable_nodes(
-    client: &Client,
-    selection: &ListParams,
-) -> kube::Result<Vec<v1::Node>> {
-    let nodes = Api::<DeserializeGuard<v1::Node>>::all(client.clone()).list(selection).await?;
-    Ok(nodes.into_iter().filter_map(|node| node.0.ok()).collect())
-}
-
-/// Addresses and cordons come from the Nodes that `known` selects, if the caller may list them.
-pub(crate) async fn nodes(client: &Client, scope: &Scope, known: ListParams) -> Result<Vec<Node>> {
-    let known = readable_nodes(client, &known).await.into_iter().flatten();
-    let known = BTreeMap::from_iter(known.map(|node| (node.name_any(), node)));
-    let node = |(name, status): (String, NodeStatus)| {
-        let own = known.get(&name);
-        let cordoned = own.and_then(|node| node.spec.as_ref()?.unschedulable).unwrap_or(false);
-        let mut addresses =
-            own.and_then(|node| node.status.as_ref()?.addresses.as_ref()).into_iter().flatten();
+/// A card's own figures stay those of all its pods.
+fn nodes(survey: &Survey, scope: &Scope) -> Result<Vec<Node>> {
+    let node = |(name, status): (&String, &NodeStatus)| {
+        let own = survey.nodes.get(name);
+        let cordoned = own.is_some_and(|node| node.spec.unschedulable);
+        let mut cards = Vec::from_iter(
+            status.cards.iter().map(|it| card(it.clone(), &status.allocations, cordoned)),
+        );
+        cards.iter_mut().for_each(|card| card.pods.retain(|pod| scope.has(&pod.namespace)));
         Node {
-            name,
-            address: addresses.find(|it| it.type_ == "InternalIP").map(|it| it.address.clone()),
-            sharing: status.sharing.map(|sharing| sharing.via.convert()),
-            cards: status
-                .cards
-                .into_iter()
-                .map(|it| card(it, &status.allocations, cordoned))
-                .collect(),
-            findings: status.findings,
+            name: name.clone(),
+            address: own
+                .filter(|_| scope.confinement().is_none())
+                .and_then(|node| Some(node.internal_address()?.into())),
+            sharing: status.sharing.as_ref().map(|sharing| sharing.via.convert()),
+            cards,
+            findings: status.findings.clone(),
         }
     };
-    let mut nodes = statuses(client).await?.into_iter().map(node).collect();
-    scope.narrow(&mut nodes)?;
+    let is_wanted =
+        |(name, _): &(&String, _)| scope.node.as_ref().is_none_or(|wanted| wanted == *name);
+    let nodes = Vec::from_iter(survey.statuses.iter().filter(is_wanted).map(node));
+    if let Some(name) = &scope.node {
+        ensure!(!nodes.is_empty(), "there is no GPU node {name}; `gpuyard status` lists them");
+    }
     Ok(nodes)
+}
+
+/// Keeps every node with a pod, and then the emptiest. Tells what it has left out.
+fn shorten(nodes: &mut Vec<Node>) -> Option<String> {
+    let (count, mut cards) = (nodes.len(), 0);
+    let free = |card: &Card| {
+        card.offer.map_or(0, |_| card.sellable_mib.saturating_sub(card.granted_mib).0)
+    };
+    nodes.sort_by_key(|node| Reverse((node.has_pods(), node.cards.iter().map(free).sum::<u64>())));
+    nodes.retain(|node| {
+        cards += node.cards.len();
+        node.has_pods() || cards <= MAX_CONFINED_CARDS
+    });
+    nodes.sort_by(|a, b| a.name.cmp(&b.name));
+    (nodes.len() < count).then(|| {
+        format!("The {} fullest nodes are left out. None has a pod of yours.", count - nodes.len())
+    })
+}
+
+impl Node {
+    pub(crate) fn has_pods(&self) -> bool {
+        self.cards.iter().any(|card| !card.pods.is_empty())
+    }
 }
 
 fn card(card: CardStatus, allocations: &[Allocation], cordoned: bool) -> Card {
     let devices = card.devices(allocations);
-    let held = devices.iter().flat_map(|device| holdings(device, allocations));
-    let pods = Vec::from_iter(held.map(|Holding { allocation, memory, compute, .. }| Pod {
-        namespace: allocation.owner.namespace.clone(),
-        name: allocation.owner.pod.clone(),
-        memory_mib: memory,
-        compute,
-        used_mib: None,
-        compute_used: None,
-        refusals: None,
-    }));
+    let held = card.holdings(allocations).into_iter();
+    let pods =
+        Vec::from_iter(held.map(|(Holding { allocation, memory, compute, .. }, gpus)| Pod {
+            namespace: allocation.owner.namespace.clone(),
+            name: allocation.owner.pod.clone(),
+            memory_mib: memory,
+            compute,
+            gpus,
+            used_mib: None,
+            compute_used: None,
+            refusals: None,
+        }));
     Card {
         sellable_mib: card.sellable(),
         granted_mib: FreeCapacity::new(&devices, allocations).allocated(),
@@ -240,6 +228,19 @@ impl Card {
 }
 
 impl Overview {
+    pub(crate) async fn new(
+        client: &Client,
+        scope: &Scope,
+        survey: &Survey,
+        quotas: Quotas,
+    ) -> Result<Self> {
+        let mut nodes = nodes(survey, scope)?;
+        let gaps = Vec::from_iter(scope.confinement().and_then(|_| shorten(&mut nodes)));
+        let hosts = survey.hosts();
+        let quotas = quotas::uses(client, quotas, &hosts).await;
+        Ok(Self { nodes, quotas, namespace: scope.namespace.clone(), gaps, unit: Unit::default() })
+    }
+
     /// The memory in gpushare's unit, rounded down.
     pub fn units(&self, mib: Mib) -> u64 {
         mib.0 / self.unit.in_mib()

@@ -1,33 +1,38 @@
 //! Explains one pod from the live cluster, with the caller's kubeconfig.
 
-mod barrier;
 mod subject;
 
-use std::collections::{BTreeMap, HashMap};
-
 use anyhow::{Context, Result};
-use gpuyard_api::GPU_RESOURCE;
+use gpuyard_api::{GPU_RESOURCE, gpu_view::Command};
 use gpuyard_core::{
     diagnosis::{
         explain::{Explanation, Suspect, explain},
-        why::{self, Candidate},
+        why,
     },
     model::{
         cause::{self, Finding, Severity},
         resource,
     },
-    node::status::NodeStatus,
-    request::{PodRequest, Request, admission::SCHEDULER, dialect},
+    request::{admission::SCHEDULER, dialect},
 };
 use k8s_openapi::api::core::v1::{Event, Pod, PodSpec};
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ListParams, LogParams},
-};
+use kube::{Api, Client, ResourceExt, api::LogParams};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::subject::{Subject, events};
-use crate::{Target, control_plane, overview};
+use crate::{
+    Target, control_plane,
+    scope::Scope,
+    survey::{self, Survey},
+    views,
+};
+
+/// What the nodes' statuses show of a pod. Absent for one that is on a node with no GPU.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OnNodes {
+    findings: Option<Vec<Finding>>,
+}
 
 /// The findings, with a line on how the pod stands. `name` may be a workload's.
 pub fn ask(target: &Target, namespace: Option<&str>, name: &str) -> Result<(String, Explanation)> {
@@ -99,10 +104,13 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
             settled(Vec::new()),
         ));
     }
-    let statuses = overview::statuses(client).await?;
-    if let Some(node) = &spec.node_name {
-        let node = statuses.get(node).map(|status| (&request, status));
-        return Ok((standing, placed(client, pod, &spec, node).await));
+    let scope = Scope::confined(&request.namespace, Some(request.name.clone()));
+    let on_nodes =
+        views::or_ask(on_nodes(client, &brief, None).await, client, Command::Why, &scope)
+            .await?
+            .findings;
+    if is_placed {
+        return Ok((standing, placed(client, pod, &spec, on_nodes).await));
     }
 
     let mut findings = Vec::new();
@@ -116,7 +124,7 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
             );
         }
     }
-    findings.extend(unplaced(client, &spec, &request.resources, statuses).await?);
+    findings.extend(on_nodes.into_iter().flatten());
     // The statuses show room, so the scheduler knows of something that they do not.
     let explanation = if findings.is_empty() {
         explain(brief.refusal().unwrap_or_default())
@@ -126,29 +134,27 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     Ok((standing, explanation))
 }
 
-async fn unplaced(
+/// With `confinement`, the findings name no pod of another namespace.
+pub async fn on_nodes(
     client: &Client,
-    spec: &PodSpec,
-    request: &Request,
-    gpu_nodes: BTreeMap<String, NodeStatus>,
-) -> Result<Vec<Finding>> {
-    let nodes =
-        overview::readable_nodes(client, &ListParams::default().labels("nvidia.com/gpu.present"))
-            .await;
-    let nodes = HashMap::<_, _>::from_iter(
-        nodes.context("cannot list the nodes")?.into_iter().map(|node| (node.name_any(), node)),
-    );
-    if let Some(name) = nodes.keys().min().filter(|_| gpu_nodes.is_empty()) {
-        return Ok(vec![cause::DEVICE_PLUGIN_NOT_RUNNING.found(format!(
-            "{name} is labelled as having a GPU, but no gpuyard agent has reported on it"
-        ))]);
-    }
-    let candidate = |(name, status)| Candidate {
-        barrier: nodes.get(&name).and_then(|own| barrier::between(spec, own)),
-        name,
-        status,
+    pod: &gpuyard_api::pod::Pod,
+    confinement: Option<&str>,
+) -> Result<OnNodes> {
+    let mut survey = Survey::take(client, confinement).await?;
+    let findings = match &pod.spec.node_name {
+        Some(node) => survey
+            .statuses
+            .get(node)
+            .map(|status| why::placed(&pod.request(), pod.status.phase == "Pending", status)),
+        None => {
+            survey
+                .list_nodes(client, &survey::gpu_nodes())
+                .await
+                .context("cannot list the nodes")?;
+            Some(survey.unplaced(pod))
+        }
     };
-    Ok(why::unplaced(request, &Vec::from_iter(gpu_nodes.into_iter().map(candidate))))
+    Ok(OnNodes { findings })
 }
 
 /// The finding about a share's memory that an agent has put in the event.
@@ -166,15 +172,14 @@ async fn placed(
     client: &Client,
     pod: &Pod,
     spec: &PodSpec,
-    node: Option<(&PodRequest, &NodeStatus)>,
+    on_node: Option<Vec<Finding>>,
 ) -> Explanation {
     let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
     let fields = format!("involvedObject.uid={},type=Warning", pod.uid().unwrap_or_default());
     let mut own_events = events(client, &namespace, &fields).await;
     own_events.sort_by_key(|event| event.metadata.creation_timestamp.clone());
     let is_starting = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
-    let mut findings =
-        node.map(|(pod, status)| why::placed(pod, is_starting, status)).unwrap_or_default();
+    let (has_gpu_node, mut findings) = (on_node.is_some(), on_node.unwrap_or_default());
     let told = own_events.iter().rev().find_map(told);
     let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let paths = containers
@@ -211,7 +216,7 @@ async fn placed(
     }
     let mut explanation = explain(&text);
     // The node's driver works and the pod has asked for a GPU, whatever the text suggests.
-    if node.is_some() && !explanation.decided {
+    if has_gpu_node && !explanation.decided {
         let is_ruled_out = |suspect: &Suspect| {
             let areas = [cause::DRIVER_NOT_INSTALLED.area, cause::TOOLKIT_NOT_INSTALLED.area];
             suspect.id == cause::GPU_NOT_REQUESTED.id

@@ -3,19 +3,22 @@
 //! The Secret holds three self-signed ones, and the API server trusts them all: the one being served,
 //! its successor and its predecessor. So a renewal never has a moment in which either side is behind.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, fmt::Debug, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::{
     ByteString,
-    api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret},
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::Secret,
+    },
     jiff::{SignedDuration, Timestamp, tz::TimeZone},
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::{
     sync::{Notify, watch},
@@ -86,12 +89,13 @@ pub(crate) async fn keep(
     identity: watch::Sender<Option<TlsAcceptor>>,
 ) -> Infallible {
     let host = format!("{name}.{}.svc", client.default_namespace());
-    let (secrets, webhooks) = (Api::default_namespaced(client.clone()), Api::all(client));
+    let (secrets, webhooks, checks) =
+        (Api::default_namespaced(client.clone()), Api::all(client.clone()), Api::all(client));
     let (named, changed) = (format!("metadata.name={name}"), Notify::new());
     let reconcile_for_ever = async {
         let mut served = None;
         loop {
-            let outcome = reconcile(&secrets, &webhooks, name, &host, &mut served)
+            let outcome = reconcile(&secrets, &webhooks, &checks, name, &host, &mut served)
                 .await
                 .map(|acceptor| identity.send_replace(Some(acceptor)));
             let again_in = outcome
@@ -106,14 +110,16 @@ pub(crate) async fn keep(
         never = reconcile_for_ever => never,
         never = follow(secrets.clone(), &named, Secret::name_any, |_| changed.notify_one()) => never,
         never = follow(webhooks.clone(), &named, MutatingWebhookConfiguration::name_any, |_| changed.notify_one()) => never,
+        never = follow(checks.clone(), &named, ValidatingWebhookConfiguration::name_any, |_| changed.notify_one()) => never,
     }
 }
 
-/// Both writes are conditional, so of two replicas one wins and the other reads its result. `served` is what
+/// All writes are conditional, so of two replicas one wins and the other reads its result. `served` is what
 /// the Secret last had.
 async fn reconcile(
     secrets: &Api<Secret>,
     webhooks: &Api<MutatingWebhookConfiguration>,
+    checks: &Api<ValidatingWebhookConfiguration>,
     name: &str,
     host: &str,
     served: &mut Option<Stored>,
@@ -135,19 +141,32 @@ async fn reconcile(
     let bundle = ByteString(
         [&*stored.previous, &stored.current.certificate, &stored.next.certificate].concat().into(),
     );
-    let stale = configuration
-        .webhooks
-        .iter()
-        .flatten()
-        .filter(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&bundle));
-    let stale: Vec<_> = stale
-        .map(|webhook| json!({ "name": webhook.name, "clientConfig": { "caBundle": bundle } }))
-        .collect();
+    // This one goes first, since the other marks the pods that must pass it.
+    if let Some(check) = checks.get_opt(name).await? {
+        trust(checks, &check, &bundle).await?;
+    }
+    trust(webhooks, &configuration, &bundle).await?;
+    served.insert(stored).current.acceptor()
+}
+
+/// Gives the bundle to each webhook of a configuration of either kind.
+async fn trust<K>(api: &Api<K>, configuration: &K, bundle: &ByteString) -> kube::Result<()>
+where
+    K: Resource + Clone + Debug + Serialize + DeserializeOwned,
+{
+    let (found, bundle) = (json!(configuration), json!(bundle));
+    let webhooks = found["webhooks"].as_array().into_iter().flatten();
+    let stale = webhooks.filter(|webhook| webhook["clientConfig"]["caBundle"] != bundle);
+    let stale =
+        Vec::from_iter(stale.map(
+            |webhook| json!({ "name": webhook["name"], "clientConfig": { "caBundle": bundle } }),
+        ));
     if !stale.is_empty() {
         let patch = json!({ "metadata": { "resourceVersion": configuration.resource_version() }, "webhooks": stale });
-        webhooks.patch(name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+        api.patch(&configuration.name_any(), &PatchParams::default(), &Patch::Strategic(patch))
+            .await?;
     }
-    served.insert(stored).current.acceptor()
+    Ok(())
 }
 
 /// An apply needs the right to create only that name. The metadata lets Helm take the Secret for its own,

@@ -22,10 +22,13 @@ use gpuyard_core::{
     model::{policy::Policy, units::Mib},
     node::status::{CardStatus, NodeStatus},
     request::admission::SCHEDULER,
-    scheduling::scheduler::{self, Gpus, Scheduler},
+    scheduling::{
+        scheduler::{self, Gpus, Scheduler},
+        tenants::Tenants,
+    },
 };
 use gpuyard_formats::Convert;
-
+use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client, ResourceExt, core::DeserializeGuard};
 use tokio::sync::{Notify, watch};
 
@@ -50,6 +53,7 @@ pub(crate) struct Cluster {
     /// The sizes of each node's smallest and largest cards.
     card_sizes: Mutex<HashMap<String, (Mib, Mib)>>,
     scheduler: Mutex<Scheduler>,
+    tenants: Mutex<Tenants>,
     nodes: Mutex<ClusterState>,
     pub(crate) changed: Notify,
     placements: Mutex<Placements>,
@@ -69,6 +73,7 @@ impl Cluster {
             constraints: Constraints::default(),
             card_sizes: Mutex::default(),
             scheduler: Mutex::default(),
+            tenants: Mutex::default(),
             nodes: Mutex::default(),
             changed: Notify::new(),
             placements: Mutex::default(),
@@ -78,6 +83,15 @@ impl Cluster {
 
     pub(crate) fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         self.scheduler.lock().expect("a panic ends the process")
+    }
+
+    pub(crate) fn tenants(&self) -> MutexGuard<'_, Tenants> {
+        self.tenants.lock().expect("a panic ends the process")
+    }
+
+    /// The policy, unless it has gone or gpuyard is being uninstalled.
+    pub(crate) fn active_policy(&self) -> Option<GpuPolicy> {
+        self.policy.borrow().clone().flatten().filter(|policy| !gpu_policy::is_leaving(policy))
     }
 
     pub(crate) fn placements(&self) -> MutexGuard<'_, Placements> {
@@ -110,6 +124,7 @@ impl Cluster {
 
     fn set_node(&self, name: &str, node: Option<&Node>) {
         self.scheduler().set_allocatable(name, node.map(capacity));
+        self.tenants().set_node(name, node.map(|node| (node.labels(), &*node.spec.taints)));
         let mut taints = node.into_iter().flat_map(|node| &node.spec.taints);
         self.scheduler().set_avoided(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
         if self.nodes().set_node(name, node.map(node_summary)) {
@@ -118,7 +133,11 @@ impl Cluster {
     }
 
     fn set_gpu_node(&self, name: &str, node: Option<GpuNode>) {
+        let uid = node.as_ref().and_then(ResourceExt::uid);
         let (is_news, status) = record_gpu_node(&mut self.nodes(), name, node);
+        let report =
+            uid.zip(status.as_ref()).map(|(uid, it)| (it.report(uid), it.shareable_cards()));
+        self.tenants().set_gpu_node(name, report);
         if is_news {
             self.changed.notify_one();
         }
@@ -129,6 +148,22 @@ impl Cluster {
             None => nodes.remove(name),
         };
         self.scheduler().set_gpus(name, status.map(Gpus::from));
+    }
+
+    fn set_pod(&self, pod: &Pod) {
+        if let Some(pod) = pod.gpu_pod() {
+            self.tenants().set_pod(pod);
+        }
+        // A gated pod waits for its gates, and not for a card.
+        if !pod.spec.is_gated() {
+            self.scheduler().set_pod(summary(pod), pod.spec.node_name.as_deref());
+        }
+    }
+
+    fn remove_pod(&self, key: &str) {
+        let (namespace, uid) = key.split_once('/').unwrap_or_default();
+        self.tenants().remove_pod(namespace, uid.into(), Timestamp::now().as_second());
+        self.scheduler().remove_pod(&uid.into());
     }
 
     fn set_policy(&self, policy: Option<GpuPolicy>) {
@@ -171,14 +206,12 @@ impl Cluster {
         let pods = follow(
             Api::all(self.client.clone()),
             LIVE,
-            |pod: &Pod| pod.uid().unwrap_or_default(),
+            |pod: &Pod| {
+                format!("{}/{}", pod.namespace().unwrap_or_default(), pod.uid().unwrap_or_default())
+            },
             |change| match change {
-                // It waits for its gates, and not for a card.
-                Change::Set(pod) if pod.spec.is_gated() => {}
-                Change::Set(pod) => {
-                    self.scheduler().set_pod(summary(&pod), pod.spec.node_name.as_deref())
-                }
-                Change::Gone(uid) => self.scheduler().remove_pod(&uid.into()),
+                Change::Set(pod) => self.set_pod(&pod),
+                Change::Gone(key) => self.remove_pod(&key),
                 Change::Listed => listed(2),
             },
         );

@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, convert::Infallible};
 
-use gpuyard_api::GPU_RESOURCE;
+use gpuyard_api::{GPU_RESOURCE, quota};
 use gpuyard_core::request::{
     namespace::{Constraint, Kind},
     quantity,
+    quota::Quota,
 };
 use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota};
 use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard};
@@ -23,6 +24,8 @@ pub(crate) struct Constraints(watch::Sender<Known>);
 struct Known {
     /// By `namespace/kind/name`.
     all: BTreeMap<String, Constraint>,
+    /// Likewise.
+    quotas: BTreeMap<String, Quota>,
     /// LimitRanges and ResourceQuotas.
     listed: [bool; 2],
 }
@@ -31,11 +34,19 @@ fn key<K: Resource<DynamicType = ()>>(object: &K) -> String {
     format!("{}/{}/{}", object.namespace().unwrap_or_default(), K::kind(&()), object.name_any())
 }
 
+fn within<T: Clone>(all: &BTreeMap<String, T>, namespace: &str) -> Vec<T> {
+    let start = format!("{namespace}/");
+    let own = all.range(start.clone()..).take_while(|(key, _)| key.starts_with(&start));
+    own.map(|(_, value)| value.clone()).collect()
+}
+
 impl Constraints {
     pub(crate) fn of(&self, namespace: &str) -> Vec<Constraint> {
-        let (known, start) = (self.0.borrow(), format!("{namespace}/"));
-        let own = known.all.range(start.clone()..).take_while(|(key, _)| key.starts_with(&start));
-        own.map(|(_, constraint)| constraint.clone()).collect()
+        within(&self.0.borrow().all, namespace)
+    }
+
+    pub(crate) fn quotas_of(&self, namespace: &str) -> Vec<Quota> {
+        within(&self.0.borrow().quotas, namespace)
     }
 
     pub(crate) async fn listed(&self) {
@@ -47,9 +58,22 @@ impl Constraints {
             self.record(0, it, |it| of_range(&unreadable.check(it)?))
         });
         let quotas = follow(Api::all(client.clone()), "", key, |it| {
+            self.record_quota(&it);
             self.record(1, it, |it| of_quota(&unreadable.check(it)?))
         });
         tokio::join!(ranges, quotas).0
+    }
+
+    fn record_quota(&self, change: &Change<DeserializeGuard<ResourceQuota>>) {
+        let (key, quota) = match change {
+            Change::Set(object) => (key(object), object.0.as_ref().ok().and_then(quota::read)),
+            Change::Gone(key) => (key.clone(), None),
+            Change::Listed => return,
+        };
+        self.0.send_modify(|known| match quota {
+            Some(quota) => _ = known.quotas.insert(key, quota),
+            None => _ = known.quotas.remove(&key),
+        });
     }
 
     fn record<K: Resource<DynamicType = ()>>(

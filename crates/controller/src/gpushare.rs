@@ -26,7 +26,7 @@ async fn answer(cluster: &Cluster, path: &str, body: &[u8]) -> Reply {
             extender::answer(cluster, verb, body).await
         }
         ["gpushare-scheduler", "inspect", ref name @ ..] => http::json(&inspect(
-            &overview::fetch(&cluster.client, &Default::default()).await?,
+            &overview::fetch_for_gpushare(&cluster.client).await?,
             name.first().copied(),
         )),
         _ => Ok(None),

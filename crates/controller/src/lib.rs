@@ -5,13 +5,18 @@
 
 pub mod release;
 
+mod autoscaling;
 mod certificate;
 mod cluster;
 mod constraints;
 mod extender;
 mod gpushare;
+mod idle;
+mod kueue;
 mod metrics;
 mod operator;
+mod quota;
+mod views;
 mod warnings;
 mod watch;
 mod webhook;
@@ -50,17 +55,23 @@ pub fn run(config: &Config) -> Result<()> {
             Arc::new(Cluster::new(client.clone(), config.serves_gpushare, config.serves_shares));
         let mut terminate = signal(SignalKind::terminate())?;
         let (identity, served) = tokio::sync::watch::channel(None);
+        let (reviews, unreviewed) = quota::channel();
+        let release = config.name.trim_end_matches("-controller");
         tokio::select! {
             _ = terminate.recv() => Ok(()),
             never = cluster.follow(&unreadable) => match never {},
             never = warnings::post(&cluster.client, inbox) => match never {},
             never = cluster.constraints.follow(&cluster.client, &unreadable), if config.serves_shares => match never {},
             never = extender::wake_pods(&cluster) => match never {},
-            never = operator::run(&cluster, config.name.trim_end_matches("-controller")) => match never {},
+            never = operator::run(&cluster, release) => match never {},
+            never = quota::review(&cluster, &config.name, unreviewed), if config.serves_shares => match never {},
+            never = autoscaling::run(&cluster, release), if config.serves_shares => match never {},
+            never = idle::run(&cluster) => match never {},
+            never = views::run(&cluster.client) => match never {},
             never = certificate::keep(client, &config.name, identity), if config.serves_shares => match never {},
             failed = extender::serve(cluster.clone(), config.extender_port) => failed.map(|never| match never {}),
             failed = metrics::serve(cluster.clone(), config.metrics.clone()) => failed.map(|never| match never {}),
-            failed = webhook::serve(cluster.clone(), config.webhook_port, served), if config.serves_shares => failed.map(|never| match never {}),
+            failed = webhook::serve(cluster.clone(), reviews, config.webhook_port, served), if config.serves_shares => failed.map(|never| match never {}),
             failed = gpushare::serve(cluster.clone()), if config.serves_gpushare => failed.map(|never| match never {}),
         }
     })

@@ -42,12 +42,7 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
     cluster.complete().await;
     loop {
-        let policy = cluster
-            .policy
-            .borrow()
-            .clone()
-            .flatten()
-            .filter(|policy| !gpu_policy::is_leaving(policy));
+        let policy = cluster.active_policy();
         let due = policy.is_some_and(|policy| {
             let plan = plan(&cluster.nodes(), &policy, true);
             !plan.progress.is_at_rest || policy.status != Some(status::of(&policy, &plan, None))

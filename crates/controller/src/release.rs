@@ -22,7 +22,7 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
-    Api, Client, CustomResourceExt, ResourceExt,
+    Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams},
     core::{DeserializeGuard, error_boundary::InvalidObject},
 };
@@ -39,7 +39,7 @@ pub fn upgrade_crds() -> Result<()> {
         let crds = Api::<CustomResourceDefinition>::all(
             gpuyard_client::Target::default().connect().await?,
         );
-        for crd in [GpuNode::crd(), GpuPolicy::crd()] {
+        for crd in gpuyard_api::crds() {
             let (name, params) = (crd.name_any(), PatchParams::apply("gpuyard").force());
             crds.patch(&name, &params, &Patch::Apply(crd))
                 .await
@@ -153,7 +153,9 @@ async fn tidy(client: &Client, gpu_node: &GpuNode, keeps_driver: bool) -> kube::
         .flat_map(|status| status.capacity.iter().flatten())
         .map(|(name, _)| name);
     let ours = listed.filter(|name| {
-        shares.contains(&name.as_str()) || (resource::is_advertised(name) && !is_served_by_another)
+        shares.contains(&name.as_str())
+            || *name == resource::RESERVATION
+            || (resource::is_advertised(name) && !is_served_by_another)
     });
     let gone = Map::from_iter(ours.map(|name| (name.clone(), Value::Null)));
     nodes

@@ -77,7 +77,7 @@ pub(crate) async fn post(client: &Client, mut inbox: mpsc::Receiver<Report>) -> 
     future::pending().await
 }
 
-async fn warn(client: &Client, about: &ObjectReference, reason: &str, message: &str) {
+pub(crate) async fn warn(client: &Client, about: &ObjectReference, reason: &str, message: &str) {
     if let Err(error) =
         notice::record(client, (COMPONENT, COMPONENT), about, true, reason, message).await
     {

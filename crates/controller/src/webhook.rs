@@ -1,34 +1,45 @@
-//! The mutating admission webhook.
+//! The admission webhook: it rewrites requests, and then holds pods to their quotas.
 
 use std::{
     convert::Infallible,
-    future, io,
+    io,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use gpuyard_api::pod::Pod;
 use gpuyard_core::{
-    model::{cause, resource::GPUSHARE_MEMORY},
+    model::{
+        cause,
+        resource::{GPUSHARE_MEMORY, RESERVATION},
+    },
     request::{
         admission::{Rules, admit, readmit},
+        kueue::{Counting, QUEUE_LABEL},
         pod::PodSpec,
     },
 };
 use gpuyard_http as http;
 use gpuyard_http::{Reply, Request};
-use kube::core::{
-    DynamicObject,
-    admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+use kube::{
+    ResourceExt,
+    core::{
+        DynamicObject,
+        admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+    },
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::cluster::Cluster;
+use crate::{cluster::Cluster, kueue, quota::Reviews};
+
+const QUOTA_PATH: &str = "/quota";
 
 pub(crate) async fn serve(
     cluster: Arc<Cluster>,
+    reviews: Reviews,
     port: u16,
     mut identity: watch::Receiver<Option<TlsAcceptor>>,
 ) -> Result<Infallible> {
@@ -41,33 +52,93 @@ pub(crate) async fn serve(
     };
     let listener = http::listen_everywhere(port).await?;
     cluster.awaits_webhook.store(false, Relaxed);
-    let answer = move |Request { body, .. }| future::ready(review(&cluster, &body));
+    let answer = move |request| {
+        let (cluster, reviews) = (cluster.clone(), reviews.clone());
+        async move { review(&cluster, &reviews, request).await }
+    };
     tracing::info!("serving the webhook");
     Ok(http::serve(listener, http::CALLS, open, answer).await)
 }
 
-fn review(cluster: &Cluster, body: &[u8]) -> Reply {
+async fn review(
+    cluster: &Cluster,
+    reviews: &Reviews,
+    Request { path, body, .. }: Request,
+) -> Reply {
     let review: AdmissionReview<DynamicObject> =
-        serde_json::from_slice(body).context("this is no AdmissionReview")?;
-    let request: AdmissionRequest<_> = review.try_into()?;
-    let policy = cluster.settings();
-    let constraints = &cluster.constraints.of(request.namespace.as_deref().unwrap_or_default());
+        serde_json::from_slice(&body).context("this is no AdmissionReview")?;
+    let request = review.try_into()?;
+    let response = match &*path {
+        QUOTA_PATH => check_quota(cluster, reviews, &request).await?,
+        _ => rewrite(cluster, &request, queue_of(cluster, &request).await)?,
+    };
+    http::json(&response.into_review())
+}
+
+async fn check_quota(
+    cluster: &Cluster,
+    reviews: &Reviews,
+    request: &AdmissionRequest<DynamicObject>,
+) -> Result<AdmissionResponse> {
+    let mut response = AdmissionResponse::from(request);
+    let quotas = cluster.constraints.quotas_of(request.namespace.as_deref().unwrap_or_default());
+    if quotas.iter().any(|quota| quota.counts_shares)
+        && let Some(pod) = Pod::deserialize(json!(request.object))?.gpu_pod()
+        && let Err(refusal) = reviews.ask(pod, request.dry_run).await?
+    {
+        (response.result.code, response.result.reason) = (403, "Forbidden".into());
+        return Ok(response.deny(refusal));
+    }
+    Ok(response)
+}
+
+async fn queue_of(
+    cluster: &Cluster,
+    request: &AdmissionRequest<DynamicObject>,
+) -> Option<Counting> {
+    match &request.old_object {
+        Some(stored) if request.kind.kind == "Job" => Counting::of_stored(&json!(stored)),
+        Some(_) => None,
+        None => {
+            let queue = request.object.as_ref()?.labels().get(QUEUE_LABEL)?;
+            Some(kueue::counting(&cluster.client, request.namespace.as_ref()?, queue).await)
+        }
+    }
+}
+
+fn rewrite(
+    cluster: &Cluster,
+    request: &AdmissionRequest<DynamicObject>,
+    queue: Option<Counting>,
+) -> Result<AdmissionResponse> {
+    let (policy, namespace) =
+        (cluster.settings(), request.namespace.as_deref().unwrap_or_default());
     let rules = Rules {
         unit: policy.nodes.sharing.gpushare_unit,
         scheduling: &policy.scheduling,
         serves_gpushare: cluster.serves_gpushare,
-        constraints,
+        constraints: &cluster.constraints.of(namespace),
+        quotas: &cluster.constraints.quotas_of(namespace),
+        queue,
         cards: cluster.card_sizes(),
     };
 
-    let (before, mut response) = (json!(request.object), AdmissionResponse::from(&request));
+    let (before, mut response) = (json!(request.object), AdmissionResponse::from(request));
     let mut after = before.clone();
     let outcome = match (&*request.kind.kind, &request.old_object) {
+        ("Pod", _) if asks_for(&before, RESERVATION) => {
+            match namespace == cluster.client.default_namespace() {
+                true => Ok(Vec::new()),
+                false => Err(anyhow!(
+                    "{RESERVATION} is for gpuyard's own pods; take it out of the limits"
+                )),
+            }
+        }
         ("Pod", Some(stored)) => {
             readmit(&mut after, &json!(stored), rules.unit).map(|()| Vec::new())
         }
         // A wrong unit would be a size that is a thousand times off, in a spec that cannot change.
-        ("Pod", None) if cluster.is_policy_unknown() && asks_in_units(&before) => {
+        ("Pod", None) if cluster.is_policy_unknown() && asks_for(&before, GPUSHARE_MEMORY) => {
             Err(cause::OBJECT_UNREADABLE
                 .found(format!(
                     "the GpuPolicy, which has the unit of {GPUSHARE_MEMORY}, cannot be read"
@@ -76,7 +147,7 @@ fn review(cluster: &Cluster, body: &[u8]) -> Reply {
         }
         (kind, _) => admit(kind, &mut after, rules),
     };
-    let response = match outcome.map_err(|error| format!("{error:#}")) {
+    Ok(match outcome.map_err(|error| format!("{error:#}")) {
         Ok(warnings) => {
             response.warnings = Some(warnings);
             response.with_patch(json_patch::diff(&before, &after))?
@@ -86,11 +157,10 @@ fn review(cluster: &Cluster, body: &[u8]) -> Reply {
             response.result.code = 400;
             response.deny(reason)
         }
-    };
-    http::json(&response.into_review())
+    })
 }
 
-fn asks_in_units(pod: &Value) -> bool {
+fn asks_for(pod: &Value, resource: &str) -> bool {
     PodSpec::deserialize(&pod["spec"])
-        .is_ok_and(|spec| spec.resources().any(|name| name == GPUSHARE_MEMORY))
+        .is_ok_and(|spec| spec.resources().any(|name| name == resource))
 }

@@ -20,7 +20,9 @@ use crate::{
         state::{NodeState, RunningPod, Settings},
         status::Via,
     },
-    request::{Memory, Part, PodRequest, Request, ShareRequest, dialect::Quantities},
+    request::{
+        Memory, Part, PodRequest, Request, ShareRequest, dialect::Quantities, gpu_pod::GpuPod,
+    },
     scheduling::capacity::FreeCapacity,
 };
 
@@ -161,6 +163,10 @@ pub(crate) fn pod_request(name: &str, request: Request) -> PodRequest {
         containers,
         plan: Default::default(),
     }
+}
+
+pub(crate) fn gpu_pod(name: &str, request: Request) -> GpuPod {
+    GpuPod { request: pod_request(name, request), ..GpuPod::default() }
 }
 
 /// An agent that has started on `inventory(count)`, and offers all of it.

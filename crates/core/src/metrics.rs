@@ -1,5 +1,7 @@
 //! What is measured of a node, and the names that Prometheus gets it under.
 
+pub mod accounts;
+pub mod bill;
 pub mod placement;
 pub mod text;
 
@@ -13,7 +15,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use self::text::{Kind, Text};
+use self::{
+    accounts::Record,
+    text::{Kind, Text},
+};
 use crate::model::{allocation::Allocation, gpu::Gpu, units::Mib};
 
 pub const MIB: f64 = 1_048_576.0;
@@ -94,6 +99,8 @@ pub struct CardUse<'a> {
 pub struct ContainerUse<'a> {
     pub allocation: &'a Allocation,
     pub granted: Mib,
+    /// The part of the card that it is billed for.
+    pub gpus: f64,
     /// Absent for a share that reserves none.
     pub granted_percent: Option<u32>,
     pub used_bytes: Option<f64>,
@@ -133,6 +140,9 @@ pub struct Glance {
     /// The allocations that the limiter has refused each, likewise.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub refusals: BTreeMap<String, u64>,
+    /// Each running pod's past, likewise.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub records: BTreeMap<String, Record>,
 }
 
 impl CardUse<'_> {
@@ -167,6 +177,7 @@ impl CardUse<'_> {
             history,
             pods,
             refusals,
+            records: BTreeMap::new(),
         }
     }
 }

@@ -2,9 +2,15 @@
 
 pub mod admission;
 pub mod dialect;
+mod gangs;
+pub mod gpu_pod;
+pub mod kueue;
+mod manifest;
 pub mod namespace;
+pub mod placement;
 pub mod pod;
 pub mod quantity;
+pub mod quota;
 mod required_plugins;
 pub mod warnings;
 

@@ -1,11 +1,14 @@
 //! Which node and which card. The extender, the agent and `replay` all decide with this code.
 
 pub mod allocate;
+pub mod autoscaling;
 pub mod capacity;
 pub mod fit;
+pub mod idle;
 pub mod mix;
 pub mod packer;
 pub mod replay;
 pub mod scheduler;
+pub mod tenants;
 pub mod topology;
 pub mod trace;

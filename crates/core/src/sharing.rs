@@ -2,3 +2,4 @@
 
 pub mod pace;
 pub mod usage;
+pub mod waste;

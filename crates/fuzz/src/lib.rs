@@ -121,6 +121,8 @@ fn request(bytes: &[u8]) -> Option<()> {
         scheduling: &Scheduling::default(),
         serves_gpushare: true,
         constraints: &[],
+        quotas: &[],
+        queue: None,
         cards: None,
     };
     admit(&kind, &mut object, rules).ok()?;

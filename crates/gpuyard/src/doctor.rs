@@ -7,10 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_client::{
-    Target, control_plane,
-    overview::{self, Scope},
-};
+use gpuyard_client::{Target, control_plane, overview, scope::Scope};
 use gpuyard_core::{
     diagnosis::doctor::{AS_ROOT, Diagnosis},
     model::cause::{Finding, Severity},

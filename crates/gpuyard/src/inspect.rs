@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use gpuyard_client::{
     Target,
-    overview::{self, Card, Node, Overview, Scope},
+    overview::{self, Card, Node, Overview},
 };
 use gpuyard_core::model::units::Mib;
 
@@ -30,7 +30,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { details, node, target }: Args) -> Result<()> {
-    let mut overview = overview::load(&target, &Scope::default())?;
+    let mut overview = gpuyard_client::block_on(async {
+        overview::fetch_for_gpushare(&target.connect().await?).await
+    })?;
     overview.nodes.retain(|other| {
         !other.cards.is_empty() && node.as_ref().is_none_or(|name| *name == other.name)
     });

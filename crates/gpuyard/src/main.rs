@@ -17,6 +17,7 @@ mod status;
 mod table;
 mod top;
 mod ui;
+mod usage;
 
 use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
 
@@ -48,6 +49,8 @@ enum Command {
     Top(top::Args),
     /// Serve a read-only web page of the cluster, on this machine
     Ui(ui::Args),
+    /// Print the GPU-hours that each team was granted and has used, from Prometheus
+    Usage(usage::Args),
     /// Isolate, release or reset one card of the cluster
     #[command(subcommand)]
     Card(card::Command),
@@ -71,6 +74,8 @@ enum Command {
     Manuals { dir: PathBuf },
     #[command(hide = true)]
     UpgradeCrds,
+    #[command(hide = true)]
+    Pause,
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker { libraries: PathBuf },
     #[command(name = gpuyard_host::selftest::SUBCOMMAND, hide = true)]
@@ -111,6 +116,8 @@ fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
         Command::Status(args) => status::run(args)?,
         Command::Top(args) => top::run(args)?,
         Command::Ui(args) => ui::run(args)?,
+        Command::Usage(args) => usage::run(args)?,
+        Command::Pause => services::pause()?,
         Command::Card(command) => card::run(command)?,
         Command::Replay(args) => replay::run(args)?,
         Command::Import(args) => import::run(args)?,

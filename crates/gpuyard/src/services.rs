@@ -152,3 +152,12 @@ pub(crate) fn controller(args: Controller) -> Result<()> {
         metrics: Endpoint { port: metrics_port, tls: metrics_tls },
     })
 }
+
+/// The program of reservations and stand-ins. As a container's first process, it ends only on a signal that it handles.
+pub(crate) fn pause() -> Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    gpuyard_client::block_on(async {
+        signal(SignalKind::terminate())?.recv().await;
+        Ok(())
+    })
+}

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use gpuyard_client::{
     Target,
-    overview::{self, Card, Node, Scope},
+    overview::{self, Card, Node, Overview},
+    scope::Scope,
 };
 use serde_json::json;
 
@@ -26,22 +27,34 @@ pub(crate) fn run(Args { output, scope, target }: Args) -> Result<()> {
     let overview = overview::load(&target, &scope)?;
     let text = match output {
         Output::Json => format!("{:#}\n", json!(overview)),
-        Output::Table if overview.nodes.is_empty() => "No node has an NVIDIA GPU.\n".into(),
         Output::Table => {
-            let rows = overview
-                .nodes
-                .iter()
-                .flat_map(|node| node.cards.iter().map(move |card| row(node, card)));
-            let findings = overview.nodes.iter().flat_map(|node| {
-                node.findings.iter().map(move |finding| {
-                    format!("\n{}: {}\n", node.name, table::plain(&finding.to_string()))
-                })
-            });
-            table::render(["NODE", "GPU", "MODEL", "USE", "MEMORY (MiB)", "COMPUTE", "PODS"], rows)
-                + &findings.collect::<String>()
+            overview.gaps.iter().for_each(|gap| eprintln!("gpuyard: {gap}"));
+            [cards(&overview), quotas(&overview)].join("\n").trim_end().to_owned() + "\n"
         }
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn cards(Overview { nodes, .. }: &Overview) -> String {
+    if nodes.is_empty() {
+        return "No node has an NVIDIA GPU.\n".into();
+    }
+    let rows = nodes.iter().flat_map(|node| node.cards.iter().map(move |card| row(node, card)));
+    let findings = nodes.iter().flat_map(|node| {
+        node.findings.iter().map(move |finding| {
+            format!("\n{}: {}\n", node.name, table::plain(&finding.to_string()))
+        })
+    });
+    table::render(["NODE", "GPU", "MODEL", "USE", "MEMORY (MiB)", "COMPUTE", "PODS"], rows)
+        + &findings.collect::<String>()
+}
+
+pub(crate) fn quotas(overview: &Overview) -> String {
+    let rows = overview
+        .quotas
+        .iter()
+        .map(|it| [it.namespace.clone(), it.name.clone(), format!("{}/{}", it.used, it.hard)]);
+    table::render(["NAMESPACE", "QUOTA", "GPUS"], rows)
 }
 
 fn row(node: &Node, card: &Card) -> [String; 7] {

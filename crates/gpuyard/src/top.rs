@@ -6,11 +6,11 @@ mod tables;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use gpuyard_client::{Target, live, overview::Scope};
+use gpuyard_client::{Target, live, scope::Scope};
 use serde_json::json;
 
 use self::tables::Sort;
-use crate::{options::Output, table};
+use crate::{options::Output, status, table};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -34,11 +34,15 @@ pub(crate) fn run(Args { sort, output, scope, target }: Args) -> Result<()> {
         }
         Some(Output::Json) => format!("{:#}\n", json!(first)),
         None | Some(Output::Table) => {
-            first.gaps.iter().for_each(|gap| eprintln!("gpuyard: {gap}"));
+            first.overview.gaps.iter().for_each(|gap| eprintln!("gpuyard: {gap}"));
             let cards =
                 table::render(tables::CARDS, tables::cards(&first, sort).map(|row| row.cells));
             let pods = table::render(tables::PODS, tables::pods(&first, sort).map(|row| row.cells));
-            [tables::summary(&first) + "\n", cards, pods].join("\n").trim_end().to_owned() + "\n"
+            [tables::summary(&first) + "\n", cards, pods, status::quotas(&first.overview)]
+                .join("\n")
+                .trim_end()
+                .to_owned()
+                + "\n"
         }
     };
     Ok(io::stdout().write_all(text.as_bytes())?)

@@ -13,7 +13,7 @@ use gpuyard_core::{
 };
 use gpuyard_host::worker::WorkerConnection;
 
-use super::{Meter, Process};
+use super::{Meter, Process, accounts};
 use crate::{Node, owners::Owners};
 
 /// The interval is within the few seconds of samples that the driver keeps.
@@ -38,6 +38,7 @@ pub(crate) fn sample(node: &Node) -> ! {
             read(node, nvml, &mut owners, gpu, is_kept);
         }
         owners.age();
+        accounts::charge(node);
         // The first readings should not wait for a whole round.
         let is_starting = node.shared.read(|state| !state.is_examined());
         let is_resting = node

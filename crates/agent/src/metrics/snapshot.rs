@@ -67,6 +67,7 @@ fn card<'a>(
             allocation,
         )
     }));
+    let status = state.plan.status.cards.iter().find(|card| card.uuid == gpu.uuid);
     let container = |allocation: &'a Allocation| {
         let sum = |amount: fn(&Process) -> f64| {
             let own = recent.processes.as_ref()?.iter().filter(|process| {
@@ -81,6 +82,8 @@ fn card<'a>(
             .map(|(_, counters)| counters);
         ContainerUse {
             allocation,
+            gpus: status
+                .map_or(0.0, |card| card.part_of(&state.checkpoint.allocations, &allocation.owner)),
             granted: match (allocation.share(), gpu.instance(&allocation.device)) {
                 (Some(share), _) => share.memory,
                 (_, Some(mig)) => mig.shape.memory,
@@ -109,12 +112,7 @@ fn card<'a>(
     CardUse {
         gpu,
         is_faulty,
-        is_offered: state
-            .plan
-            .status
-            .cards
-            .iter()
-            .any(|card| card.uuid == gpu.uuid && card.offer.is_some()),
+        is_offered: status.is_some_and(|card| card.offer.is_some()),
         is_partitioned: !gpu.mig_instances.is_empty()
             && state.checkpoint.policy.offering.mig_strategy != MigStrategy::None,
         readings: &recent.readings,

@@ -1,16 +1,30 @@
 //! The gRPC service that the kubelet dials.
 
-use std::{convert::Infallible, future, path::Path, sync::Arc, time::Instant};
+use std::{
+    convert::Infallible,
+    future,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use gpuyard_api::kubelet::{Empty, device_plugin as wire};
+use gpuyard_core::{container::edits::Edits, model::resource::RESERVATION};
 use gpuyard_host::{Root, stage};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::sleep};
 use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
 use tonic::{Request, Response, Status, body::Body, codegen::http, server::Grpc};
 use tonic_prost::ProstCodec;
 
 use super::replies;
 use crate::{grpc::unary, state::Shared};
+
+/// The time for the kubelet to take in a device list, for which it sends no receipt.
+const LIST_HEARD: Duration = Duration::from_millis(200);
+/// The kubelet turns to a pod's next container at once, or has refused the pod.
+const NEXT_CONTAINER: Duration = Duration::from_secs(1);
+/// By then the kubelet's list of holders has been read again.
+const HOLDER_LISTED: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub(super) struct Service {
@@ -46,6 +60,10 @@ impl Service {
                 })
                 .await
             }
+            wire::ALLOCATE if *self.resource == *RESERVATION => {
+                let reply = self.reserve().await;
+                unary(request, |_: wire::Selections| reply.clone()).await
+            }
             wire::ALLOCATE => unary(request, |selections| self.allocate(&selections)).await,
             wire::LIST_AND_WATCH => {
                 let lists = tower::service_fn(|_: Request<Empty>| {
@@ -73,6 +91,22 @@ impl Service {
             self.shared.read(|state| replies::allocation(edits, state))
         };
         Ok(wire::Allocations { containers: edits.into_iter().map(reply).collect() })
+    }
+
+    /// Lists a shared card to the kubelet, for the next container of the pod that it is admitting.
+    async fn reserve(&self) -> Result<wire::Allocations, Status> {
+        let card = self.shared.update(|state| state.promise_card());
+        let card = card.map_err(|error| Status::failed_precondition(error.to_string()))?;
+        let shared = self.shared.clone();
+        tokio::spawn(async move {
+            sleep(NEXT_CONTAINER).await;
+            shared.update(|state| state.observed.kubelet.reservations.forget_due(&card));
+            sleep(HOLDER_LISTED).await;
+            shared.update(|state| state.observed.kubelet.reservations.forget_promise(&card));
+        });
+        sleep(LIST_HEARD).await;
+        let nothing = self.shared.read(|state| replies::allocation(Edits::default(), state));
+        Ok(wire::Allocations { containers: vec![nothing] })
     }
 
     /// The stream has only changes, since each list makes the kubelet rewrite its checkpoint.

@@ -168,7 +168,9 @@ fn is_drained(pod: &Pod, slot: &MaintenanceSlot) -> bool {
             && toleration.effect.as_deref() != Some("NoExecute")
     };
     let tolerates = pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).any(is_ours);
-    let stays =
-        pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&&*owner.kind));
+    let stays = pod
+        .owner_references()
+        .iter()
+        .any(|owner| ["DaemonSet", "Node", "GpuNode"].contains(&&*owner.kind));
     !(stays || (tolerates && created(pod).unsigned_abs() >= slot.since))
 }

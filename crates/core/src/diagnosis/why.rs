@@ -1,6 +1,6 @@
 //! Why a pod gets no node, or not what it has asked for on its node.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use crate::{
     model::{
@@ -10,8 +10,8 @@ use crate::{
         id::Uuid,
         resource::WHOLE,
     },
-    node::status::NodeStatus,
-    request::{PodRequest, Request},
+    node::{redact::HIDDEN, status::NodeStatus},
+    request::{PodRequest, Request, placement::Barrier},
     scheduling::{
         capacity::{FreeCapacity, FreeDevice, holdings},
         scheduler::Gpus,
@@ -26,29 +26,6 @@ pub struct Candidate {
     pub name: String,
     pub barrier: Option<Barrier>,
     pub status: NodeStatus,
-}
-
-/// What keeps a pod off a node whatever its cards.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Barrier {
-    Cordon,
-    /// A taint's key and effect.
-    Taint(String),
-    /// The pod itself rules the node out, by a label of its selector or else by its affinity.
-    Selector(Option<String>),
-}
-
-impl fmt::Display for Barrier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cordon => write!(f, "it is cordoned"),
-            Self::Taint(taint) => write!(f, "the pod does not tolerate its taint {taint}"),
-            Self::Selector(Some(label)) => {
-                write!(f, "it lacks the label {label} of the pod's nodeSelector")
-            }
-            Self::Selector(None) => write!(f, "it does not meet the pod's node affinity"),
-        }
-    }
 }
 
 /// What can be in the way on a node that the pod could use.
@@ -73,6 +50,7 @@ impl Obstacle {
     fn remove(self, status: &mut NodeStatus) {
         status.allocations.retain(|_| self != Self::Pods);
         for card in &mut status.cards {
+            card.reserved_by.take_if(|_| self == Self::Pods);
             match self {
                 Self::Faults => _ = card.offer.get_or_insert(Offer::Whole),
                 Self::Strangers => card.foreign = None,
@@ -208,12 +186,14 @@ fn too_large(request: &Request, nodes: &[Candidate]) -> Finding {
 
 fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
     let owners = nodes.iter().flat_map(|node| &node.status.allocations).map(|it| &it.owner);
-    let holders = Vec::from_iter(BTreeSet::from_iter(
-        owners.map(|owner| format!("{}/{}", owner.namespace, owner.pod)),
-    ));
-    let more = holders.len().saturating_sub(MAX_NAMED);
-    let mut names = holders[..holders.len() - more].join(", ");
-    names.extend((more > 0).then(|| format!(" and {more} more")));
+    let holders = BTreeSet::from_iter(owners.map(|owner| (&owner.namespace, &owner.pod)));
+    let named = holders.iter().filter(|(namespace, _)| *namespace != HIDDEN).take(MAX_NAMED);
+    let named = Vec::from_iter(named.map(|(namespace, pod)| format!("{namespace}/{pod}")));
+    let names = match (named.join(", "), holders.len() - named.len()) {
+        (names, 0) => names,
+        (names, more) if names.is_empty() => format!("{more} pod(s) of other namespaces"),
+        (names, more) => format!("{names} and {more} more"),
+    };
 
     let capacities = Vec::from_iter(nodes.iter().map(|node| node.capacity(request, &[])));
     let scattered = |what: String| {

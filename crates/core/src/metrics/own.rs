@@ -20,6 +20,7 @@ const CARD: &[Row<OfCard>] = &[
 
 #[rustfmt::skip]
 const CONTAINER: &[Row<OfContainer>] = &[
+    ("gpuyard_container_granted_gpus", Gauge, "Part of the card that it is billed for.", |c| Some(c.gpus)),
     ("gpuyard_container_memory_granted_bytes", Gauge, "Memory of the card that it may use.", |c| Some(c.granted.0 as f64 * MIB)),
     ("gpuyard_container_memory_used_bytes", Gauge, "Memory of the card that it holds.", |c| c.used_bytes),
     ("gpuyard_container_compute_granted_ratio", Gauge, "Part of the card's time that is reserved for it.", |c| Some(f64::from(c.granted_percent?) / 100.0)),

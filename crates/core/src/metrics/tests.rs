@@ -21,6 +21,7 @@ fn a_reading_that_is_lacking_is_absent_and_any_name_stays_a_label() {
     let holder = ContainerUse {
         allocation: &allocation,
         granted: Mib(1),
+        gpus: 1.0,
         granted_percent: Some(100),
         used_bytes: None,
         used_percent: None,

@@ -18,6 +18,8 @@ pub struct Device {
     pub parent: Option<Uuid>,
     pub is_offered: bool,
     pub takes_shares: bool,
+    /// A reservation pod holds it at the kubelet, so only shares can have it.
+    pub is_reserved: bool,
     /// How often it counts as `nvidia.com/gpu`: once, once for each replica, or not at all.
     pub units: u32,
 }

@@ -21,6 +21,7 @@ pub struct Policy {
     pub nodes: NodePolicy,
     pub pools: Vec<Pool>,
     pub scheduling: Scheduling,
+    pub idle_pods: IdlePods,
     /// A number of nodes, or a percentage of them.
     pub max_unavailable: Option<String>,
 }
@@ -73,6 +74,8 @@ pub struct Scheduling {
     pub whole_gpus_as_shares: bool,
     /// Shares that name one of these schedulers come to gpuyard's.
     pub replaces: Vec<String>,
+    /// Shows shares to Cluster Autoscaler and Karpenter, through pods that ask for whole cards.
+    pub autoscaler: bool,
 }
 
 impl Default for Scheduling {
@@ -82,6 +85,7 @@ impl Default for Scheduling {
             whole_gpus: false,
             whole_gpus_as_shares: false,
             replaces: vec!["volcano".into(), "hami-scheduler".into()],
+            autoscaler: false,
         }
     }
 }
@@ -92,6 +96,35 @@ pub enum Strategy {
     LeastFragmentation,
     Binpack,
     Spread,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct IdlePods {
+    /// 0 turns it all off.
+    pub warn_after_seconds: u32,
+    /// From the warning to the earliest eviction.
+    pub grace_seconds: u32,
+    pub evict: bool,
+}
+
+impl IdlePods {
+    pub fn warning(self) -> String {
+        let Self { warn_after_seconds, grace_seconds, evict } = self;
+        let outlook = if evict {
+            format!(
+                "if it stays idle for {grace_seconds} s more, it will be evicted as soon as another pod needs its room"
+            )
+        } else {
+            "end it, or ask for less; `kubectl gpuyard top` says how much would do".into()
+        };
+        format!("the pod has run nothing on its GPU for {warn_after_seconds} s; {outlook}")
+    }
+}
+
+impl Default for IdlePods {
+    fn default() -> Self {
+        Self { warn_after_seconds: 0, grace_seconds: 600, evict: false }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

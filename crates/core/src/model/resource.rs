@@ -9,6 +9,9 @@ pub const COMPUTE: &str = "gpuyard.io/gpu-compute";
 /// A Pod has this only where it is more than one.
 pub const CARDS: &str = "gpuyard.io/gpu-cards";
 
+/// A reservation pod asks for this before its card, which tells the device plugin who is asking.
+pub const RESERVATION: &str = "gpuyard.io/gpu-reservation";
+
 pub const GPUSHARE_MEMORY: &str = "aliyun.com/gpu-mem";
 pub const GPUSHARE_COUNT: &str = "aliyun.com/gpu-count";
 

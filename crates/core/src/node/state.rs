@@ -6,6 +6,7 @@ mod kubelet;
 mod owners;
 mod plan;
 mod repair;
+mod reservations;
 mod shares;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,6 +39,7 @@ pub use self::{
     owners::ProcessOwner,
     plan::{Advertised, Plan},
     repair::RepairStep,
+    reservations::Reservations,
     shares::ShareSetup,
 };
 
@@ -71,6 +73,8 @@ pub struct Observed {
     pub warnings: BTreeMap<Uuid, CardWarnings>,
     /// The pods that are to be evicted for holding more than their shares.
     pub overruns: BTreeSet<PodUid>,
+    /// When each idle pod was warned, in seconds since 1970.
+    pub idle_pods: BTreeMap<PodUid, u64>,
     pub saved: Saved,
     /// The agent found no ledger, and no copy of it.
     pub has_lost_ledger: bool,
@@ -100,6 +104,7 @@ pub struct Kubelet {
     handed_out: BTreeMap<Allocation, kubelet::HandOut>,
     /// The resources whose device lists the kubelet is listening to.
     pub registered: BTreeSet<String>,
+    pub reservations: Reservations,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -113,6 +118,11 @@ pub struct RunningPod {
     pub is_foreign: bool,
     /// Its owner wants it evicted from a faulty card.
     pub evicts_on_fault: bool,
+    pub is_reservation: bool,
+    pub is_terminating: bool,
+    /// When the kubelet accepted it, in seconds since 1970.
+    pub started: Option<u64>,
+    pub labels: Labels,
     /// Its containers' names, by the runtime's ids.
     pub names: BTreeMap<String, String>,
 }

@@ -6,7 +6,7 @@ use crate::{
     driver::installer::Installation,
     health::{Fault, Order},
     model::{
-        allocation::Allocation,
+        allocation::{Allocation, Amount, Owner},
         cause::Finding,
         device::{Device, Offer},
         id::{PodUid, Uuid},
@@ -14,7 +14,12 @@ use crate::{
         units::Mib,
         version::Version,
     },
-    scheduling::scheduler::Gpus,
+    scheduling::{
+        autoscaling::Card,
+        capacity::{Holding, holdings},
+        scheduler::Gpus,
+        tenants::Report,
+    },
 };
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -39,6 +44,7 @@ pub struct NodeStatus {
     pub policy_generation: Option<i64>,
     pub observed_generation: Option<i64>,
     pub overruns: Vec<PodUid>,
+    pub idle_pods: BTreeMap<PodUid, u64>,
     pub fault_evictions: Vec<PodUid>,
     pub uninstall_report: Option<String>,
 }
@@ -62,6 +68,7 @@ pub struct CardStatus {
     pub draining: bool,
     pub excluded: bool,
     pub reset_with: Vec<Uuid>,
+    pub reserved_by: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -82,10 +89,30 @@ impl CardStatus {
         self.memory.unwrap_or_default().saturating_sub(self.reserved.unwrap_or_default())
     }
 
+    /// What is held of the card and its instances, each with the part of a GPU that it is billed as.
+    pub fn holdings<'a>(&self, allocations: &'a [Allocation]) -> Vec<(Holding<'a>, f64)> {
+        let part = |Holding { allocation, memory, compute, .. }: &Holding| match allocation.amount {
+            Amount::Replica => 1.0 / f64::from(self.advertised.values().sum::<u32>().max(1)),
+            _ => {
+                (memory.0 as f64 / self.sellable().0.max(1) as f64).max(f64::from(*compute) / 100.0)
+            }
+        };
+        let devices = self.devices(allocations);
+        let held = devices.iter().flat_map(|device| holdings(device, allocations));
+        held.map(|holding| (holding, part(&holding))).collect()
+    }
+
+    /// The part of a GPU that one container holds here.
+    pub fn part_of(&self, allocations: &[Allocation], container: &Owner) -> f64 {
+        let own = Vec::from_iter(allocations.iter().filter(|it| it.owner == *container).cloned());
+        self.holdings(&own).iter().map(|(_, part)| part).sum()
+    }
+
     /// The card, followed by its MIG instances.
     pub fn devices(&self, allocations: &[Allocation]) -> Vec<Device> {
         let card = Device {
             is_offered: self.offer.is_some() && !self.draining,
+            is_reserved: self.reserved_by.is_some(),
             ..Device::card(self.uuid.clone(), &self.name, self.sellable())
         };
         let divided = Device { takes_shares: false, units: 0, ..card.clone() };
@@ -122,6 +149,23 @@ impl CardStatus {
             }
         });
         [card].into_iter().chain(instances).collect()
+    }
+}
+
+impl NodeStatus {
+    /// `uid` is that of the `GpuNode`.
+    pub fn report(&self, uid: String) -> Report {
+        let cards = self.cards.iter().map(|card| Card {
+            is_shared: card.offer == Some(Offer::Shared),
+            reserved_by: card.reserved_by.clone(),
+        });
+        Report { uid, cards: cards.collect(), warned_at: self.idle_pods.clone() }
+    }
+
+    /// The cards that shares can land on.
+    pub fn shareable_cards(&self) -> Vec<Device> {
+        let cards = self.cards.iter().filter(|card| !card.excluded);
+        cards.flat_map(|card| card.devices(&[])).filter(|device| device.takes_shares).collect()
     }
 }
 

@@ -7,8 +7,12 @@ use serde_json::{Value, json};
 use super::{
     MARKER, Memory, REQUESTED, ShareRequest,
     dialect::{self, Ask, CCE_CARDS, ENCODED, HAMI_PRIORITY, Quantities},
+    gangs,
+    kueue::{self, Counting},
+    manifest::{LISTS, containers, quantities},
     namespace::{self, Constraint},
     pod::Resources,
+    quota::{self, Quota},
     required_plugins, warnings,
 };
 use crate::model::{
@@ -18,7 +22,6 @@ use crate::model::{
 };
 
 pub const SCHEDULER: &str = "gpuyard";
-const LISTS: [&str; 2] = ["containers", "initContainers"];
 /// The most cards on which the limiter holds a container.
 const MAX_SHARED_CARDS: u32 = 16;
 /// Kubernetes notes here which limits a LimitRange has filled in.
@@ -32,6 +35,9 @@ pub struct Rules<'a> {
     pub serves_gpushare: bool,
     /// Those of the object's namespace.
     pub constraints: &'a [Constraint],
+    pub quotas: &'a [Quota],
+    /// How the object's queue in Kueue counts, if it is in one.
+    pub queue: Option<Counting>,
     /// The sizes of the cluster's smallest and largest cards.
     pub cards: Option<(Mib, Mib)>,
 }
@@ -46,6 +52,9 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         _ => "/spec/template",
     };
     let Some(pod) = object.pointer_mut(template) else { return Ok(Vec::new()) };
+    if ["Pod", "Job"].contains(&kind) {
+        kueue::restore(pod);
+    }
     let metadata = pod["metadata"].clone();
     let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else {
         return Ok(Vec::new());
@@ -55,10 +64,12 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         .as_str()
         .filter(|name| !["", "default-scheduler"].contains(name))
         .map(String::from);
+    let promise = gangs::promise(&metadata, named_scheduler.is_some());
     // A quota or a LimitRange would no longer see the cards, and only gpuyard's scheduler finds a node that shares.
     let shares_whole_cards = kind == "Pod"
         && rules.scheduling.whole_gpus_as_shares
         && spec["nodeName"].is_null()
+        && promise.is_none()
         && named_scheduler.as_ref().is_none_or(|name| name == SCHEDULER)
         && !rules.constraints.iter().any(Constraint::counts_whole_cards);
 
@@ -94,21 +105,37 @@ pub fn admit(kind: &str, object: &mut Value, rules: Rules<'_>) -> Result<Vec<Str
         }
         warnings.extend(own.iter().map(|warning| format!("{name}: {warning}")));
     }
+
+    let is_ours = match &named_scheduler {
+        Some(name) => has_share && rules.scheduling.replaces.contains(name),
+        None if has_share => !(is_gpushare && rules.serves_gpushare),
+        None => has_whole && rules.scheduling.whole_gpus,
+    };
+    warnings.extend(match (named_scheduler.as_deref(), promise) {
+        _ if !(is_ours && has_share) => None,
+        (name, Some(key)) => Some(gangs::left_to(name.unwrap_or("default-scheduler"), key)),
+        // HAMi's scheduler promises nothing that gpuyard's does not.
+        (name, None) => name.filter(|&name| name != "hami-scheduler").map(gangs::taken_from),
+    });
+    match rules.queue {
+        Some(counting) if kind == "Job" => kueue::store(pod, counting),
+        Some(Counting::Cards) if has_share && kind != "CronJob" => warnings.push(kueue::warning()),
+        _ => {}
+    }
     if kind != "Pod" {
         return Ok(warnings);
     }
 
-    let is_ours = match named_scheduler {
-        Some(name) => has_share && rules.scheduling.replaces.contains(&name),
-        None if has_share => !(is_gpushare && rules.serves_gpushare),
-        None => has_whole && rules.scheduling.whole_gpus,
-    };
-    if is_ours {
+    let spec = &mut pod["spec"];
+    if is_ours && promise.is_none() {
         spec["schedulerName"] = SCHEDULER.into();
     }
     if has_share {
         tolerate(spec);
         required_plugins::add(pod);
+    }
+    if (has_share || has_whole) && rules.quotas.iter().any(|quota| quota.counts_shares) {
+        pod["metadata"]["annotations"][quota::ANNOTATION] = "counted".into();
     }
     Ok(warnings)
 }
@@ -173,12 +200,6 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
     Ok(())
 }
 
-fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
-    let fields = spec.as_object_mut().into_iter().flatten();
-    let lists = fields.filter(|(key, _)| LISTS.contains(&key.as_str()));
-    lists.filter_map(|(_, list)| list.as_array_mut()).flatten().filter(|it| it.is_object())
-}
-
 /// What the container asks for, and its limits. Nothing where the API server will refuse them anyway.
 fn read(container: &Value, metadata: &Value, unit: Unit) -> Result<Option<(Ask, Quantities)>> {
     let Ok(Resources { mut limits, mut requests }) =
@@ -210,14 +231,6 @@ fn tolerate(spec: &mut Value) {
         tolerations.push(toleration);
     }
     spec["tolerations"] = tolerations.into();
-}
-
-fn quantities(container: &mut Value) -> impl Iterator<Item = &mut serde_json::Map<String, Value>> {
-    container["resources"]
-        .as_object_mut()
-        .into_iter()
-        .flat_map(|resources| resources.values_mut())
-        .filter_map(Value::as_object_mut)
 }
 
 /// The same key, so that every later edit of the manifest, and its removal, still reaches it.

@@ -7,13 +7,18 @@ use serde::{Deserialize, de::IgnoredAny};
 use super::{
     Part, Request, Selector,
     dialect::{self, Ask, Quantities},
+    gpu_pod::Class,
+    placement::{Affinity, Placement, Toleration},
     quantity,
 };
 use crate::model::{
     allocation::Steps,
     policy::Unit,
-    resource::{CARDS, COMPUTE, MEMORY, MILLI, WHOLE},
+    resource::{CARDS, COMPUTE, MEMORY, MILLI, RESERVATION, WHOLE},
 };
+
+/// Stand-ins name this scheduler, which does not exist.
+pub const NO_SCHEDULER: &str = "gpuyard-stand-in";
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -21,7 +26,11 @@ pub struct PodSpec {
     pub node_name: Option<String>,
     pub scheduler_name: String,
     pub priority: i32,
-    affinity: Option<IgnoredAny>,
+    priority_class_name: Option<String>,
+    active_deadline_seconds: Option<IgnoredAny>,
+    node_selector: BTreeMap<String, String>,
+    affinity: Option<Affinity>,
+    tolerations: Vec<Toleration>,
     scheduling_gates: Vec<IgnoredAny>,
     topology_spread_constraints: Option<IgnoredAny>,
     init_containers: Vec<Container>,
@@ -47,6 +56,33 @@ impl PodSpec {
     /// Whether it may prefer some nodes to others.
     pub fn has_preferences(&self) -> bool {
         self.affinity.is_some() || self.topology_spread_constraints.is_some()
+    }
+
+    pub fn placement(&self) -> Placement {
+        let Self { node_selector, affinity, tolerations, .. } = self;
+        Placement {
+            node_selector: node_selector.clone(),
+            affinity: affinity.clone(),
+            tolerations: tolerations.clone(),
+        }
+    }
+
+    pub fn class(&self) -> Class {
+        let mut names = self.lifetimes().flat_map(|(it, _)| it.resources.requests.keys());
+        Class {
+            priority_class: self.priority_class_name.clone(),
+            has_deadline: self.active_deadline_seconds.is_some(),
+            is_best_effort: !names.any(|name| name == "cpu" || name == "memory"),
+        }
+    }
+
+    /// Whether it only makes a shared card count as taken, and uses no GPU.
+    pub fn is_reservation(&self) -> bool {
+        self.resources().any(|name| name == RESERVATION)
+    }
+
+    fn is_stand_in(&self) -> bool {
+        self.scheduler_name == NO_SCHEDULER && self.node_name.is_none()
     }
 
     /// Whether something such as a queue holds it back, so that no scheduler looks at it.
@@ -90,6 +126,7 @@ impl PodSpec {
             let mut limits = container.resources.limits.clone();
             limits.retain(|name, _| [WHOLE, MILLI, MEMORY, COMPUTE, CARDS].contains(&&**name));
             match dialect::read(&limits, &Quantities::new(), Unit::default(), None) {
+                Ok(Ask::Whole(_)) if self.is_reservation() || self.is_stand_in() => {}
                 Ok(Ask::Whole(count)) => wholes.push((steps, count.into())),
                 Ok(Ask::Share(share)) => {
                     parts.push(Part { share, steps });

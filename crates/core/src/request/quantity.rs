@@ -24,6 +24,11 @@ pub fn milli(text: &str) -> Option<u64> {
     if exponent < 0 { value.div_ceil(scale) } else { value.checked_mul(scale)? }.try_into().ok()
 }
 
+/// Thousandths as Kubernetes prints them.
+pub fn format(milli: u64) -> String {
+    if milli.is_multiple_of(1000) { (milli / 1000).to_string() } else { format!("{milli}m") }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

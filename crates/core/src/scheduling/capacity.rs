@@ -35,6 +35,7 @@ pub struct FreeDevice {
 }
 
 /// What one pod's shares, or one of the kubelet's devices, hold of a device.
+#[derive(Debug, Clone, Copy)]
 pub struct Holding<'a> {
     pub allocation: &'a Allocation,
     pub memory: Mib,
@@ -77,7 +78,7 @@ impl FreeDevice {
             allocated: Mib::ZERO,
             free: if is_usable { size.saturating_sub(device.foreign) } else { Mib::ZERO },
             free_compute: if device.takes_shares { 100 } else { 0 },
-            units: if is_usable { device.units } else { 0 },
+            units: if is_usable && !device.is_reserved { device.units } else { 0 },
         };
         for Holding { allocation, memory, floor, .. } in holdings(device, allocations) {
             free.allocated = [free.allocated, memory].into_iter().sum();

@@ -19,7 +19,7 @@ use self::{node::Node, nodes::Nodes};
 use super::packer::{EFFORT, KeyedCapacity, Packer, Score};
 use crate::{
     model::{id::PodUid, policy::Strategy},
-    request::BindingPlan,
+    request::{BindingPlan, Request},
 };
 
 pub use self::node::{Gpus, Pod};
@@ -348,6 +348,17 @@ impl Scheduler {
             .get(name)
             .filter(|node| node.can_serve(&pod.request.resources))?
             .victims(pod, proposed)
+    }
+
+    /// Nothing if the pod would not fit on the node even without `leaving` and `idle`.
+    pub(super) fn idle_victims(
+        &self,
+        request: &Request,
+        name: &str,
+        leaving: &[PodUid],
+        idle: &[PodUid],
+    ) -> Option<Vec<PodUid>> {
+        self.nodes.get(name)?.idle_victims(request, leaving, idle)
     }
 
     /// The namespaces and names of waiting pods that now fit somewhere.

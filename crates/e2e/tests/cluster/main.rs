@@ -2,6 +2,7 @@
 //!
 //! A cluster takes half a minute to start, so each test tells one story in several steps.
 
+mod browser;
 mod contention;
 mod diagnosis;
 mod drivers;
@@ -19,9 +20,12 @@ mod node_life;
 mod offers;
 mod packages;
 mod production;
+mod prometheus;
 mod promises;
+mod queues;
 mod requests;
 mod shares;
 mod support;
+mod teams;
 mod upgrade;
 mod whole_gpus;

@@ -1,40 +1,21 @@
 //! The metrics in a real Prometheus, `top` in a real terminal, and the page in a real Chromium.
 //! All three run on the node, and so end with it.
 
-use std::{env, fs, process::Command};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 use testbed::{
     cluster::{Cluster, Containerd, Options},
-    run::{Run, wait_for},
-    target_dir, tools, workspace,
+    run::Run,
+    tools,
 };
 
 use crate::{
-    diagnosis,
-    support::{Steps, container, eventually, list, pod_with},
+    browser, diagnosis,
+    prometheus::{self, holds},
+    support::{Steps, busy, eventually, list, pod_with},
 };
-
-/// As the usual chart of Prometheus heeds the annotations.
-const SCRAPE: &str = "
-global: { scrape_interval: 1s }
-scrape_configs:
-  - job_name: pods
-    honor_labels: true
-    kubernetes_sd_configs: [{ role: pod, kubeconfig_file: /run/admin.conf }]
-    relabel_configs:
-      - { action: keep, source_labels: [__meta_kubernetes_pod_annotation_prometheus_io_scrape], regex: true }
-      - { source_labels: [__meta_kubernetes_pod_ip, __meta_kubernetes_pod_annotation_prometheus_io_port], separator: ':', target_label: __address__ }
-      - { source_labels: [__meta_kubernetes_pod_name], target_label: pod }
-";
-
-fn busy(name: &str, limits: Value, steps: &str) -> Value {
-    let mut pod = pod_with(name, limits);
-    container(&mut pod)["command"] =
-        json!(Vec::from_iter(["cuda-client"].into_iter().chain(steps.split(' '))));
-    pod
-}
 
 #[test]
 fn every_card_and_pod_is_seen() -> Result<()> {
@@ -43,14 +24,7 @@ fn every_card_and_pod_is_seen() -> Result<()> {
     cluster.install_for_shares(
         "--set metrics.cce=true,metrics.dashboard=true,controller.replicas=1",
     )?;
-    let prometheus = tools::PROMETHEUS.program("prometheus")?;
-    let start = format!(
-        "cat >/run/prometheus.yaml; cp {} /run/admin.conf
-         {} --config.file /run/prometheus.yaml --storage.tsdb.path /run/tsdb --web.listen-address 127.0.0.1:9090 >/var/log/prometheus.log 2>&1 &",
-        cluster.kubeconfig().display(),
-        prometheus.display()
-    );
-    cluster.on("node1")?.args(["sh", "-ec", &start]).feed(SCRAPE)?;
+    prometheus::start(&cluster)?;
     holds(&cluster, "sum(up) == 4")?;
 
     cluster.fault("node1", "2", "xid=79")?;
@@ -71,31 +45,18 @@ fn every_card_and_pod_is_seen() -> Result<()> {
     every_query_of_the_dashboard_has_data(&cluster)?;
     promtool_passes_the_metrics(&cluster)?;
     top_sorts_in_a_terminal(&cluster)?;
-    the_page_works_in_chromium(&cluster)?;
+    cluster.apply(&pod_with("huge", json!({ "nvidia.com/gpu": 8 })))?;
+    browser::play(&cluster, "whole", "")?;
+    cluster.delete("pod/huge")?;
     diagnosis::why_explains_each_pod(&cluster)?;
 
     cluster.delete("pod/notebook")?;
-    holds(&cluster, r#"absent({pod="notebook"})"#)?;
+    holds(
+        &cluster,
+        r#"absent({pod="notebook",__name__!~"gpuyard_pod_.*"}) and on () absent(gpuyard_pod_granted_gpus{pod="notebook"})"#,
+    )?;
     cluster.end();
     Ok(())
-}
-
-/// Waits for the query to have a result.
-fn holds(cluster: &Cluster, query: &str) -> Result<()> {
-    let promtool = tools::PROMTOOL.program("promtool")?;
-    wait_for(query, || {
-        let result = cluster
-            .on("node1")?
-            .arg(&promtool)
-            .words("query instant http://127.0.0.1:9090")
-            .arg(query)
-            .read()?;
-        ensure!(
-            result.lines().any(|line| line.contains("=>") && !line.contains("NaN")),
-            "it gives {result:?}"
-        );
-        Ok(())
-    })
 }
 
 fn prometheus_has_the_figures(cluster: &Cluster) -> Result<()> {
@@ -189,23 +150,4 @@ fn top_sorts_in_a_terminal(cluster: &Cluster) -> Result<()> {
     assert!(is_before(&screen()?, "default/train", "default/notebook"));
     tmux("send-keys q")?;
     eventually("ended with 0", screen)
-}
-
-fn the_page_works_in_chromium(cluster: &Cluster) -> Result<()> {
-    cluster.on_node("node1", "KUBECONFIG=/run/admin.conf gpuyard ui >/var/log/ui.log 2>&1 &")?;
-    eventually("http://127.0.0.1:9401", || cluster.on_node("node1", "cat /var/log/ui.log"))?;
-    let find = |name: &str| {
-        let folders = env::var_os("PATH").unwrap_or_default();
-        env::split_paths(&folders)
-            .map(|folder| folder.join(name))
-            .find(|path| path.exists())
-            .with_context(|| format!("install {name}"))
-    };
-    let screenshots = target_dir().join("screenshots");
-    fs::create_dir_all(&screenshots)?;
-    let mut node = cluster.on("node1")?;
-    node.arg(format!("NODE_PATH={}/node_modules", tools::WEB.fetch()?.display()))
-        .words("HOME=/run NO_PROXY=*");
-    node.arg(find("node")?).arg(workspace().join("crates/e2e/tests/cluster/page.cjs"));
-    node.arg("http://127.0.0.1:9401").arg(find("chromium")?).arg(screenshots).read().map(drop)
 }

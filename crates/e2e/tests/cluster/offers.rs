@@ -7,7 +7,10 @@ use testbed::{
     run::Run,
 };
 
-use crate::support::{ALLOCATABLE, Steps, assert_fails, eventually, pod, pod_with};
+use crate::{
+    browser,
+    support::{ALLOCATABLE, Steps, assert_fails, eventually, pod, pod_with},
+};
 
 /// No Service could begin with it.
 const RELEASE: &str = "1.gpus";
@@ -179,6 +182,15 @@ fn mig_instances_are_offered(cluster: &Cluster) -> Result<()> {
         Ok(text.lines().filter(|line| line.starts_with("DCGM_FI_DEV_FB_USED")).collect())
     };
     eventually(r#"container="main",GPU_I_PROFILE="3g.20gb",GPU_I_ID="2"} 32"#, series)?;
+    cluster
+        .kubectl()
+        .words("create clusterrole viewer --verb list --resource gpunodes,pods")
+        .read()?;
+    cluster
+        .kubectl()
+        .words("create clusterrolebinding viewer --clusterrole viewer --user viewer")
+        .read()?;
+    browser::play(&cluster, "divided", "--as viewer")?;
     cluster.delete("pod mig-a mig-b")?;
 
     cluster.set_policy(json!({ "migStrategy": "single" }))?;

@@ -42,6 +42,14 @@ pub(crate) fn pod_with(name: &str, limits: Value) -> Value {
     pod
 }
 
+/// As [`pod_with`], but it runs these steps of `cuda-client`.
+pub(crate) fn busy(name: &str, limits: Value, steps: &str) -> Value {
+    let mut pod = pod_with(name, limits);
+    container(&mut pod)["command"] =
+        json!(Vec::from_iter(["cuda-client"].into_iter().chain(steps.split(' '))));
+    pod
+}
+
 pub(crate) fn list(items: impl IntoIterator<Item = Value>) -> Value {
     json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter(items) })
 }
@@ -69,6 +77,11 @@ pub(crate) fn workload(kind: &str, pod: &Value) -> Value {
         ),
     };
     json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name }, key: body })
+}
+
+/// The YAML examples of a page of the docs.
+pub(crate) fn examples(page: &str) -> Vec<&str> {
+    page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect()
 }
 
 pub(crate) fn container(pod: &mut Value) -> &mut Value {

@@ -46,6 +46,9 @@ pub struct GpuNodeStatus {
     /// The UIDs of pods that hold more than their shares, where the policy has those evicted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub overruns: Vec<String>,
+    /// When each idle pod was warned, in seconds since 1970, by its UID.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle_pods: BTreeMap<String, u64>,
     /// Set once the agent has undone its work for an uninstall: empty, or what went wrong.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub farewell: Option<String>,
@@ -93,6 +96,9 @@ pub struct Card {
     /// The UUIDs of the cards that a reset of this one takes along.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reset_with: Vec<String>,
+    /// The reservation pod that makes it count as taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved_by: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -161,6 +167,7 @@ convert!(
         policy_generation,
         observed_generation,
         overruns,
+        idle_pods,
         fault_evictions,
         farewell: uninstall_report
     }
@@ -183,7 +190,8 @@ convert!(
         unshared,
         draining,
         excluded,
-        reset_with
+        reset_with,
+        reserved_by
     }
 );
 convert!(SharingStatus = status::SharingStatus { via, agent });

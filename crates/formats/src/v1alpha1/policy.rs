@@ -39,6 +39,8 @@ pub struct Scheduling {
     pub whole_gpus_as_shares: bool,
     /// Shares that name one of these schedulers come to gpuyard's.
     pub replaces: Vec<String>,
+    /// Shows shares to Cluster Autoscaler and Karpenter, through pods that ask for whole cards.
+    pub autoscaler: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -48,6 +50,18 @@ pub enum Strategy {
     LeastFragmentation,
     Binpack,
     Spread,
+}
+
+/// What becomes of a pod that holds a GPU and runs nothing on it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct IdlePods {
+    /// After this long the pod gets a warning event. 0 turns it all off.
+    pub warn_after_seconds: u32,
+    /// The time from the warning to the earliest eviction.
+    pub grace_seconds: u32,
+    /// Evicts the pod if that makes room for a waiting one. Otherwise an event only says that it would.
+    pub evict: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -225,6 +239,12 @@ impl Default for Scheduling {
     }
 }
 
+impl Default for IdlePods {
+    fn default() -> Self {
+        policy::IdlePods::default().convert()
+    }
+}
+
 impl Default for HealthRules {
     fn default() -> Self {
         policy::HealthRules::default().convert()
@@ -239,7 +259,11 @@ impl Default for DriverPolicy {
 
 convert!(Sharing = policy::Sharing { node_selector, gpushare_unit, evict_overruns });
 convert!(enum Unit = policy::Unit { GiB, MiB });
-convert!(Scheduling = policy::Scheduling { strategy, whole_gpus, whole_gpus_as_shares, replaces });
+convert!(
+    Scheduling =
+        policy::Scheduling { strategy, whole_gpus, whole_gpus_as_shares, replaces, autoscaler }
+);
+convert!(IdlePods = policy::IdlePods { warn_after_seconds, grace_seconds, evict });
 convert!(enum Strategy = policy::Strategy { LeastFragmentation, Binpack, Spread });
 convert!(
     HealthRules = policy::HealthRules {

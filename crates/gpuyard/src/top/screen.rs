@@ -6,7 +6,7 @@ use anyhow::Result;
 use gpuyard_client::{
     Target,
     live::{self, Live},
-    overview::Scope,
+    scope::Scope,
 };
 use ratatui::{
     DefaultTerminal, Frame,
@@ -106,7 +106,7 @@ impl Screen {
         ];
         let [head, trouble, above, below, foot] = Layout::vertical(parts).areas(frame.area());
         frame.render_widget(Line::from(tables::summary(&self.live)).bold(), head);
-        let gap = self.failure.as_ref().or(self.live.gaps.first());
+        let gap = self.failure.as_ref().or(self.live.overview.gaps.first());
         frame.render_widget(Line::from(gap.map_or("", String::as_str)).yellow(), trouble);
         frame.render_widget(self.table(0, tables::CARDS, cards, above), above);
         frame.render_widget(self.table(1, tables::PODS, pods, below), below);
@@ -132,7 +132,7 @@ impl Screen {
                 .map(|row| row.cells[column].chars().count())
                 .fold(header[column].len(), usize::max) as u16;
             // In a narrow terminal, names give way and figures do not.
-            if ["NODE", "MODEL", "POD"].contains(&header[column]) {
+            if ["NODE", "MODEL", "POD", "WASTE"].contains(&header[column]) {
                 Constraint::Max(widest)
             } else {
                 Constraint::Length(widest)

@@ -1,14 +1,17 @@
 //! The cards and the pods as rows of text.
 
+use std::collections::HashMap;
+
 use gpuyard_client::{
     live::Live,
     overview::{Card, Node},
 };
+use gpuyard_core::sharing::waste::Waste;
 
 pub(super) const CARDS: [&str; 9] =
     ["NODE", "GPU", "MODEL", "USE", "BUSY", "USED (MiB)", "GRANTED (MiB)", "TEMP", "POWER"];
-pub(super) const PODS: [&str; 8] =
-    ["POD", "NODE", "GPU", "BUSY", "RESERVED", "USED (MiB)", "GRANTED (MiB)", "REFUSED"];
+pub(super) const PODS: [&str; 9] =
+    ["POD", "NODE", "GPU", "BUSY", "RESERVED", "USED (MiB)", "GRANTED (MiB)", "REFUSED", "WASTE"];
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum Sort {
@@ -42,7 +45,7 @@ fn figure(value: Option<f64>, unit: &str) -> String {
 }
 
 fn all_cards(live: &Live) -> impl Iterator<Item = (&Node, &Card)> {
-    live.nodes.iter().flat_map(|node| node.cards.iter().map(move |card| (node, card)))
+    live.overview.nodes.iter().flat_map(|node| node.cards.iter().map(move |card| (node, card)))
 }
 
 /// Stable, so that equal rows keep their places.
@@ -53,9 +56,14 @@ fn sorted<const N: usize>(mut rows: Vec<Row<N>>) -> impl Iterator<Item = Row<N>>
 
 pub(super) fn summary(live: &Live) -> String {
     let count = |state| all_cards(live).filter(|(_, card)| card.state() == state).count();
-    let (cards, nodes, waiting) = (all_cards(live).count(), live.nodes.len(), live.waiting.len());
+    let (cards, nodes, waiting) =
+        (all_cards(live).count(), live.overview.nodes.len(), live.waiting.len());
+    let own = live.overview.quotas.iter().filter(|_| live.overview.namespace.is_some());
+    let quotas = String::from_iter(
+        own.map(|it| format!(" Quota {}: {} of {} GPU(s).", it.name, it.used, it.hard)),
+    );
     format!(
-        "{cards} GPU(s) on {nodes} node(s): {} idle, {} faulty. {waiting} pod(s) waiting.",
+        "{cards} GPU(s) on {nodes} node(s): {} idle, {} faulty. {waiting} pod(s) waiting.{quotas}",
         count("idle"),
         count("faulty")
     )
@@ -87,8 +95,22 @@ pub(super) fn cards(live: &Live, sort: Sort) -> impl Iterator<Item = Row<9>> {
     sorted(all_cards(live).map(row).collect())
 }
 
-pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<8>> {
+fn in_words(Waste { is_idle, enough }: &Waste) -> String {
+    let parts = [
+        is_idle.then(|| "idle".into()),
+        enough.as_ref().map(|limits| format!("{limits} would do")),
+    ];
+    match Vec::from_iter(parts.into_iter().flatten()).join("; ") {
+        words if words.is_empty() => "-".into(),
+        words => words,
+    }
+}
+
+pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<9>> {
     let mut rows = Vec::new();
+    let wastes = HashMap::<_, _>::from_iter(
+        live.pods.iter().filter_map(|pod| Some(((&pod.namespace, &pod.name), pod.waste.as_ref()?))),
+    );
     for (node, card) in all_cards(live) {
         rows.extend(card.pods.iter().map(|pod| {
             let cells = [
@@ -100,6 +122,9 @@ pub(super) fn pods(live: &Live, sort: Sort) -> impl Iterator<Item = Row<8>> {
                 figure(pod.used_mib, ""),
                 pod.memory_mib.to_string(),
                 figure(pod.refusals.map(|count| count as f64), ""),
+                wastes
+                    .get(&(&pod.namespace, &pod.name))
+                    .map_or("-".into(), |waste| in_words(waste)),
             ];
             Row {
                 cells,

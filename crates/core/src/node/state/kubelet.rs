@@ -14,6 +14,7 @@ use crate::{
         cause::{self, Finding},
         device::{AdvertisedDevice, Offer},
         gpu::DeviceRef,
+        resource::{RESERVATION, WHOLE},
     },
     node::advertise,
 };
@@ -51,6 +52,8 @@ pub enum AllocateError {
     Shared(String),
     #[error("{0} has just been withdrawn; recreate the pod")]
     Withdrawn(String),
+    #[error("no shared card of this node lacks a reservation")]
+    NothingToReserve,
 }
 
 impl NodeState {
@@ -63,6 +66,13 @@ impl NodeState {
         staged: &Path,
         now: Instant,
     ) -> Result<Vec<Edits>, AllocateError> {
+        if let Some(card) = self.observed.kubelet.reservations.due.take_if(|_| resource == WHOLE) {
+            // A reservation only holds its card, and gets nothing of it.
+            return match containers {
+                [[id]] if **id == *card => Ok(vec![Edits::default()]),
+                _ => Err(AllocateError::Withdrawn(card.into())),
+            };
+        }
         let driver = self.observed.driver.as_ref().ok_or(AllocateError::TooEarly)?;
         let resources =
             driver.as_ref().map_err(|finding| AllocateError::Refused(finding.clone()))?;
@@ -104,16 +114,22 @@ impl NodeState {
         let Some(device) = self.device(&id) else { return Err(AllocateError::Gone(id)) };
         match self.objection(device.gpu) {
             Some(finding) => Err(AllocateError::Refused(finding)),
+            None if self.checkpoint.is_shared(&id) => Err(AllocateError::Shared(id)),
             None if self.plan.advertised.iter().any(|it| it.is_healthy && it.device == *asked) => {
                 Ok(device)
             }
-            None if self.checkpoint.is_shared(&id) => Err(AllocateError::Shared(id)),
+
             None => Err(AllocateError::Withdrawn(id)),
         }
     }
 
     /// Takes the kubelet's list of who holds what, which was asked for at `now`. Tells whether that was news.
-    pub fn record_kubelet(&mut self, list: Vec<(Owner, AdvertisedDevice)>, now: Instant) -> bool {
+    pub fn record_kubelet(
+        &mut self,
+        mut list: Vec<(Owner, AdvertisedDevice)>,
+        now: Instant,
+    ) -> bool {
+        let has_other_reservations = self.observed.kubelet.reservations.record(&mut list);
         let listed = BTreeSet::from_iter(
             list.into_iter().map(|(owner, device)| self.allocation(owner, device)),
         );
@@ -140,7 +156,8 @@ impl NodeState {
         !(std::mem::replace(has_listed, true)
             && is_same
             && is_as_partial
-            && handed_out.len() == count)
+            && handed_out.len() == count
+            && !has_other_reservations)
     }
 
     /// The kubelet's list does not tell a pod that has ended from one that the API server has not told of yet.
@@ -162,6 +179,11 @@ impl NodeState {
         size: usize,
         now: Instant,
     ) -> Vec<String> {
+        match &self.observed.kubelet.reservations.due {
+            _ if resource == RESERVATION => return required.into(),
+            Some(card) if resource == WHOLE => return vec![card.to_string()],
+            _ => {}
+        }
         let Some(inventory) = &self.checkpoint.inventory else { return required.into() };
         let chosen =
             advertise::preferred(inventory, &self.best_devices(available, size), required, size);
@@ -177,7 +199,7 @@ impl NodeState {
         // The kubelet may not have heard yet. It tops up a short answer.
         let healthy = self.plan.advertised.iter().filter(|it| it.is_healthy);
         let healthy = BTreeSet::from_iter(healthy.map(|it| &it.device.id));
-        available.retain(|id| healthy.contains(id));
+        available.retain(|id| healthy.contains(id) && !self.checkpoint.is_shared(id));
         let is_clear = |id: &&String| {
             let mut cards = self.plan.status.cards.iter();
             let card = self.device(id).and_then(|it| cards.find(|card| card.uuid == it.gpu.uuid));
@@ -208,7 +230,6 @@ mod tests {
     use super::*;
     use crate::{
         fixtures::{pod_request, ready_node, shares},
-        model::resource::WHOLE,
         node::state::RunningPod,
         request::{PodRequest, Request},
     };

@@ -94,7 +94,11 @@ impl NodeState {
         let cards = Vec::from_iter(cards.map(|gpu| self.card(gpu)));
         let devices = Vec::from_iter(cards.iter().flat_map(|(card, _)| card.devices(recorded)));
         let units = Vec::from_iter(cards.into_iter().map(|(card, advertised)| {
-            (card.uuid, advertised.iter().filter(|it| it.is_counted()).count() as u32)
+            let is_covered = self.is_covered(&card.uuid);
+            (
+                card.uuid,
+                advertised.iter().filter(|it| it.is_counted() && !is_covered).count() as u32,
+            )
         }));
         let handed_out = Vec::from_iter(kubelet.handed_out.keys());
         let shares = allocate(&devices, recorded, &handed_out, &Vec::from_iter(self.pods())).shares;
@@ -121,9 +125,11 @@ impl NodeState {
             observed_generation: desired.generation,
             fault_evictions: self.fault_evictions(),
             overruns: observed.overruns.iter().cloned().collect(),
+            idle_pods: observed.idle_pods.clone(),
             uninstall_report: observed.uninstall_report.clone(),
         };
-        let advertised = advertised.concat();
+        let advertised =
+            Vec::from_iter(advertised.into_iter().flatten().chain(self.reservation_markers()));
         let needs_placeholder =
             !desired.admitting.is_empty() && !advertised.iter().any(Advertised::is_counted);
         Plan { advertised, awaited_cards, needs_placeholder, status, repair: self.next_repair() }
@@ -144,8 +150,10 @@ impl NodeState {
             *counts.entry(device.resource.clone()).or_default() += 1;
         }
         let on_bus = self.observed.machine.cards.iter().find(|card| card.address == gpu.pci);
-        let (numa_node, is_healthy) =
-            (on_bus.and_then(|card| card.numa_node), offer.is_some() && !is_shared);
+        let (numa_node, is_healthy) = (
+            on_bus.and_then(|card| card.numa_node),
+            offer.is_some() && (!is_shared || self.is_covered(&gpu.uuid)),
+        );
         let status = CardStatus {
             index: gpu.index,
             uuid: gpu.uuid.clone(),
@@ -168,6 +176,7 @@ impl NodeState {
             draining: is_healthy && !retired.is_empty(),
             excluded: self.is_excluded(gpu),
             reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
+            reserved_by: self.reservation_of(&gpu.uuid).map(|pod| pod.request.name.clone()),
         };
         let advertised = |device: AdvertisedDevice| {
             let may_stay = !retired.contains(&device) || self.is_guarded(&device);
@@ -194,7 +203,10 @@ impl NodeState {
         let offering = &self.checkpoint.policy.offering;
         let planned = match advertise::planned(gpu, self.gpus(), offering) {
             _ if self.stands_back() => return Default::default(),
-            // A card with shares is left out until it is empty.
+            _ if self.checkpoint.is_shared(&gpu.uuid) && self.is_covered(&gpu.uuid) => {
+                vec![AdvertisedDevice::whole(&gpu.uuid)]
+            }
+            // With no reservation, a card with shares is left out until it is empty.
             _ if self.checkpoint.is_shared(&gpu.uuid) => Vec::new(),
             Ok(planned) => planned,
             // The card counts in the node's capacity, as an unhealthy one.

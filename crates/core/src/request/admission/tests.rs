@@ -2,7 +2,15 @@ use super::*;
 use crate::{fixtures::quantities, request::namespace::Kind};
 
 fn rules(scheduling: &Scheduling) -> Rules<'_> {
-    Rules { unit: Unit::GiB, scheduling, serves_gpushare: true, constraints: &[], cards: None }
+    Rules {
+        unit: Unit::GiB,
+        scheduling,
+        serves_gpushare: true,
+        constraints: &[],
+        quotas: &[],
+        queue: None,
+        cards: None,
+    }
 }
 
 fn pod(limits: &str, scheduler: &str) -> Value {
@@ -178,4 +186,63 @@ fn whole_cards_become_shares_where_nothing_else_counts_them() {
     admit("Pod", &mut counted, Rules { constraints, ..rules(&scheduling) }).unwrap();
     assert_eq!(limits(&counted), "nvidia.com/gpu=2");
     assert_eq!(under(kind, pod("nvidia.com/gpu=500m", "")), "gpuyard.io/gpu-milli=500");
+}
+
+#[test]
+fn a_job_keeps_its_fraction_in_a_form_that_its_queue_can_count() {
+    let scheduling = Scheduling::default();
+    for (queue, stored) in [
+        (None, "nvidia.com/gpu=1000000500"),
+        (Some(Counting::Cards), "nvidia.com/gpu=1"),
+        (Some(Counting::Thousandths), "gpuyard.io/gpu-milli=500"),
+    ] {
+        // A CronJob passes on the stored form of its own template.
+        for written in ["nvidia.com/gpu=500m", "nvidia.com/gpu=1000000500"] {
+            let mut job = json!({ "spec": { "template": pod(written, "") } });
+            admit("Job", &mut job, Rules { queue, ..rules(&scheduling) }).unwrap();
+            let template = &job["spec"]["template"];
+            assert_eq!(limits(template), stored);
+            assert_eq!(
+                limits(&admitted("Pod", template.clone(), &scheduling)),
+                "gpuyard.io/gpu-milli=500"
+            );
+
+            let mut applied = job.clone();
+            super::quantities(&mut applied["spec"]["template"]["spec"]["containers"][0])
+                .for_each(|map| _ = map.insert(WHOLE.into(), "500m".into()));
+            for mut update in [job.clone(), applied] {
+                admit(
+                    "Job",
+                    &mut update,
+                    Rules { queue: Counting::of_stored(&job), ..rules(&scheduling) },
+                )
+                .unwrap();
+                assert_eq!(update, job);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_gang_or_a_queue_stays_with_its_scheduler() {
+    let scheduling = Scheduling { whole_gpus: true, ..Scheduling::default() };
+    let (half, gang) =
+        ("nvidia.com/gpu=500m", json!({ "annotations": { "scheduling.k8s.io/group-name": "a" } }));
+    let coscheduled = json!({ "labels": { "scheduling.x-k8s.io/pod-group": "a" } });
+    for (limits, named, metadata, scheduler, warning) in [
+        (half, "volcano", &gang, "volcano", "volcano places this share"),
+        (half, "volcano", &json!({}), "gpuyard", "in place of volcano"),
+        (half, "", &gang, "gpuyard", ""),
+        (half, "", &coscheduled, "", "default-scheduler places this share"),
+        ("nvidia.com/gpu=1", "", &coscheduled, "", ""),
+    ] {
+        let mut pod = pod(limits, named);
+        pod["metadata"] = metadata.clone();
+        let warnings = admit("Pod", &mut pod, rules(&scheduling)).unwrap().concat();
+        assert_eq!(pod["spec"]["schedulerName"], scheduler);
+        assert!(
+            warnings.contains(warning) && warnings.is_empty() == warning.is_empty(),
+            "{warnings}"
+        );
+    }
 }

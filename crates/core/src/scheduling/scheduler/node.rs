@@ -156,12 +156,39 @@ impl Node {
         };
         let is_open = |card: &Uuid| shares.iter().filter(is_bound).any(|share| share.card == *card);
         let opens_a_card = !plan.values().flatten().all(is_open);
-        let unshared = gpus
-            .devices
-            .iter()
-            .filter(|it| it.is_offered && shares.iter().all(|share| share.card != it.uuid));
-        let left = unshared.map(|device| device.units).sum();
+        let counted = gpus.devices.iter().filter(|it| {
+            it.is_offered && (it.is_reserved || shares.iter().all(|share| share.card != it.uuid))
+        });
+        let left = counted.map(|device| device.units).sum();
         Some(Claim { plan, whole_cards_left: opens_a_card.then_some(left) })
+    }
+
+    /// The fewest of `idle` whose eviction lets the pod fit, once those in `leaving` have gone.
+    pub(super) fn idle_victims(
+        &self,
+        request: &Request,
+        leaving: &[PodUid],
+        idle: &[PodUid],
+    ) -> Option<Vec<PodUid>> {
+        let mut gpus = self.gpus.clone().filter(|_| self.can_serve(request))?;
+        // A reservation goes with its card's last share.
+        gpus.devices.iter_mut().for_each(|device| device.is_reserved = false);
+        let later = Self { gpus: Some(gpus), allocatable: self.allocatable, ..Self::default() };
+        let fits_without = |victims: &[PodUid]| {
+            let stays = |pod: &&Pod| {
+                !leaving.contains(&pod.request.uid) && !victims.contains(&pod.request.uid)
+            };
+            let capacity = later.allocated(self.running().filter(stays)).capacity;
+            capacity.has_cpu_and_ram_for(request) && capacity.admits(request)
+        };
+        let mut victims = Some(idle.to_vec()).filter(|all| fits_without(all))?;
+        for spared in idle {
+            let others = Vec::from_iter(victims.iter().filter(|uid| *uid != spared).cloned());
+            if fits_without(&others) {
+                victims = others;
+            }
+        }
+        Some(victims)
     }
 
     /// The scheduler picks victims by the node's totals, which may free no single card. This takes all
