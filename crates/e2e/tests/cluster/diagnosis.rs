@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 use serde_json::json;
-use testbed::{cluster::Cluster, run::Run};
+use testbed::{
+    cluster::Cluster,
+    run::{Run, wait_for},
+};
 
 use crate::support::{Steps, container, eventually, list, pod, pod_with, workload};
 
@@ -32,7 +35,9 @@ pub(crate) fn why_explains_each_pod(cluster: &Cluster) -> Result<()> {
     ] {
         eventually(part, || cluster.diagnose(&format!("why {pod}")))?;
     }
-    cluster.apply(&pod_with("pair", json!({ "nvidia.com/gpu": 2, "nvidia.com/gpumem": 14000 })))?;
+    cluster.delete("deployment/over quota/gpus")?;
+    let pair = pod_with("pair", json!({ "nvidia.com/gpu": 2, "nvidia.com/gpumem": 14000 }));
+    wait_for("the quota to go", || cluster.apply(&pair))?;
     eventually("held by default/", || cluster.diagnose("why pair"))
 }
 
