@@ -139,6 +139,9 @@ policy:
     replaces: [volcano, hami-scheduler]
     # Shows shares to Cluster Autoscaler and Karpenter. It lets the controller make pods in its namespace.
     autoscaler: false
+    # Moves running pods, by evicting them, where that lets a waiting pod run. `gpuyard defragment --dry-run` shows how.
+    defragment: false
+    movesPerHour: 20
   idlePods:
     # A pod that has run nothing on its GPU for this long gets a warning event. 0 turns it all off.
     warnAfterSeconds: 0

@@ -69,8 +69,11 @@ rules:
     verbs: [get, list, watch, create, patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ $name }}, {{ $name }}-quota]
+    resourceNames: [{{ $name }}, {{ $name }}-quota, {{ $name }}-room]
     verbs: [get, update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
   # To ask the agents what is in use, for a GpuView.
   - apiGroups: [""]
     resources: [pods/proxy]

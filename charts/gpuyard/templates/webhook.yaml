@@ -122,6 +122,15 @@ metadata:
   name: {{ $name }}-quota
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
+---
+# And here, which pods they evict to make room, and for whom they hold it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: {{ $name }}-room
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+    app.kubernetes.io/component: room
 {{- if include "gpuyard.autoscaler" . }}
 ---
 apiVersion: scheduling.k8s.io/v1

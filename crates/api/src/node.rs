@@ -47,6 +47,12 @@ impl Node {
         Some(&self.status.addresses.iter().find(|it| it.type_ == "InternalIP")?.address)
     }
 
+    /// Its allocatable CPU in thousandths, and RAM in MiB.
+    pub fn capacity(&self) -> (u64, u64) {
+        let milli = |name| self.allocatable_milli(name).unwrap_or(0);
+        (milli("cpu"), (milli("memory") / 1000) >> 20)
+    }
+
     /// The allocatable amount of a resource, in thousandths.
     pub fn allocatable_milli(&self, resource: &str) -> Option<u64> {
         quantity::milli(self.status.allocatable.get(resource)?)

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use gpuyard_core::request::{
     BindingPlan, PodRequest, admission::SCHEDULER, gpu_pod::GpuPod, pod::PodSpec,
 };
+use gpuyard_core::scheduling::scheduler;
 use k8s_openapi::{
     api::core::v1,
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time},
     jiff::Timestamp,
 };
 use kube::{Resource, ResourceExt};
@@ -86,6 +87,7 @@ pub(crate) fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D:
         deletion_timestamp: Option<Time>,
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<OwnerReference>>,
     }
     let lean = Lean::deserialize(input)?;
     Ok(ObjectMeta {
@@ -97,6 +99,7 @@ pub(crate) fn lean<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D:
         deletion_timestamp: lean.deletion_timestamp,
         labels: lean.labels,
         annotations: lean.annotations,
+        owner_references: lean.owner_references,
         ..ObjectMeta::default()
     })
 }
@@ -123,6 +126,29 @@ impl Pod {
             resources,
             containers,
             plan: plan.unwrap_or_default().into_iter().collect(),
+        }
+    }
+
+    pub fn summary(&self) -> scheduler::Pod {
+        let ends_at = self.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second());
+        let owner = self.owner_references().iter().find(|owner| owner.controller == Some(true));
+        let nominated = Some(&*self.status.nominated_node_name)
+            .filter(|name| !name.is_empty() && self.spec.node_name.is_none());
+        scheduler::Pod {
+            request: self.request(),
+            priority: self.spec.priority,
+            is_bound: false,
+            is_up: self.condition("Ready") == Some(true) && ends_at.is_none(),
+            is_waiting: self.condition("PodScheduled") == Some(false),
+            is_foreign: self.spec.scheduler_name != SCHEDULER,
+            has_zero_limit: self.spec.has_zero_limit(),
+            ends_at,
+            created: self.creation_timestamp().map_or(0, |time| time.0.as_second()),
+            nominated: nominated.map(Into::into),
+            traits: self
+                .spec
+                .traits(self.annotations(), owner.map(|it| (&*it.kind, &*it.uid)))
+                .into(),
         }
     }
 

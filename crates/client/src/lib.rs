@@ -3,9 +3,11 @@
 
 pub mod card;
 pub mod control_plane;
+pub mod defragment;
 pub mod live;
 pub mod overview;
 pub mod quotas;
+pub mod room;
 pub mod scope;
 pub mod usage;
 pub mod why;

@@ -3,11 +3,18 @@
 mod agents;
 mod holders;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use gpuyard_api::{gpu_view::Command, pod::Pod};
-use gpuyard_core::model::cause::Finding;
+use gpuyard_core::{
+    model::cause::Finding,
+    scheduling::room::plans::{Plan, State},
+};
+use k8s_openapi::jiff::Timestamp;
 use kube::{Client, ResourceExt, api::ListParams};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -16,7 +23,7 @@ pub use self::holders::Holder;
 use crate::{
     Target,
     overview::Overview,
-    quotas,
+    quotas, room,
     scope::Scope,
     survey::{self, Survey},
     views,
@@ -33,6 +40,17 @@ pub struct Live {
     pub overview: Overview,
     pub pods: Vec<Holder>,
     pub waiting: Vec<Waiting>,
+    /// Those of the last hour, newest first.
+    pub evictions: Vec<Eviction>,
+}
+
+/// What gpuyard has done, or is doing, to make room.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Eviction {
+    pub story: String,
+    pub state: State,
+    /// Those of its pods that the reader may see.
+    pub namespaces: BTreeSet<String>,
 }
 
 /// A pod that asks for GPUs, and has no node.
@@ -101,7 +119,29 @@ pub async fn fetch(client: &Client, scope: &Scope) -> Result<Live> {
     let (glances, silence) = agents::poll(client, &asked).await;
     overview.gaps.extend(silence.into_iter().chain(gap));
     let pods = holders::gather(&mut overview.nodes, glances, is_confined);
-    Ok(Live { overview, pods, waiting: explain(&survey, &pending) })
+    Ok(Live {
+        overview,
+        pods,
+        waiting: explain(&survey, &pending),
+        evictions: evictions(client, scope).await,
+    })
+}
+
+async fn evictions(client: &Client, scope: &Scope) -> Vec<Eviction> {
+    let (plans, now) = (room::plans(client).await.plans, Timestamp::now().as_second());
+    let eviction = |plan: &Plan| {
+        let pods = plan.pod.iter().chain(plan.victims.iter().map(|victim| &victim.pod));
+        let namespaces =
+            BTreeSet::from_iter(pods.map(|pod| pod.namespace.clone()).filter(|it| scope.has(it)));
+        let story = plan.story(|namespace| scope.confinement().is_none_or(|own| own == namespace));
+        (!namespaces.is_empty()).then_some(Eviction { story, state: plan.state, namespaces })
+    };
+    plans
+        .iter()
+        .rev()
+        .filter(|plan| plan.is_recent(now) && !plan.victims.is_empty())
+        .filter_map(eviction)
+        .collect()
 }
 
 fn explain(survey: &Survey, pending: &[Pod]) -> Vec<Waiting> {

@@ -58,7 +58,8 @@ impl Survey {
                 self.statuses.get(name).map(NodeStatus::shareable_cards).unwrap_or_default();
             (
                 name.clone(),
-                Host { labels: node.labels().clone(), taints: node.spec.taints.clone(), cards },
+                Host { labels: node.labels().clone(), taints: node.spec.taints.clone(), cards }
+                    .into(),
             )
         };
         self.nodes.iter().map(host).collect()

@@ -62,7 +62,7 @@ pub fn load(
                 .flatten();
             samples.with_context(|| format!("cannot ask Prometheus at {prometheus}"))
         };
-        let mut results: [Vec<Sample>; 7] = Default::default();
+        let mut results: [Vec<Sample>; bill::QUERIES] = Default::default();
         for (result, query) in results.iter_mut().zip(bill::queries(period, label)) {
             *result = ask(&query).await?;
         }

@@ -22,7 +22,7 @@ use serde_json::json;
 
 use self::subject::{Subject, events};
 use crate::{
-    Target, control_plane,
+    Target, control_plane, room,
     scope::Scope,
     survey::{self, Survey},
     views,
@@ -32,6 +32,8 @@ use crate::{
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OnNodes {
     findings: Option<Vec<Finding>>,
+    /// What has been done to make room for it, or to its predecessor.
+    story: Option<String>,
 }
 
 /// The findings, with a line on how the pod stands. `name` may be a workload's.
@@ -40,6 +42,9 @@ pub fn ask(target: &Target, namespace: Option<&str>, name: &str) -> Result<(Stri
         let client = target.connect().await?;
         let namespace = namespace.unwrap_or(client.default_namespace());
         Ok(match subject::find(&client, namespace, name).await? {
+            Subject::Evicted(story) => {
+                (format!("{namespace}/{name} is gone: {story}"), settled(Vec::new()))
+            }
             Subject::Refused(refusal) => {
                 let name = name.rsplit('/').next().unwrap_or(name);
                 (format!("{namespace}/{name} cannot make its pod: {refusal}"), explain(&refusal))
@@ -105,10 +110,10 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
         ));
     }
     let scope = Scope::confined(&request.namespace, Some(request.name.clone()));
-    let on_nodes =
-        views::or_ask(on_nodes(client, &brief, None).await, client, Command::Why, &scope)
-            .await?
-            .findings;
+    let direct = on_nodes(client, &brief, None).await;
+    let OnNodes { findings: on_nodes, story } =
+        views::or_ask(direct, client, Command::Why, &scope).await?;
+    let standing = standing + &story.map(|story| format!(" ({story})")).unwrap_or_default();
     if is_placed {
         return Ok((standing, placed(client, pod, &spec, on_nodes).await));
     }
@@ -154,7 +159,15 @@ pub async fn on_nodes(
             Some(survey.unplaced(pod))
         }
     };
-    Ok(OnNodes { findings })
+    let (plans, summary) = (room::plans(client).await, pod.summary());
+    let plan = plans.concerning(
+        &summary.request.uid,
+        summary.traits.owner.as_ref(),
+        pod.spec.node_name.as_deref(),
+    );
+    let story =
+        plan.map(|plan| plan.story(|namespace| confinement.is_none_or(|own| own == namespace)));
+    Ok(OnNodes { findings, story })
 }
 
 /// The finding about a share's memory that an agent has put in the event.

@@ -21,9 +21,8 @@ use gpuyard_core::{
     metrics::placement::Placements,
     model::{policy::Policy, units::Mib},
     node::status::{CardStatus, NodeStatus},
-    request::admission::SCHEDULER,
     scheduling::{
-        scheduler::{self, Gpus, Scheduler},
+        scheduler::{Gpus, Scheduler},
         tenants::Tenants,
     },
 };
@@ -123,7 +122,7 @@ impl Cluster {
     }
 
     fn set_node(&self, name: &str, node: Option<&Node>) {
-        self.scheduler().set_allocatable(name, node.map(capacity));
+        self.scheduler().set_allocatable(name, node.map(Node::capacity));
         self.tenants().set_node(name, node.map(|node| (node.labels(), &*node.spec.taints)));
         let mut taints = node.into_iter().flat_map(|node| &node.spec.taints);
         self.scheduler().set_avoided(name, taints.any(|taint| taint.effect == "PreferNoSchedule"));
@@ -156,7 +155,7 @@ impl Cluster {
         }
         // A gated pod waits for its gates, and not for a card.
         if !pod.spec.is_gated() {
-            self.scheduler().set_pod(summary(pod), pod.spec.node_name.as_deref());
+            self.scheduler().set_pod(pod.summary(), pod.spec.node_name.as_deref());
         }
     }
 
@@ -239,23 +238,6 @@ impl Cluster {
         );
         tokio::join!(nodes, gpu_nodes, pods, policy).0
     }
-}
-
-pub(crate) fn summary(pod: &Pod) -> scheduler::Pod {
-    scheduler::Pod {
-        request: pod.request(),
-        priority: pod.spec.priority,
-        is_bound: false,
-        is_up: pod.condition("Ready") == Some(true) && pod.metadata.deletion_timestamp.is_none(),
-        is_waiting: pod.condition("PodScheduled") == Some(false),
-        is_foreign: pod.spec.scheduler_name != SCHEDULER,
-        has_zero_limit: pod.spec.has_zero_limit(),
-    }
-}
-
-fn capacity(node: &Node) -> (u64, u64) {
-    let milli = |name| node.allocatable_milli(name).unwrap_or(0);
-    (milli("cpu"), (milli("memory") / 1000) >> 20)
 }
 
 pub(crate) fn node_summary(node: &Node) -> NodeSummary {

@@ -30,7 +30,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::cluster::{Cluster, summary};
+use crate::cluster::Cluster;
 
 const WAKE_EVERY: Duration = Duration::from_millis(100);
 /// The time for another scheduler to see a lowered count, and for us to see what it bound before that.
@@ -67,7 +67,7 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
             let wire::Candidates { pod, node_names } = candidates()?;
             // An admin's own scheduler has scoring of its own.
             let may_choose = pod.spec.scheduler_name == SCHEDULER && !pod.spec.has_preferences();
-            let (pod, mut scheduler) = (summary(&pod), cluster.scheduler());
+            let (pod, mut scheduler) = (pod.summary(), cluster.scheduler());
             let chosen =
                 may_choose.then(|| scheduler.choose(&pod, &node_names, Instant::now())).flatten();
             let filtered = match chosen {
@@ -82,7 +82,7 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
         }
         "prioritize" => {
             let wire::Candidates { pod, node_names } = candidates()?;
-            let scores = cluster.scheduler().prioritize(&summary(&pod), &node_names);
+            let scores = cluster.scheduler().prioritize(&pod.summary(), &node_names);
             http::json(&Vec::from_iter(
                 node_names
                     .into_iter()
@@ -106,7 +106,7 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
 }
 
 fn preempt(cluster: &Cluster, mut preemption: wire::Preemption) -> wire::Preemption {
-    let (pod, scheduler) = (summary(&preemption.pod), cluster.scheduler());
+    let (pod, scheduler) = (preemption.pod.summary(), cluster.scheduler());
     preemption.node_name_to_meta_victims.retain(|node, victims| {
         let proposed: Vec<_> =
             victims.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();

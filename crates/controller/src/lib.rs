@@ -11,11 +11,11 @@ mod cluster;
 mod constraints;
 mod extender;
 mod gpushare;
-mod idle;
 mod kueue;
 mod metrics;
 mod operator;
 mod quota;
+mod room;
 mod views;
 mod warnings;
 mod watch;
@@ -66,7 +66,7 @@ pub fn run(config: &Config) -> Result<()> {
             never = operator::run(&cluster, release) => match never {},
             never = quota::review(&cluster, &config.name, unreviewed), if config.serves_shares => match never {},
             never = autoscaling::run(&cluster, release), if config.serves_shares => match never {},
-            never = idle::run(&cluster) => match never {},
+            never = room::run(&cluster, &config.name), if config.serves_shares => match never {},
             never = views::run(&cluster.client) => match never {},
             never = certificate::keep(client, &config.name, identity), if config.serves_shares => match never {},
             failed = extender::serve(cluster.clone(), config.extender_port) => failed.map(|never| match never {}),

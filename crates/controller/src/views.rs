@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
 use gpuyard_api::gpu_view::{Command, GpuView, GpuViewSpec, GpuViewStatus};
 use gpuyard_client::{live, overview, scope::Scope, why};
 use k8s_openapi::jiff::Timestamp;
@@ -26,6 +27,8 @@ use crate::watch::{Change, follow};
 /// A command deletes its own, unless it is killed.
 const LIFE_SECONDS: i64 = 60;
 const PATIENCE: Duration = Duration::from_secs(25);
+/// Most of the time goes in waiting for agents.
+const AT_ONCE: usize = 8;
 /// etcd stores no more.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
@@ -62,18 +65,17 @@ pub(crate) async fn run(client: &Client) -> Infallible {
         loop {
             _ = timeout(PATIENCE, changes.changed()).await;
             let due = due(&known.borrow());
-            for view in due {
-                let start = Instant::now();
-                match serve(client, &view).await {
-                    Err(kube::Error::Api(status)) if status.is_not_found() => {}
-                    Err(error) => {
-                        tracing::warn!("cannot answer a GpuView in {}: {error}", view.namespace)
-                    }
-                    Ok(()) => {}
+            let each = async |view: View| match serve(client, &view).await {
+                Err(kube::Error::Api(status)) if status.is_not_found() => {}
+                Err(error) => {
+                    tracing::warn!("cannot answer a GpuView in {}: {error}", view.namespace)
                 }
-                // The webhook and the extender keep at least half of the time.
-                sleep(start.elapsed().min(Duration::from_secs(1))).await;
-            }
+                Ok(()) => {}
+            };
+            let start = Instant::now();
+            stream::iter(due).for_each_concurrent(AT_ONCE, each).await;
+            // The webhook and the extender keep some of the time.
+            sleep(start.elapsed().min(Duration::from_secs(1))).await;
         }
     };
     tokio::select! {

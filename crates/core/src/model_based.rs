@@ -3,6 +3,7 @@
 
 mod control_plane;
 mod node;
+mod room;
 mod why;
 
 use std::{
@@ -20,6 +21,7 @@ use crate::{
     fixtures::{pod_request, shares},
     model::{allocation::Steps, id::PodUid},
     request::{Memory, Request},
+    scheduling::room::picture::Means,
 };
 
 const NODES: usize = 3;
@@ -57,6 +59,9 @@ enum Step {
     StartContainers,
     ToggleFault,
     ChangePolicy,
+    PlanPreemption,
+    PlanMoves,
+    Evict,
 }
 
 /// Each step with its weight. Messages are late in every run.
@@ -79,6 +84,9 @@ const USUAL: &[(Step, usize)] = &[
 
 const WHOLE_PODS: &[(Step, usize)] = &[(Step::CreateWhole, 5), (Step::ScheduleForeign, 6)];
 
+const MAKING_ROOM: &[(Step, usize)] =
+    &[(Step::PlanPreemption, 2), (Step::PlanMoves, 8), (Step::Evict, 6)];
+
 const TROUBLE: &[(Step, usize)] = &[
     (Step::KubeletAdmitsEarly, 6),
     (Step::LoseBinding, 1),
@@ -94,6 +102,7 @@ const TROUBLE: &[(Step, usize)] = &[
 struct World {
     random: Rng,
     now: Instant,
+    began: Instant,
     api: ApiServer,
     controller: Controller,
     nodes: [Node; NODES],
@@ -111,13 +120,20 @@ impl World {
         let (nodes, mut api) = (std::array::from_fn(Node::new), ApiServer::default());
         for (number, node) in nodes.iter().enumerate() {
             let request = pod_request(&node.agent.observed.agent, Request::default());
-            api.put(ApiPod { request, node: Some(number), is_foreign: true });
+            api.put(ApiPod {
+                request,
+                node: Some(number),
+                is_foreign: true,
+                priority: i32::MAX,
+                owner: None,
+            });
             api.publish(number, node.agent.plan.status.clone());
         }
         let controller = Controller::new(&mut api);
         Self {
             random: Rng::with_seed(seed),
             now: Instant::now(),
+            began: Instant::now(),
             api,
             controller,
             nodes,
@@ -128,10 +144,18 @@ impl World {
 
     fn create(&mut self, request: Request, is_foreign: bool) {
         if self.api.gpu_pods().count() < MAX_PODS {
-            self.created += 1;
-            let request = pod_request(&format!("pod{:06}", self.created), request);
-            self.api.put(ApiPod { request, node: None, is_foreign });
+            let request = pod_request(&self.next_name(), request);
+            let (priority, owner) = (
+                self.random.i32(0..2),
+                (self.random.u8(..4) > 0).then(|| format!("of-{}", request.uid).into()),
+            );
+            self.api.put(ApiPod { request, node: None, is_foreign, priority, owner });
         }
+    }
+
+    fn next_name(&mut self) -> String {
+        self.created += 1;
+        format!("pod{:06}", self.created)
     }
 
     fn random_share(&mut self) -> Request {
@@ -239,6 +263,9 @@ impl World {
             Step::StartContainers => node.start_containers()?,
             Step::ToggleFault => node.toggle_fault(random.usize(..CARDS)),
             Step::ChangePolicy => node.change_policy(random),
+            Step::PlanPreemption => self.plan(&Means { preemption: true, ..Means::default() })?,
+            Step::PlanMoves => self.plan(&Means { moves: 8, ..Means::default() })?,
+            Step::Evict => self.evict()?,
         }
         Some(())
     }
@@ -259,6 +286,7 @@ impl World {
                 while self.take(step, 0).is_some() {}
             }
             self.controller.scheduler.pods_to_wake(self.now);
+            self.advance_plans();
         }
     }
 
@@ -320,4 +348,9 @@ fn with_no_trouble_each_share_gets_the_card_that_was_planned_for_it() {
 #[test]
 fn no_whole_pod_is_rejected_because_of_shares() {
     run(50_000, &[USUAL, WHOLE_PODS].concat(), |world| assert_eq!(world.rejected, 0));
+}
+
+#[test]
+fn making_room_oversells_nothing_and_leaks_no_hold() {
+    run(50_000, &[USUAL, WHOLE_PODS, TROUBLE, MAKING_ROOM].concat(), |_| {});
 }

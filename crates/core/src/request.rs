@@ -12,6 +12,7 @@ pub mod pod;
 pub mod quantity;
 pub mod quota;
 mod required_plugins;
+pub mod traits;
 pub mod warnings;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ use crate::model::{
     units::Mib,
 };
 
+pub const SCHEDULER: &str = "gpuyard";
 /// A variable that tells the node which containers to ask about. It grants nothing: limits do.
 pub const MARKER: &str = "GPUYARD_SHARE";
 pub const REQUESTED: &str = "requested";

@@ -6,6 +6,7 @@ pub mod health;
 pub mod join;
 mod limiter;
 mod packing;
+mod room;
 pub mod scale;
 pub mod shim;
 
@@ -19,6 +20,7 @@ pub enum Bench {
     Agent,
     Shim,
     Packing,
+    Room,
     Limiter,
     Health,
     Diagnosis,
@@ -60,6 +62,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Agent => agent::run(),
         Bench::Shim => shim::run(),
         Bench::Packing => packing::run(),
+        Bench::Room => room::run(),
         Bench::Limiter => limiter::run(),
         Bench::Health => health::run(),
         Bench::Diagnosis => diagnosis::run(),

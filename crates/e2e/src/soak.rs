@@ -66,18 +66,28 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
     wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
     wait_for("the ledgers to agree with the containers", || agree(&cluster))?;
     let lives = witness::lives(&cluster)?;
-    witness::judge(&lives, &deleted)?;
-    let refused =
-        cluster.get("pods", "{..status.reason}")?.matches("UnexpectedAdmissionError").count();
+    witness::judge(&lives)?;
+    let refused = cluster
+        .get("pods", r#"{.items[?(@.status.reason=="UnexpectedAdmissionError")].metadata.name}"#)?;
+    let refused = BTreeSet::from_iter(refused.split_whitespace());
     kubectl("delete replicasets --all --cascade=foreground")?;
     cluster.wait_until("gpunodes", "{..offered} {..grants[*]}", "3 3")?;
     cluster.wait_until("nodes", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
     println!("{faults} faults: {dealt:?}");
     println!(
-        "{} containers ran. Each had its own cards and its cap from start to end, and no card was oversold.",
+        "{} containers ran. Each had its own cards and its cap, and no card was oversold or leaked.",
         lives.len()
     );
-    println!("{refused} pods with whole GPUs were failed by a kubelet that had no plugin.");
+    // A kubelet that restarts admits its running pods anew, and can fail those with devices (kubernetes#118559).
+    let (killed, stopped): (Vec<_>, Vec<_>) = witness::stopped(&lives, &deleted)
+        .into_iter()
+        .partition(|life| refused.contains(&*life.pod));
+    println!(
+        "A kubelet that had no plugin failed {} pods with whole GPUs, {} of them while they ran.",
+        refused.len(),
+        killed.len()
+    );
+    ensure!(stopped.is_empty(), "running containers were stopped: {stopped:?}");
     cluster.end();
     Ok(())
 }

@@ -143,7 +143,7 @@ fn toml(bytes: &[u8]) -> Option<()> {
 
 fn trace(bytes: &[u8]) -> Option<()> {
     let text = trace::decode(bytes);
-    trace::nodes(&text).ok().map(drop).or(trace::pods(&text).ok().map(drop))
+    trace::nodes(&text).ok().map(drop).or(trace::pods(&text, text.contains("time")).ok().map(drop))
 }
 
 fn variables(bytes: &[u8]) -> Option<()> {

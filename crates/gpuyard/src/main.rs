@@ -2,6 +2,7 @@
 
 mod card;
 mod cdi;
+mod defragment;
 mod doctor;
 mod explain;
 mod gpus;
@@ -54,6 +55,8 @@ enum Command {
     /// Isolate, release or reset one card of the cluster
     #[command(subcommand)]
     Card(card::Command),
+    /// Move running pods, once, so that waiting ones fit
+    Defragment(defragment::Args),
     /// Show how a list of pods would pack on a list of nodes
     Replay(replay::Args),
     /// Turn the settings of NVIDIA's device plugin or GPU Operator into the chart's values
@@ -119,6 +122,7 @@ fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
         Command::Usage(args) => usage::run(args)?,
         Command::Pause => services::pause()?,
         Command::Card(command) => card::run(command)?,
+        Command::Defragment(args) => defragment::run(args)?,
         Command::Replay(args) => replay::run(args)?,
         Command::Import(args) => import::run(args)?,
         Command::Leave(args) => services::leave(args)?,

@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// Has the columns sn, cpu_milli, memory_mib, gpu and model
     #[arg(long, value_name = "CSV")]
     nodes: PathBuf,
-    /// Has the columns name, cpu_milli, memory_mib, num_gpu, gpu_milli and, if it likes, gpu_spec
+    /// Has the columns name, cpu_milli, memory_mib, num_gpu, gpu_milli and, if it likes, gpu_spec and movable
     #[arg(long, value_name = "CSV")]
     pods: PathBuf,
     /// least-fragmentation, binpack or spread
@@ -39,6 +39,15 @@ pub(crate) struct Args {
     /// For the shuffle and the draws [default: 42]
     #[arg(long, value_name = "N", requires = "inflate")]
     seed: Option<u64>,
+    /// Let pods arrive at their creation_time, and end at their deletion_time
+    #[arg(long, conflicts_with = "inflate")]
+    timeline: bool,
+    /// Move up to this many pods for each that would be turned away
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=64))]
+    moves: u8,
+    /// Write every step, as CSV
+    #[arg(long, value_name = "OUT")]
+    log: Option<PathBuf>,
     /// Write where each placed pod went, as CSV
     #[arg(long, value_name = "OUT")]
     placements: Option<PathBuf>,
@@ -58,7 +67,7 @@ fn ratio(text: &str) -> Result<f64, &'static str> {
         .ok_or("give a number from 0.01 to 100, such as 1.3")
 }
 
-fn read<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
+fn read<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
@@ -72,7 +81,10 @@ fn read<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (nodes, mut pods) = (read(&args.nodes, trace::nodes)?, read(&args.pods, trace::pods)?);
+    let (nodes, mut pods) = (
+        read(&args.nodes, trace::nodes)?,
+        read(&args.pods, |text| trace::pods(text, args.timeline))?,
+    );
     let gpus: usize = nodes.iter().map(|node| node.capacity.devices.len()).sum();
     ensure!(gpus > 0, "{} lists no GPU", args.nodes.display());
     if let Some(ratio) = args.inflate {
@@ -80,22 +92,38 @@ pub(crate) fn run(args: Args) -> Result<()> {
             trace::inflate(pods, (gpus as f64 * 1000.0 * ratio) as u64, args.seed.unwrap_or(42))?;
     }
 
-    let placements = replay::replay(&nodes, &pods, args.policy, args.only_shares);
+    let options = replay::Options {
+        strategy: args.policy,
+        only_shares: args.only_shares,
+        moves: args.moves.into(),
+    };
+    let log = replay::replay(&nodes, &pods, options);
+    let placements = replay::placements(&log);
     if let Some(path) = args.placements {
-        output::write(&path, replay::to_csv(&nodes, &pods, &placements)?.as_bytes(), 0o644)?;
+        output::write(
+            &path,
+            replay::to_csv(&nodes, &pods, placements.iter().copied(), false)?.as_bytes(),
+            0o644,
+        )?;
     }
-    let placed = || pods.iter().zip(&placements).filter(|(_, placed)| placed.is_some());
-    let percent = placed().map(|(pod, _)| pod.gpu_milli).sum::<u64>() as f64 / (gpus as f64 * 10.0);
+    if let Some(path) = args.log {
+        output::write(&path, replay::to_csv(&nodes, &pods, &log, true)?.as_bytes(), 0o644)?;
+    }
+    let (percent, count, placed) =
+        (replay::allocated_milli(&pods, &log) / (gpus as f64 * 10.0), pods.len(), placements.len());
+    let moves = log.iter().filter(|step| step.action == replay::Action::Evict).count();
     let text = match args.output {
         Output::Json => format!(
             "{:#}\n",
-            json!({ "allocatedPercent": percent, "gpus": gpus, "pods": pods.len(), "placed": placed().count() })
+            json!({ "allocatedPercent": percent, "gpus": gpus, "pods": count, "placed": placed, "moves": moves })
         ),
-        Output::Table => format!(
-            "{percent:.2}% of {gpus} GPUs allocated; {} of {} pods placed\n",
-            placed().count(),
-            pods.len()
-        ),
+        Output::Table => {
+            let moves =
+                if args.moves > 0 { format!(", with {moves} move(s)") } else { String::new() };
+            format!(
+                "{percent:.2}% of {gpus} GPUs allocated; {placed} of {count} pods placed{moves}\n"
+            )
+        }
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }

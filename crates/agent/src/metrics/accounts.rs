@@ -38,10 +38,15 @@ pub(crate) async fn keep_accounts(node: &Node) -> Infallible {
 
 /// Charges the pods for the readings that have just been taken.
 pub(super) fn charge(node: &Node) {
-    let cards = snapshot::with(node, |snapshot, _| {
-        Vec::from_iter(snapshot.cards.iter().map(|card| card.glance(Vec::new())))
+    let (cards, coding) = snapshot::with(node, |snapshot, _| {
+        let processes = snapshot.cards.iter().flat_map(|card| &card.processes);
+        let coding =
+            processes.filter(|process| process.percents[1..3].iter().any(|&it| it > Some(0.0)));
+        let coding =
+            Vec::from_iter(coding.filter_map(|process| Some(process.allocation?.owner.clone())));
+        (Vec::from_iter(snapshot.cards.iter().map(|card| card.glance(Vec::new()))), coding)
     });
-    node.accounts.lock().read(&cards, now());
+    node.accounts.lock().read(&cards, &coding, now());
 
     let idle = node.shared.read(|state| {
         let policy =

@@ -59,11 +59,14 @@ fn micros(time: SystemTime) -> u64 {
 fn read(node: &Node, nvml: &mut WorkerConnection, owners: &mut Owners, gpu: &Gpu, is_kept: bool) {
     let Ok(readings) = nvml.meter(&gpu.uuid) else { return };
     let now = SystemTime::now();
-    let samples = nvml.samples(&gpu.uuid, micros(now - EVERY)).ok();
+    // At rest a round is longer, and no work may slip between two.
+    let since = node.meters.change(&gpu.uuid, |meter| now.duration_since(meter.read_at?).ok());
+    let window = since.map_or(EVERY, |since| since.clamp(EVERY, 2 * AT_REST));
+    let samples = nvml.samples(&gpu.uuid, micros(now - window)).ok();
     let percents = node.meters.change(&gpu.uuid, |meter| {
         usage::mean_percents(
             samples.as_deref().unwrap_or_default(),
-            EVERY.as_micros() as u64,
+            window.as_micros() as u64,
             &mut meter.is_by_period,
         )
     });

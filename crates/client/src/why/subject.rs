@@ -20,6 +20,8 @@ pub(super) enum Subject {
     Pod(Box<Pod>),
     /// A workload cannot make its pod, with the API server's words.
     Refused(String),
+    /// It had to make room, with the event's words.
+    Evicted(String),
 }
 
 /// The caller may not be allowed to read them.
@@ -42,6 +44,22 @@ pub(super) async fn find(client: &Client, namespace: &str, wanted: &str) -> Resu
         && let Some(pod) = pods.get_opt(name).await.context("cannot read the pod")?
     {
         return Ok(Subject::Pod(pod.into()));
+    }
+
+    let is_eviction = |event: &Event| {
+        matches!(event.reason.as_deref(), Some("GpuPodMoved" | "GpuIdleEvicted" | "Preempted"))
+    };
+    if kind.is_none_or(|kind| kind.0 == "Pod")
+        && let Some(event) = events(
+            client,
+            namespace,
+            &format!("involvedObject.kind=Pod,involvedObject.name={name}"),
+        )
+        .await
+        .into_iter()
+        .rfind(is_eviction)
+    {
+        return Ok(Subject::Evicted(event.message.unwrap_or_default()));
     }
 
     let is_its = |own_kind: &str, own: &str| {

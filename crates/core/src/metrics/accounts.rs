@@ -12,13 +12,19 @@ use super::{
     text::{Kind, Labels, Text},
 };
 use crate::{
-    model::{id::PodName, policy},
+    model::{
+        allocation::{Amount, Owner},
+        id::PodName,
+        policy,
+    },
     node::state::{NodeState, RunningPod},
+    scheduling::capacity::Holding,
 };
 
 pub const GRANTED_GPUS: &str = "gpuyard_pod_granted_gpus";
 pub const GRANTED_SECONDS: &str = "gpuyard_pod_granted_gpu_seconds_total";
 pub const USED_SECONDS: &str = "gpuyard_pod_used_gpu_seconds_total";
+pub const MEASURED_SECONDS: &str = "gpuyard_pod_measured_gpu_seconds_total";
 pub const POD_LABELS: &str = "gpuyard_pod_labels";
 
 /// An ended pod's counters stay this long, so that a scrape gets their last values.
@@ -44,6 +50,8 @@ struct Account {
     gpus: f64,
     is_running: bool,
     used_seconds: Option<f64>,
+    /// What it was granted while its use was known.
+    measured_seconds: f64,
     read_at: f64,
     idle_since: Option<f64>,
     record: Record,
@@ -88,8 +96,15 @@ impl Accounts {
     /// Opens an account for each pod that holds a GPU, and closes those of pods that have ended.
     pub fn observe(&mut self, state: &NodeState, now: f64) {
         let (Some(pods), status) = (&state.observed.pods, &state.plan.status) else { return };
-        let held =
-            Vec::from_iter(status.cards.iter().flat_map(|card| card.holdings(&status.allocations)));
+        // A replica's part is known only while all of its card's are offered.
+        let held = status.cards.iter().flat_map(|card| {
+            let is_known = |it: &(Holding, f64)| {
+                it.0.allocation.amount != Amount::Replica
+                    || !(card.draining || card.advertised.is_empty())
+            };
+            card.holdings(&status.allocations).into_iter().filter(is_known)
+        });
+        let held = Vec::from_iter(held);
         for RunningPod { request, started, labels, is_pending, .. } in pods {
             let own = held.iter().filter(|(holding, _)| request.holds(holding.allocation));
             let (Some(gpus), &Some(started)) = (own.map(|it| it.1).reduce(|a, b| a + b), started)
@@ -109,9 +124,11 @@ impl Accounts {
         });
     }
 
-    /// Takes a reading of all cards.
-    pub fn read(&mut self, cards: &[Glance], now: f64) {
+    /// Takes a reading of all cards. `coding` are at work on video, for which they need no kernel.
+    pub fn read(&mut self, cards: &[Glance], coding: &[Owner], now: f64) {
         for (name, account) in self.0.iter_mut().filter(|(_, account)| account.ended.is_none()) {
+            let is_coding =
+                coding.iter().any(|it| it.namespace == name.namespace && it.pod == name.name);
             let name = full_name(name);
             let own = cards.iter().filter_map(|card| card.pods.get(&name));
             let [mib, percent] = [0, 1]
@@ -119,6 +136,7 @@ impl Accounts {
             account.record.peak_mib =
                 own.filter_map(|it| it[0]).fold(account.record.peak_mib, f64::max);
             account.read(mib, percent, now);
+            account.idle_since.take_if(|_| is_coding);
         }
     }
 
@@ -179,6 +197,17 @@ impl Accounts {
             },
         );
         family(
+            MEASURED_SECONDS,
+            Kind::Counter,
+            "What it was granted while its use was known.",
+            &|labels, it| {
+                (
+                    labels.with("started", (it.opened as u64).max(it.started)),
+                    it.used_seconds.map(|_| it.measured_seconds),
+                )
+            },
+        );
+        family(
             POD_LABELS,
             Kind::Gauge,
             "The pod's Kubernetes labels, to split a bill by.",
@@ -203,6 +232,7 @@ impl Account {
         let seconds = (now - std::mem::replace(&mut self.read_at, now)).clamp(0.0, MAX_GAP_SECONDS);
         if let Some(percent) = percent {
             *self.used_seconds.get_or_insert(0.0) += seconds * percent / 100.0;
+            self.measured_seconds += seconds * self.gpus;
         }
         // A pod whose use is not known is not idle.
         self.idle_since =
@@ -253,7 +283,7 @@ mod tests {
     fn the_counters_outlast_a_restart_and_the_pod() {
         let (mut accounts, mut node) = (Accounts::default(), node());
         accounts.observe(&node, 1400.0);
-        accounts.read(&using(Some(20.0)), 1410.0);
+        accounts.read(&using(Some(20.0)), &[], 1410.0);
         hear(&mut node, &[]);
         accounts.observe(&node, 1420.0);
         let text = accounts.render("n", 1500.0);
@@ -263,6 +293,7 @@ mod tests {
             [
                 r#"gpuyard_pod_granted_gpu_seconds_total{node="n",namespace="default",pod="a",started="1000"} 105"#,
                 r#"gpuyard_pod_used_gpu_seconds_total{node="n",namespace="default",pod="a",started="1400"} 2"#,
+                r#"gpuyard_pod_measured_gpu_seconds_total{node="n",namespace="default",pod="a",started="1400"} 2.5"#,
                 r#"gpuyard_pod_labels{node="n",namespace="default",pod="a",started="1000",label_a_b_team="x"} 1"#,
             ]
         );
@@ -277,9 +308,19 @@ mod tests {
             accounts.observe(&node(), 1000.0);
             for (at, percent) in [(1005.0, Some(0.0)), (1035.0, interruption), (1065.0, Some(0.0))]
             {
-                accounts.read(&using(percent), at);
+                accounts.read(&using(percent), &[], at);
             }
             assert_eq!(accounts.idle(60, 1065.0).count(), idle);
         }
+    }
+
+    #[test]
+    fn a_pod_that_only_codes_video_is_not_idle() {
+        let mut accounts = Accounts::default();
+        accounts.observe(&node(), 1000.0);
+        let coding =
+            [Owner { namespace: "default".into(), pod: "a".into(), container: String::new() }];
+        [1005.0, 1065.0].into_iter().for_each(|at| accounts.read(&using(Some(0.0)), &coding, at));
+        assert_eq!(accounts.idle(60, 1065.0).count(), 0);
     }
 }

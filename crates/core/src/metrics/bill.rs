@@ -6,13 +6,16 @@ use serde::Serialize;
 
 use super::{
     MIB,
-    accounts::{GRANTED_GPUS, GRANTED_SECONDS, POD_LABELS, USED_SECONDS, label_name},
+    accounts::{
+        GRANTED_GPUS, GRANTED_SECONDS, MEASURED_SECONDS, POD_LABELS, USED_SECONDS, label_name,
+    },
 };
 use crate::{
     model::policy::Labels,
     sharing::waste::{Held, Waste},
 };
 
+pub const QUERIES: usize = 9;
 /// How far before the period a counter's last value is looked for.
 const LOOKBACK: &str = "1d";
 /// The group of pods that lack the label.
@@ -38,7 +41,7 @@ pub struct Hours {
     pub granted: f64,
     #[serde(rename = "usedGpuHours")]
     pub used: f64,
-    /// Leaves out pods whose use is not known.
+    /// Leaves out the time in which use was not known.
     #[serde(rename = "idleGpuHours")]
     pub idle: f64,
 }
@@ -71,6 +74,7 @@ pub struct Bill {
 
 /// A pod's namespace, name and node, and the time from which a series counts.
 type Key<'a> = ([&'a str; 3], i64);
+type Values<'a> = BTreeMap<Key<'a>, f64>;
 
 impl Sample {
     fn label(&self, name: &str) -> &str {
@@ -87,9 +91,11 @@ impl Sample {
 
 /// To be asked at the period's end. `label` is the Kubernetes label to group by, if not the namespace.
 /// Each drops the labels of the agent's own pod, which change when it restarts.
-pub fn queries(Period { from, to }: Period, label: Option<&str>) -> [String; 7] {
+pub fn queries(Period { from, to }: Period, label: Option<&str>) -> [String; QUERIES] {
     let (seconds, by) = (to - from, "namespace, pod, node, started");
     let last = |name| format!("max by ({by}) (max_over_time({name}[{seconds}s]))");
+    let before =
+        |name| format!("max by ({by}) (max_over_time({name}[{LOOKBACK}] offset {seconds}s))");
     let on_one_card = |name| {
         format!(
             "max by (namespace, pod, node) (sum by (namespace, pod, node, uuid) (max by (namespace, pod, node, uuid, container) (max_over_time({name}[{seconds}s]))))"
@@ -100,7 +106,9 @@ pub fn queries(Period { from, to }: Period, label: Option<&str>) -> [String; 7] 
         last(GRANTED_GPUS),
         last(GRANTED_SECONDS),
         last(USED_SECONDS),
-        format!("max by ({by}) (max_over_time({USED_SECONDS}[{LOOKBACK}] offset {seconds}s))"),
+        before(USED_SECONDS),
+        last(MEASURED_SECONDS),
+        before(MEASURED_SECONDS),
         on_one_card("gpuyard_container_memory_used_bytes"),
         on_one_card("gpuyard_container_memory_granted_bytes"),
         format!(
@@ -115,26 +123,31 @@ pub fn coverage_query(Period { from, to }: Period) -> String {
 }
 
 /// `results` are those of [`queries`], in their order.
-pub fn bill(period: Period, label: Option<&str>, results: &[Vec<Sample>; 7]) -> Bill {
-    let [gpus, granted, used, used_before, peaks, sizes, _] = results
+pub fn bill<'a>(period: Period, label: Option<&str>, results: &'a [Vec<Sample>; QUERIES]) -> Bill {
+    let [gpus, granted, used, used_before, measured, measured_before, peaks, sizes, _] = results
         .each_ref()
         .map(|samples| BTreeMap::from_iter(samples.iter().map(|it| (it.key(), it.value))));
     let label = label.map(label_name);
     // A pod whose label was changed has two series, and is billed once.
     let mut names = BTreeMap::<_, &str>::new();
-    for (sample, label) in results[6].iter().filter_map(|it| Some((it, label.as_ref()?))) {
+    for (sample, label) in results[QUERIES - 1].iter().filter_map(|it| Some((it, label.as_ref()?)))
+    {
         let name = names.entry(sample.key()).or_default();
         *name = sample.label(label).max(name);
     }
 
-    let mut spent = BTreeMap::<Key, f64>::new();
-    for (key, seconds) in &used {
-        // The agent may have begun this series long after the pod began.
-        if let Some((pod, _)) = granted.range((key.0, i64::MIN)..=*key).next_back() {
-            *spent.entry(*pod).or_default() +=
-                (seconds - used_before.get(key).unwrap_or(&0.0)).max(0.0);
+    let growth = |(last, before): (Values<'a>, Values<'a>)| {
+        let mut hours = Values::new();
+        for (key, seconds) in &last {
+            // The agent may have begun this series long after the pod began.
+            if let Some((pod, _)) = granted.range((key.0, i64::MIN)..=*key).next_back() {
+                *hours.entry(*pod).or_default() +=
+                    (seconds - before.get(key).unwrap_or(&0.0)).max(0.0) / 3600.0;
+            }
         }
-    }
+        hours
+    };
+    let [spent, measured] = [(used, used_before), (measured, measured_before)].map(growth);
 
     let (mut groups, mut idle_pods) = (BTreeMap::<&str, Hours>::new(), Vec::new());
     for (key @ &(pod @ [namespace, name, _], started), seconds) in &granted {
@@ -144,12 +157,12 @@ pub fn bill(period: Period, label: Option<&str>, results: &[Vec<Sample>; 7]) -> 
             // It ended before the period, and its counter lingered into it.
             (None, _) => continue,
         };
-        let (granted, used) =
-            ((seconds - before).max(0.0) / 3600.0, spent.get(key).map(|it| it / 3600.0));
+        let (granted, used) = ((seconds - before).max(0.0) / 3600.0, spent.get(key).copied());
+        let measured = measured.get(key).map_or(0.0, |it| it.min(granted));
         let hours = Hours {
             granted,
             used: used.unwrap_or(0.0),
-            idle: used.map_or(0.0, |used| (granted - used).max(0.0)),
+            idle: used.map_or(0.0, |used| (measured - used).max(0.0)),
         };
         let group =
             if label.is_some() { names.get(key).copied().unwrap_or(UNLABELLED) } else { namespace };
@@ -164,7 +177,7 @@ pub fn bill(period: Period, label: Option<&str>, results: &[Vec<Sample>; 7]) -> 
             [&peaks, &sizes].map(|bytes| bytes.get(&(pod, 0)).map(|it| it / MIB));
         let held = Held {
             cards: gpus.get(key).map_or(1, |gpus| gpus.ceil() as u64),
-            used_ratio: used.map(|used| used / granted),
+            used_ratio: used.map(|used| used / measured),
             granted_mib: granted_mib.unwrap_or(0.0),
             peak_mib: peak_mib.unwrap_or(0.0),
         };
@@ -186,5 +199,29 @@ pub fn bill(period: Period, label: Option<&str>, results: &[Vec<Sample>; 7]) -> 
             .map(|(name, hours)| Group { name: name.into(), hours })
             .collect(),
         idle_pods,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hours_that_nobody_measured_are_granted_and_not_idle() {
+        let series = |started: i64, hours: f64| {
+            let labels =
+                [("namespace", "a".into()), ("pod", "b".into()), ("started", started.to_string())];
+            vec![Sample {
+                labels: labels.map(|(name, value)| (name.into(), value)).into(),
+                value: hours * 3600.0,
+            }]
+        };
+        // The pod began an hour before the period, and the agent two hours before its end.
+        let mut results: [Vec<Sample>; QUERIES] = Default::default();
+        (results[0], results[1]) = (series(0, 1.0 / 3600.0), series(0, 101.0));
+        (results[2], results[4]) = (series(99 * 3600, 1.5), series(99 * 3600, 2.0));
+        let bill = bill(Period { from: 3600, to: 101 * 3600 }, None, &results);
+        assert_eq!(bill.groups[0].hours, Hours { granted: 100.0, used: 1.5, idle: 0.5 });
+        assert!(bill.idle_pods.is_empty());
     }
 }

@@ -76,6 +76,10 @@ pub struct Scheduling {
     pub replaces: Vec<String>,
     /// Shows shares to Cluster Autoscaler and Karpenter, through pods that ask for whole cards.
     pub autoscaler: bool,
+    /// Moves running pods, by evicting them, where that lets a waiting pod run.
+    pub defragment: bool,
+    /// The most pods that are moved in any hour.
+    pub moves_per_hour: u32,
 }
 
 impl Default for Scheduling {
@@ -86,6 +90,8 @@ impl Default for Scheduling {
             whole_gpus_as_shares: false,
             replaces: vec!["volcano".into(), "hami-scheduler".into()],
             autoscaler: false,
+            defragment: false,
+            moves_per_hour: 20,
         }
     }
 }

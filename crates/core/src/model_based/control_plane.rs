@@ -12,15 +12,21 @@ use crate::{
     fixtures::pod_request,
     model::id::PodUid,
     node::status::NodeStatus,
-    request::{PodRequest, Request},
-    scheduling::scheduler::{Pod, Scheduler},
+    request::{PodRequest, Request, traits::Traits},
+    scheduling::{
+        room::plans::Plans,
+        scheduler::{Pod, Scheduler},
+    },
 };
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct ApiPod {
     pub(super) request: PodRequest,
     pub(super) node: Option<usize>,
     pub(super) is_foreign: bool,
+    pub(super) priority: i32,
+    /// The controller that makes it again.
+    pub(super) owner: Option<PodUid>,
 }
 
 /// Each watch holds what its client has not heard yet.
@@ -28,6 +34,7 @@ pub(super) struct ApiPod {
 pub(super) struct ApiServer {
     /// Each Node's allocatable `nvidia.com/gpu`.
     pub(super) counts: [u32; NODES],
+    pub(super) plans: Plans,
     pods: BTreeMap<PodUid, ApiPod>,
     pub(super) statuses: BTreeMap<usize, NodeStatus>,
     pod_watch: VecDeque<(PodUid, Option<ApiPod>)>,
@@ -38,7 +45,20 @@ pub(super) struct ApiServer {
 impl ApiPod {
     fn summary(&self) -> Pod {
         let (request, is_foreign) = (self.request.clone(), self.is_foreign);
-        Pod { request, is_foreign, is_up: true, ..Pod::default() }
+        let traits = Traits {
+            owner: self.owner.clone(),
+            is_movable: self.owner.is_some() && !is_foreign,
+            ..Traits::default()
+        };
+        Pod {
+            request,
+            is_foreign,
+            priority: self.priority,
+            traits: traits.into(),
+            is_up: true,
+            is_waiting: self.node.is_none(),
+            ..Pod::default()
+        }
     }
 }
 
@@ -111,6 +131,7 @@ impl Controller {
         api.pod_watch = uids.map(|uid| (uid.clone(), api.pods.get(uid).cloned())).collect();
         api.status_watch = api.statuses.clone().into_iter().collect();
         while self.hear_of_pod(api).or(self.hear_of_node(api)).is_some() {}
+        self.scheduler.set_holds(api.plans.holds());
     }
 
     pub(super) fn hear_of_pod(&mut self, api: &mut ApiServer) -> Option<()> {

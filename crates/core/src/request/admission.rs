@@ -21,7 +21,8 @@ use crate::model::{
     units::Mib,
 };
 
-pub const SCHEDULER: &str = "gpuyard";
+pub use super::SCHEDULER;
+
 /// The most cards on which the limiter holds a container.
 const MAX_SHARED_CARDS: u32 = 16;
 /// Kubernetes notes here which limits a LimitRange has filled in.

@@ -44,7 +44,8 @@ impl GpuPod {
                     (mib * 1000 / self.smallest_card(Mib(mib), hosts).0).clamp(1, 1000)
                 }
             };
-            (part.steps, each * u64::from(part.share.cards))
+            // A share that reserves more of a card's time than of its memory fills the card by that.
+            (part.steps, each.max(10 * u64::from(part.share.compute)) * u64::from(part.share.cards))
         }));
         1000 * u64::from(request.whole) + Steps::peak(parts.into_iter())
     }
@@ -84,7 +85,7 @@ mod tests {
     fn mib_count_by_the_smallest_card_that_the_pod_could_land_on() {
         let host = |pool: &str, card: Device| {
             let labels = [("pool".into(), pool.into())].into();
-            (pool.to_owned(), Host { labels, cards: vec![card], ..Host::default() })
+            (pool.to_owned(), Host { labels, cards: vec![card], ..Host::default() }.into())
         };
         let large = Device::card("GPU-A".into(), "A100", Mib(40_000));
         let hosts = Hosts::from([host("large", large), host("small", t4s(&[10_000]).remove(0))]);
@@ -94,6 +95,7 @@ mod tests {
             pod.milli(&hosts)
         };
         assert_eq!(milli(5000, |_| {}), 500);
+        assert_eq!(milli(100, |pod| pod.request.resources.parts[0].share.compute = 80), 800);
         assert_eq!(milli(20_000, |_| {}), 500);
         assert_eq!(milli(50_000, |_| {}), 1000);
         assert_eq!(milli(5000, |pod| pod.request.resources.whole = 2), 2500);

@@ -1,6 +1,6 @@
 //! Which nodes a pod may run on, as the scheduler sees it: selectors, affinity, taints and a cordon.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,26 @@ pub struct Placement {
 #[serde(rename_all = "camelCase")]
 pub struct Affinity {
     node_affinity: Option<Box<NodeAffinity>>,
+    #[serde(skip_serializing)]
+    pod_affinity: Option<PodAffinity>,
+    #[serde(skip_serializing)]
+    pod_anti_affinity: Option<PodAffinity>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+struct PodAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution", default)]
+    required: Vec<Unread>,
+}
+
+/// An object whose fields do not matter.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub(super) struct Unread {}
+
+impl Affinity {
+    pub(super) fn depends_on_pods(&self) -> bool {
+        self.pod_affinity.iter().chain(&self.pod_anti_affinity).any(|it| !it.required.is_empty())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,7 +51,7 @@ struct NodeAffinity {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct NodeSelector {
+pub struct NodeSelector {
     node_selector_terms: Option<Vec<Term>>,
 }
 
@@ -79,7 +99,7 @@ pub struct Host {
 }
 
 /// By the nodes' names.
-pub type Hosts = BTreeMap<String, Host>;
+pub type Hosts = BTreeMap<String, Arc<Host>>;
 
 /// What keeps a pod off a node whatever its cards.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,6 +125,15 @@ impl fmt::Display for Barrier {
 }
 
 impl Placement {
+    /// The nodes that a volume with this affinity can be used on.
+    pub fn of_volume(required: NodeSelector) -> Self {
+        let node_affinity = Some(NodeAffinity { required: Some(required) }.into());
+        Self {
+            affinity: Some(Affinity { node_affinity, ..Affinity::default() }),
+            ..Self::default()
+        }
+    }
+
     /// Where there are several, it gives the one that is least likely to go.
     pub fn barrier(&self, name: &str, host: &Host) -> Option<Barrier> {
         let bars = |taint: &&Taint| {
@@ -117,7 +146,7 @@ impl Placement {
         taints.chain(self.rules_out(name, &host.labels)).max()
     }
 
-    pub(super) fn rules_out(&self, name: &str, labels: &Labels) -> Option<Barrier> {
+    pub(crate) fn rules_out(&self, name: &str, labels: &Labels) -> Option<Barrier> {
         let mut wanted = self.node_selector.iter();
         if let Some((key, value)) = wanted.find(|(key, value)| labels.get(*key) != Some(value)) {
             return Some(Barrier::Selector(Some(format!("{key}={value}"))));

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    Part, Request, Selector,
+    Part, Request, SCHEDULER, Selector,
     dialect::{self, Ask, Quantities},
     gpu_pod::Class,
     placement::{Affinity, Placement, Toleration},
     quantity,
+    traits::{self, Traits},
 };
 use crate::model::{
     allocation::Steps,
@@ -32,7 +33,11 @@ pub struct PodSpec {
     affinity: Option<Affinity>,
     tolerations: Vec<Toleration>,
     scheduling_gates: Vec<IgnoredAny>,
-    topology_spread_constraints: Option<IgnoredAny>,
+    topology_spread_constraints: Option<Vec<Spread>>,
+    preemption_policy: String,
+    termination_grace_period_seconds: u64,
+    resource_claims: Vec<IgnoredAny>,
+    volumes: Vec<Volume>,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
 }
@@ -43,6 +48,35 @@ struct Container {
     name: String,
     resources: Resources,
     restart_policy: String,
+    ports: Vec<Port>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Port {
+    host_port: u32,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Spread {
+    when_unsatisfiable: String,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Volume {
+    host_path: Option<IgnoredAny>,
+    ephemeral: Option<IgnoredAny>,
+    empty_dir: Option<VolumeSource>,
+    persistent_volume_claim: Option<VolumeSource>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct VolumeSource {
+    medium: String,
+    claim_name: String,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -65,6 +99,56 @@ impl PodSpec {
             affinity: affinity.clone(),
             tolerations: tolerations.clone(),
         }
+    }
+
+    /// `owner` has the kind and the UID of its controller.
+    pub fn traits(
+        &self,
+        annotations: &BTreeMap<String, String>,
+        owner: Option<(&str, &str)>,
+    ) -> Traits {
+        let stays = |volume: &Volume| {
+            volume.host_path.is_some()
+                || volume.ephemeral.is_some()
+                || volume.persistent_volume_claim.is_some()
+                || volume.empty_dir.as_ref().is_some_and(|it| it.medium != "Memory")
+        };
+        let (is_ours, has_other_needs) = (self.scheduler_name == SCHEDULER, self.has_other_needs());
+        let may_move = owner.is_some_and(|(kind, _)| traits::may_move(kind, annotations));
+        Traits {
+            placement: self.placement(),
+            owner: owner.map(|(_, uid)| uid.into()),
+            grace_seconds: self.termination_grace_period_seconds.try_into().unwrap_or(u32::MAX),
+            never_preempts: self.preemption_policy == "Never",
+            is_movable: may_move && is_ours && !has_other_needs && !self.volumes.iter().any(stays),
+            has_other_needs,
+            claims: self
+                .volumes
+                .iter()
+                .filter_map(|it| Some(it.persistent_volume_claim.as_ref()?.claim_name.clone()))
+                .collect(),
+        }
+    }
+
+    fn has_other_needs(&self) -> bool {
+        let is_known = |name: &str| {
+            ["cpu", "memory", "ephemeral-storage"].contains(&name)
+                || dialect::RESOURCES.contains(&name)
+        };
+        // The default scheduler takes a whole card as soon as there is one. What others wait for is their secret.
+        let is_placed_plainly = self.scheduler_name == SCHEDULER
+            || (self.scheduler_name == "default-scheduler"
+                && !self.resources().any(|name| name == MILLI || name == MEMORY));
+        !is_placed_plainly
+            || !self.resources().all(is_known)
+            || !self.resource_claims.is_empty()
+            || self.affinity.as_ref().is_some_and(Affinity::depends_on_pods)
+            || self
+                .topology_spread_constraints
+                .iter()
+                .flatten()
+                .any(|it| it.when_unsatisfiable == "DoNotSchedule")
+            || self.lifetimes().any(|(it, _)| it.ports.iter().any(|port| port.host_port > 0))
     }
 
     pub fn class(&self) -> Class {

@@ -95,7 +95,7 @@ pub fn stand_ins<'a>(
             && !pod.request.resources.parts.is_empty()
             && pod.priority >= LOWEST_PRIORITY
     };
-    let mut waiting = Vec::from_iter(pods.filter(waits).map(|pod| (weight(pod, hosts), pod)));
+    let mut waiting = Vec::from_iter(pods.filter(waits).map(|pod| (pod.milli(hosts), pod)));
     waiting.sort_by_key(|&(milli, pod)| (Reverse(milli), &pod.request.uid));
 
     // First fit, largest first. Each has the thousandths that are left on it.
@@ -130,13 +130,6 @@ pub fn stand_ins<'a>(
         named.insert(name("stand-in", stand_in, number), stand_in.clone());
     }
     named
-}
-
-/// A share that reserves more of a card's time than of its memory fills the card by that.
-fn weight(pod: &GpuPod, hosts: &Hosts) -> u64 {
-    let parts = pod.request.resources.parts.iter();
-    let time = parts.map(|part| 10 * u64::from(part.share.compute * part.share.cards)).sum();
-    pod.milli(hosts).max(time)
 }
 
 #[cfg(test)]

@@ -2,7 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::capacity::{FreeCapacity, FreeDevice};
+use super::{
+    capacity::{FreeCapacity, FreeDevice},
+    footprint::{Footprint, Taken},
+};
 use crate::{
     model::{
         allocation::{Steps, floor},
@@ -82,6 +85,10 @@ impl Fit {
 impl FreeCapacity {
     pub fn has_cpu_and_ram_for(&self, request: &Request) -> bool {
         request.cpu_milli <= self.cpu_milli && request.ram_mib <= self.ram_mib
+    }
+
+    pub fn has_room_for(&self, request: &Request) -> bool {
+        self.has_cpu_and_ram_for(request) && self.admits(request)
     }
 
     /// The most memory that a share could get on one card.
@@ -192,18 +199,20 @@ impl FreeCapacity {
         (fit.whole.len() == request.whole as usize).then_some(fit)
     }
 
-    pub fn take(&mut self, request: &Request, fit: &Fit) {
-        self.cpu_milli = self.cpu_milli.saturating_sub(request.cpu_milli);
-        self.ram_mib = self.ram_mib.saturating_sub(request.ram_mib);
-        for (at, card) in self.devices.iter_mut().enumerate().filter(|(at, _)| fit.uses(*at)) {
-            match fit.whole.iter().filter(|&&whole| whole == at).count() {
-                0 => {
-                    let (memory, floor) = card.held_by(fit.parts_on(request, at));
-                    card.take_share(memory, floor);
-                }
-                count => card.take_units(count as u32),
+    pub fn footprint(&self, request: &Request, fit: &Fit) -> Footprint {
+        let taken = |at: usize| match fit.whole.iter().filter(|&&whole| whole == at).count() {
+            0 => {
+                let (memory, floor) = self.devices[at].held_by(fit.parts_on(request, at));
+                (at, Taken::Share(memory, floor))
             }
-        }
+            count => (at, Taken::Units(count as u32)),
+        };
+        let devices = (0..self.devices.len()).filter(|&at| fit.uses(at)).map(taken).collect();
+        Footprint { cpu_milli: request.cpu_milli, ram_mib: request.ram_mib, pending: 0, devices }
+    }
+
+    pub fn take(&mut self, request: &Request, fit: &Fit) {
+        self.occupy(&self.footprint(request, fit));
     }
 }
 

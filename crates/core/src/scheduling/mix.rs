@@ -18,6 +18,10 @@ const WEIGHED: usize = 96;
 /// Past either, counts are halved: old habits fade, and memory stays bounded.
 const MAX_PODS: u64 = 50_000;
 const MAX_CLASSES: usize = 4096;
+/// Where pods come and go, a class weighs by this power of its cards, and idle cards gain this much from
+/// lying on one node. Without the latter, a node that is nearly empty would be filled up again.
+const WIDTH_EXPONENT: f64 = 1.5;
+const TOGETHERNESS: f64 = 150.0;
 
 /// What pods want of GPUs, apart from their CPU and RAM.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -34,7 +38,7 @@ struct Class {
     ram_mib: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Weighed {
     weight: f64,
     per_cpu: f64,
@@ -46,6 +50,9 @@ pub struct Mix {
     /// Each class's count, and when it first came, which breaks ties.
     counts: HashMap<Class, (u64, u64)>,
     seen: u64,
+    ended: u64,
+    /// What a node's idle cards are worth, times their number squared.
+    togetherness: f64,
     revise_at: u64,
     shapes: Vec<(Shape, Vec<Weighed>)>,
     /// Whether each shape may use a model, by model.
@@ -83,6 +90,15 @@ impl Mix {
         is_due
     }
 
+    pub(super) fn learn_of_end(&mut self) {
+        self.ended += 1;
+    }
+
+    /// One that measures alike, and has no counts to learn on from.
+    pub(super) fn measure(&self) -> Self {
+        Self { shapes: self.shapes.clone(), togetherness: self.togetherness, ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shapes.is_empty()
     }
@@ -91,13 +107,26 @@ impl Mix {
         let mut classes: Vec<_> = self.counts.iter().collect();
         classes.sort_by_key(|&(_, &(count, first))| (Reverse(count), first));
         classes.truncate(WEIGHED);
-        let total: u64 = classes.iter().map(|(_, (count, _))| count).sum();
+        // Room for a pod on several cards is worth keeping only where pods leave, and so make more of it.
+        let turnover = (2.0 * self.ended as f64 / self.seen as f64).min(1.0);
+        let weight = |class: &Class, count: u64| {
+            count as f64 * f64::from(class.shape.cards).powf(WIDTH_EXPONENT * turnover)
+        };
+        let total: f64 = classes.iter().map(|(class, (count, _))| weight(class, *count)).sum();
+        let cards = |least: u32| {
+            classes
+                .iter()
+                .filter(|(class, _)| class.shape.cards >= least)
+                .map(|(class, (count, _))| count * u64::from(class.shape.cards))
+                .sum::<u64>() as f64
+        };
+        self.togetherness = TOGETHERNESS * turnover * cards(2) / cards(1).max(1.0);
         (self.shapes, self.allowed) = (Vec::new(), HashMap::new());
         for (class, &(count, _)) in classes {
             // A hair more, so that an exact fit is not rounded away.
             let per = |amount: u64| 1.000_000_001 / (amount as f64).max(1e-3);
             let weighed = Weighed {
-                weight: count as f64 / total as f64,
+                weight: weight(class, count) / total,
                 per_cpu: per(class.cpu_milli),
                 per_ram: per(class.ram_mib),
             };
@@ -164,5 +193,12 @@ impl Mix {
             }
         }
         free - usable
+    }
+
+    /// What placement keeps low: the waste, less the worth of idle cards that lie together.
+    pub fn cost(&mut self, capacity: &FreeCapacity) -> f64 {
+        self.waste(capacity)
+            - self.togetherness
+                * f64::from(capacity.units().saturating_sub(capacity.pending)).powi(2)
     }
 }

@@ -71,10 +71,22 @@ impl Packer {
         self.forget();
     }
 
+    /// One that scores alike, and remembers nothing.
+    pub fn fork(&self) -> Self {
+        Self { strategy: self.strategy, mix: self.mix.measure(), ..Self::default() }
+    }
+
     /// Call it once for each pod.
     pub fn learn(&mut self, request: &Request) {
         if self.mix.learn(request) {
             self.forget();
+        }
+    }
+
+    /// Call it once for each pod that leaves its node.
+    pub fn learn_of_end(&mut self, request: &Request) {
+        if request.wants_gpus() {
+            self.mix.learn_of_end();
         }
     }
 
@@ -85,6 +97,10 @@ impl Packer {
         } else {
             capacities.fold(0.0, |sum, keyed| sum + self.mix.waste(&keyed.capacity))
         }
+    }
+
+    pub(super) fn cost_of(&mut self, keyed: &KeyedCapacity) -> f64 {
+        *self.wastes.entry(keyed.key).or_insert_with(|| self.mix.cost(&keyed.capacity))
     }
 
     fn forget(&mut self) {
@@ -135,7 +151,7 @@ impl Packer {
         let fits = capacity.fits(request);
         let weighs_waste = self.strategy == Strategy::LeastFragmentation && !fits.is_empty();
         let waste_before = if weighs_waste {
-            *self.wastes.entry(*key).or_insert_with(|| self.mix.waste(capacity))
+            *self.wastes.entry(*key).or_insert_with(|| self.mix.cost(capacity))
         } else {
             0.0
         };
@@ -151,7 +167,7 @@ impl Packer {
                 .map(|(_, card)| card.free_milli())
                 .sum();
             let (first, second) = match self.strategy {
-                Strategy::LeastFragmentation => (self.mix.waste(&after) - waste_before, on_node),
+                Strategy::LeastFragmentation => (self.mix.cost(&after) - waste_before, on_node),
                 Strategy::Binpack => (on_cards, on_node),
                 Strategy::Spread => (-on_cards, -on_node),
             };

@@ -3,6 +3,7 @@
 
 mod node;
 mod nodes;
+mod planning;
 #[cfg(test)]
 mod tests;
 
@@ -16,16 +17,22 @@ use std::{
 use foldhash::HashMap;
 
 use self::{node::Node, nodes::Nodes};
-use super::packer::{EFFORT, KeyedCapacity, Packer, Score};
+use super::{
+    fit::Fit,
+    footprint::Hold,
+    packer::{EFFORT, KeyedCapacity, Packer, Score},
+};
 use crate::{
     model::{id::PodUid, policy::Strategy},
-    request::{BindingPlan, Request},
+    request::{BindingPlan, traits::Traits},
 };
 
-pub use self::node::{Gpus, Pod};
+pub use self::node::Gpus;
+pub use super::pod::Pod;
 
 /// The scheduler tells an extender nothing of a pod that it gives up on.
 const RESERVED_FOR: Duration = Duration::from_secs(15);
+const MAX_PASSED: usize = 512;
 
 #[derive(Debug, Default)]
 pub struct Scheduler {
@@ -38,6 +45,12 @@ pub struct Scheduler {
     /// What has happened since the last wake-up: nodes that have gained room, and pods that have been turned away.
     gained: BTreeSet<String>,
     turned_away: BTreeSet<PodUid>,
+    holds: Vec<Hold>,
+    /// For a waiting pod with other needs: nodes on which kube-scheduler has found those met.
+    passed: HashMap<PodUid, Vec<Arc<str>>>,
+    traits: BTreeSet<Arc<Traits>>,
+    /// Counts the changes to nodes and waiting pods.
+    version: u64,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -78,6 +91,7 @@ impl Scheduler {
     }
 
     fn change(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
+        self.version += 1;
         let node = self.nodes.get_or_add(name);
         if node.change(change) {
             self.gained.insert(name.into());
@@ -99,7 +113,8 @@ impl Scheduler {
     }
 
     /// A pod that has not ended, as the API server has it now.
-    pub fn set_pod(&mut self, pod: Pod, node: Option<&str>) {
+    pub fn set_pod(&mut self, mut pod: Pod, node: Option<&str>) {
+        self.share_traits(&mut pod);
         let uid = pod.request.uid.clone();
         let before = self.unbound.remove(&uid);
         if before.is_none()
@@ -110,12 +125,14 @@ impl Scheduler {
         match node {
             Some(node) => {
                 self.reserved_until.remove(&uid);
+                self.passed.remove(&uid);
                 self.place(Pod { is_bound: true, ..pod }, node);
             }
             None => {
                 // Room may have come between the refusal and this word of it.
                 if pod.is_waiting && before.is_none_or(|before| !before.is_waiting) {
                     self.turned_away.insert(uid.clone());
+                    self.version += 1;
                 }
                 self.unbound.insert(uid, pod);
             }
@@ -124,7 +141,13 @@ impl Scheduler {
 
     pub fn remove_pod(&mut self, uid: &PodUid) {
         self.unbound.remove(uid);
+        self.passed.remove(uid);
         self.reserved_until.remove(uid);
+        if let Some(pod) =
+            self.node_of.get(uid).and_then(|node| self.nodes.get(node)?.pods.get(uid))
+        {
+            self.packer.learn_of_end(&pod.request.resources);
+        }
         self.unplace(uid);
     }
 
@@ -186,22 +209,29 @@ impl Scheduler {
     fn reserve(&mut self, mut pod: Pod, name: &str, now: Instant) -> Option<()> {
         let request = &pod.request.resources;
         let node = self.nodes.get(name).filter(|node| node.can_serve(request))?;
-        if node.unserved_score(request).is_none() {
-            let (_, fit) = self.packer.best(request, node.keyed())?;
-            let devices = &node.keyed().capacity().devices;
-            let uuids =
-                |cards: Vec<usize>| cards.iter().map(|&at| devices[at].card.clone()).collect();
-            pod.request.plan = pod
-                .request
-                .containers
-                .iter()
-                .cloned()
-                .zip(fit.parts.into_iter().map(uuids))
-                .collect();
-        }
+        let fit = match node.unserved_score(request) {
+            Some(_) => Fit::default(),
+            None => {
+                node.redeem(&pod).or_else(|| Some(self.packer.best(request, node.keyed())?.1))?
+            }
+        };
+        let devices = &node.keyed().capacity().devices;
+        let uuids = |cards: Vec<usize>| cards.iter().map(|&at| devices[at].card.clone()).collect();
+        pod.request.plan =
+            pod.request.containers.iter().cloned().zip(fit.parts.into_iter().map(uuids)).collect();
         self.reserved_until.insert(pod.request.uid.clone(), now + RESERVED_FOR);
         self.place(pod, name);
         Some(())
+    }
+
+    /// Reserves the room that is held for the pod, if that is free by now.
+    fn redeem<'a>(&mut self, pod: &Pod, names: &[&'a str], now: Instant) -> Option<&'a str> {
+        let own = self.holds.iter().filter(|hold| pod.answers_to(&hold.holder));
+        let mut named =
+            own.filter_map(|hold| names.iter().copied().find(|name| *name == hold.node));
+        let name = named
+            .find(|name| self.nodes.get(name).is_some_and(|node| node.redeem(pod).is_some()))?;
+        self.reserve(pod.clone(), name, now).map(|()| name)
     }
 
     /// A node with a PreferNoSchedule taint is left to the scheduler to weigh.
@@ -215,6 +245,9 @@ impl Scheduler {
         self.release(&pod.request.uid);
         let request = Some(&pod.request.resources)
             .filter(|_| !self.node_of.contains_key(&pod.request.uid))?;
+        if let Some(name) = self.redeem(pod, names, now) {
+            return Some(name);
+        }
         let nodes = names.iter().filter_map(|&name| {
             Some((name, self.nodes.get(name).filter(|node| node.can_serve(request))?))
         });
@@ -238,6 +271,13 @@ impl Scheduler {
         self.release(&pod.request.uid);
         if self.node_of.contains_key(&pod.request.uid) {
             return Filtered { fitting: names.to_vec(), ..Filtered::default() };
+        }
+        if let Some(name) = self.redeem(&pod, names, now) {
+            return Filtered { fitting: vec![name], ..Filtered::default() };
+        }
+        if pod.traits.has_other_needs && self.unbound.contains_key(&pod.request.uid) {
+            let passed = names.iter().filter_map(|name| Some(self.nodes.get(name)?.name.clone()));
+            self.passed.insert(pod.request.uid.clone(), passed.take(MAX_PASSED).collect());
         }
         let (request, scores) = (pod.request.resources.clone(), self.scores(&pod, names));
         let best =
@@ -346,19 +386,11 @@ impl Scheduler {
         }
         self.nodes
             .get(name)
-            .filter(|node| node.can_serve(&pod.request.resources))?
+            .filter(|node| {
+                node.can_serve(&pod.request.resources)
+                    && self.holds.iter().all(|hold| hold.holder != pod.request.uid)
+            })?
             .victims(pod, proposed)
-    }
-
-    /// Nothing if the pod would not fit on the node even without `leaving` and `idle`.
-    pub(super) fn idle_victims(
-        &self,
-        request: &Request,
-        name: &str,
-        leaving: &[PodUid],
-        idle: &[PodUid],
-    ) -> Option<Vec<PodUid>> {
-        self.nodes.get(name)?.idle_victims(request, leaving, idle)
     }
 
     /// The namespaces and names of waiting pods that now fit somewhere.
@@ -376,11 +408,11 @@ impl Scheduler {
         if gained.is_empty() && turned_away.is_empty() {
             return Vec::new();
         }
-        let fits = |Pod { request: pod_request, .. }: &Pod| {
+        let fits = |pod @ Pod { request: pod_request, .. }: &Pod| {
             let on = |node: &Node| {
                 node.can_serve(&pod_request.resources)
-                    && node.keyed().capacity().has_cpu_and_ram_for(&pod_request.resources)
-                    && node.keyed().capacity().admits(&pod_request.resources)
+                    && (node.keyed().capacity().has_room_for(&pod_request.resources)
+                        || node.redeem(pod).is_some())
             };
             if turned_away.contains(&pod_request.uid) {
                 self.nodes.values().any(on)

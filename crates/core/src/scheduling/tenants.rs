@@ -1,6 +1,9 @@
 //! The GPU pods and GPU nodes of a cluster, as quotas, autoscalers and the eviction of idle pods need them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use super::autoscaling::Card;
 use crate::{
@@ -41,7 +44,7 @@ impl Tenants {
             labels.contains_key(GPU_NODE_LABEL) || self.reports.contains_key(name)
         }) {
             Some((labels, taints)) => {
-                let host = self.hosts.entry(name.into()).or_default();
+                let host = Arc::make_mut(self.hosts.entry(name.into()).or_default());
                 (host.labels, host.taints) = (labels.clone(), taints.into());
             }
             None => _ = self.hosts.remove(name),
@@ -52,10 +55,10 @@ impl Tenants {
     pub fn set_gpu_node(&mut self, name: &str, gpu_node: Option<(Report, Vec<Device>)>) {
         let Some((report, cards)) = gpu_node else {
             self.reports.remove(name);
-            self.hosts.entry(name.into()).and_modify(|host| host.cards.clear());
+            self.hosts.entry(name.into()).and_modify(|host| Arc::make_mut(host).cards.clear());
             return;
         };
-        self.hosts.entry(name.into()).or_default().cards = cards;
+        Arc::make_mut(self.hosts.entry(name.into()).or_default()).cards = cards;
         self.reports.insert(name.into(), report);
     }
 
@@ -96,24 +99,14 @@ impl Tenants {
         }
     }
 
-    /// When the pod was warned of being idle. Only its own node's word counts.
-    pub fn warned_at(&self, pod: &GpuPod) -> Option<u64> {
-        self.reports.get(pod.node.as_ref()?)?.warned_at.get(&pod.request.uid).copied()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fixtures::{gpu_pod, shares};
-
-    #[test]
-    fn a_claim_ends_with_its_pod_or_its_time() {
-        let (mut tenants, pod) = (Tenants::default(), gpu_pod("a", shares(&[1])));
-        let claim = tenants.usage("default", &[], 100).admit(&pod, &[]).unwrap();
-        tenants.set_pod(pod);
-        assert!(tenants.stands(&claim, 115) && !tenants.stands(&claim, 116));
-        tenants.remove_pod("default", claim.uid.clone(), 101);
-        assert!(!tenants.stands(&claim, 101));
+    /// The pods that were warned of being idle, and have had their grace. Only a pod's own node's word counts.
+    pub fn overdue(&self, grace_seconds: u32, now: u64) -> BTreeSet<PodUid> {
+        let warned_at = |pod: &GpuPod| {
+            self.reports.get(pod.node.as_ref()?)?.warned_at.get(&pod.request.uid).copied()
+        };
+        let is_overdue = |pod: &&GpuPod| {
+            warned_at(pod).is_some_and(|at| at.saturating_add(grace_seconds.into()) <= now)
+        };
+        self.pods().filter(is_overdue).map(|pod| pod.request.uid.clone()).collect()
     }
 }

@@ -30,6 +30,9 @@ pub struct Pod {
     pub request: Request,
     /// Thousandths of a card, in all.
     pub gpu_milli: u64,
+    pub is_movable: bool,
+    /// When it arrives and when it ends, in seconds. Only a timeline has this.
+    pub life: Option<(f64, f64)>,
 }
 
 struct Row<'a> {
@@ -50,6 +53,33 @@ impl Row<'_> {
         let text = self.text(column);
         ensure!(text.len() <= MAX_FIELD_BYTES, "{column} is longer than {MAX_FIELD_BYTES} bytes");
         Ok(text)
+    }
+
+    fn is_movable(&self) -> Result<bool> {
+        match &*self.text("movable").to_lowercase() {
+            "" | "true" => Ok(true),
+            "false" => Ok(false),
+            _ => Ok(self.number("movable", 1)? == 1),
+        }
+    }
+
+    /// A pod with no `deletion_time` never ends.
+    fn life(&self) -> Result<(f64, f64)> {
+        let seconds = |column| {
+            let text = self.text(column);
+            let seconds =
+                text.replace(',', ".").parse::<f64>().ok().filter(|it| (0.0..1e15).contains(it));
+            seconds
+                .with_context(|| format!("{column} is {text:?}, but must be a number of seconds"))
+        };
+        let start = seconds("creation_time")?;
+        let end = if self.text("deletion_time").is_empty() {
+            f64::INFINITY
+        } else {
+            seconds("deletion_time")?
+        };
+        ensure!(start <= end, "deletion_time is before creation_time");
+        Ok((start, end))
     }
 
     fn number(&self, column: &str, max: u64) -> Result<u64> {
@@ -148,8 +178,17 @@ pub fn nodes(text: &str) -> Result<Vec<Node>> {
     })
 }
 
-pub fn pods(text: &str) -> Result<Vec<Pod>> {
-    rows(text, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], MAX_PODS, |row| {
+pub fn pods(text: &str, is_timeline: bool) -> Result<Vec<Pod>> {
+    let columns = [
+        "name",
+        "cpu_milli",
+        "memory_mib",
+        "num_gpu",
+        "gpu_milli",
+        "creation_time",
+        "deletion_time",
+    ];
+    rows(text, &columns[..if is_timeline { 7 } else { 5 }], MAX_PODS, |row| {
         let cards = row.number("num_gpu", MAX_CARDS)? as u32;
         let milli = if cards == 0 { 0 } else { row.number("gpu_milli", 1000)? };
         ensure!(
@@ -175,7 +214,13 @@ pub fn pods(text: &str) -> Result<Vec<Pod>> {
             parts: Vec::from_iter((1..1000).contains(&milli).then_some(part)),
             selector: Selector { models: models.map(model).collect(), ..Selector::default() },
         };
-        Ok(Pod { name: row.name("name")?.into(), request, gpu_milli: milli * u64::from(cards) })
+        Ok(Pod {
+            name: row.name("name")?.into(),
+            request,
+            gpu_milli: milli * u64::from(cards),
+            is_movable: row.is_movable()?,
+            life: is_timeline.then(|| row.life()).transpose()?,
+        })
     })
 }
 
@@ -212,7 +257,7 @@ mod tests {
     const PODS: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\na,1000,64,1,460,T4|P100\nb,1,1,2,1000,\nc,1,1,0,0,\n";
 
     fn requests(text: &str) -> Vec<Request> {
-        pods(text).unwrap().into_iter().map(|pod| pod.request).collect()
+        pods(text, false).unwrap().into_iter().map(|pod| pod.request).collect()
     }
 
     #[test]
@@ -232,7 +277,7 @@ mod tests {
 
     #[test]
     fn an_ambiguous_number_is_refused_with_its_line() {
-        let error = pods(&PODS.replace("a,1000", "a,1.000")).unwrap_err();
+        let error = pods(&PODS.replace("a,1000", "a,1.000"), false).unwrap_err();
         assert!(format!("{error:#}").starts_with("line 2: cpu_milli is \"1.000\""), "{error:#}");
     }
 
@@ -240,7 +285,7 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn inflation_ends_just_short_of_its_target(target in 0..50_000_u64, seed: u64) {
-            let asked: u64 = inflate(pods(PODS).unwrap(), target, seed).unwrap().iter().map(|pod| pod.gpu_milli).sum();
+            let asked: u64 = inflate(pods(PODS, false).unwrap(), target, seed).unwrap().iter().map(|pod| pod.gpu_milli).sum();
             prop_assert!(asked <= target && target - asked < 2000);
         }
 
@@ -248,7 +293,7 @@ mod tests {
         fn a_damaged_list_never_gains_pods(at in 0..PODS.len(), byte in 0..128_u8) {
             let mut bytes = PODS.as_bytes().to_vec();
             bytes[at] = byte;
-            prop_assert!(pods(str::from_utf8(&bytes).unwrap()).map_or(true, |pods| pods.len() <= 3));
+            prop_assert!(pods(str::from_utf8(&bytes).unwrap(), false).map_or(true, |pods| pods.len() <= 3));
         }
     }
 
@@ -267,7 +312,7 @@ mod tests {
             (row("a", &"T4|".repeat(17)), "more than 16 models"),
         ] {
             let text = header.to_owned() + &rows;
-            let error = nodes(&text).and_then(|_| pods(&text)).unwrap_err();
+            let error = nodes(&text).and_then(|_| pods(&text, false)).unwrap_err();
             assert!(format!("{error:#}").contains(complaint), "{error:#}");
         }
     }

@@ -129,13 +129,18 @@ pub(super) fn all_served(lives: &[Life]) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn judge(lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<()> {
-    all_served(lives)?;
+/// The containers that have ended with no delete and no reboot.
+pub(super) fn stopped<'a>(lives: &'a [Life], deleted: &BTreeMap<String, f64>) -> Vec<&'a Life> {
     let now = lives.iter().map(|life| life.last).fold(0.0, f64::max);
+    let had_to_end = |life: &Life| {
+        life.ended_by_reboot || deleted.get(&life.pod).is_some_and(|&at| life.is_alive(at))
+    };
+    lives.iter().filter(|life| !life.is_alive(now) && !had_to_end(life)).collect()
+}
+
+pub(super) fn judge(lives: &[Life]) -> Result<()> {
+    all_served(lives)?;
     for life in lives {
-        let had_to_end =
-            life.ended_by_reboot || deleted.get(&life.pod).is_some_and(|&at| life.is_alive(at));
-        ensure!(life.is_alive(now) || had_to_end, "a running container was stopped: {life:?}");
         for card in life.cards.keys() {
             let beside = lives.iter().filter(|other| {
                 other.cards.contains_key(card) && (other.first..=other.last).contains(&life.first)
@@ -158,16 +163,20 @@ mod tests {
     fn each_broken_promise_is_caught() {
         let half = ("half-a", "1 1 GPU-0 7456\n130 1 GPU-0 7456");
         for (other, verdict) in [
-            (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok(())"),
+            (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok(()), stopped: 0"),
             (("one-b", "2 1 GPU-0 15360\n130 1 GPU-0 15360"), "oversold"),
             (("plain-b", "90 1 "), "other cards"),
             (("one-b", "2 1 GPU-1 15360\n130 0 "), "cards changed"),
-            (("one-b", "2 1 GPU-1 15360"), "was stopped"),
+            (("one-b", "2 1 GPU-1 15360"), "stopped: 1"),
             (("half-b", "2 0 \n130 0 "), "other cards"),
             (("half-b", "2 1 GPU-1 15360\n130 1 GPU-1 15360"), "other cards"),
         ] {
             let lives = [half, other].map(|(pod, log)| Life::parse(pod, log, &[]).unwrap());
-            let outcome = format!("{:?}", judge(&lives, &[("one-b".into(), 60.0)].into()));
+            let outcome = format!(
+                "{:?}, stopped: {}",
+                judge(&lives),
+                stopped(&lives, &[("one-b".into(), 60.0)].into()).len()
+            );
             assert!(outcome.contains(verdict), "{outcome}");
         }
         let lives = [Life::parse(half.0, half.1, &[]).unwrap()];

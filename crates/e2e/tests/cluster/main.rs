@@ -24,6 +24,7 @@ mod prometheus;
 mod promises;
 mod queues;
 mod requests;
+mod room;
 mod shares;
 mod support;
 mod teams;

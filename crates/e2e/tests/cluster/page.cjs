@@ -111,6 +111,11 @@ async function showsDividedCards(page) {
   await page.screenshot({ path: `${folder}/divided.png`, fullPage: true });
 }
 
+async function showsAMove(page) {
+  await page.goto(url);
+  await page.getByText(/to make room for default\/whole on node1, gpuyard moves default\/server/).waitFor();
+}
+
 async function isClosedToOtherSites(page) {
   const rebound = await page.request.get(`${url}/cluster.json`, { headers: { host: "other.test" } });
   assert.equal(rebound.status(), 400);
@@ -122,6 +127,7 @@ async function isClosedToOtherSites(page) {
 const SCENARIOS = {
   whole: [showsTheCluster, keepsTheViewInTheUrl, updatesInPlace, stripesAFaultyCardThatIsHeld, staysSmallWithAThousandNodes, showsItsAge],
   team: [showsOneTeam],
+  moved: [showsAMove],
   divided: [showsDividedCards],
 };
 

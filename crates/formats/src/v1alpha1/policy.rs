@@ -41,6 +41,11 @@ pub struct Scheduling {
     pub replaces: Vec<String>,
     /// Shows shares to Cluster Autoscaler and Karpenter, through pods that ask for whole cards.
     pub autoscaler: bool,
+    /// Moves running pods, by evicting them, where that lets a waiting pod run.
+    pub defragment: bool,
+    /// The most pods that are moved in any hour.
+    #[schemars(range(max = 200))]
+    pub moves_per_hour: u32,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -260,8 +265,15 @@ impl Default for DriverPolicy {
 convert!(Sharing = policy::Sharing { node_selector, gpushare_unit, evict_overruns });
 convert!(enum Unit = policy::Unit { GiB, MiB });
 convert!(
-    Scheduling =
-        policy::Scheduling { strategy, whole_gpus, whole_gpus_as_shares, replaces, autoscaler }
+    Scheduling = policy::Scheduling {
+        strategy,
+        whole_gpus,
+        whole_gpus_as_shares,
+        replaces,
+        autoscaler,
+        defragment,
+        moves_per_hour
+    }
 );
 convert!(IdlePods = policy::IdlePods { warn_after_seconds, grace_seconds, evict });
 convert!(enum Strategy = policy::Strategy { LeastFragmentation, Binpack, Spread });

@@ -11,7 +11,8 @@
  * @typedef {Named & {node: string, cards: number[], gpus: number, memoryMiB: number, usedMiB: ?number, computeUsed: ?number, record: ?Past, waste: ?{isIdle: boolean, enough: ?string}}} Pod
  * @typedef {Named & {used: number, hard: number}} Quota
  * @typedef {Named & {reason: string, findings: Finding[]}} Waiting
- * @typedef {{nodes: GpuNode[], pods: Pod[], waiting: Waiting[], quotas?: Quota[], namespace?: string, gaps: string[], ageSeconds: number}} Cluster
+ * @typedef {{story: string, state: "open" | "done" | "failed", namespaces: string[]}} Eviction
+ * @typedef {{nodes: GpuNode[], pods: Pod[], waiting: Waiting[], evictions: Eviction[], quotas?: Quota[], namespace?: string, gaps: string[], ageSeconds: number}} Cluster
  */
 
 /** @template T @param {T[]} items @param {(item: T) => number} amount */

@@ -1,6 +1,6 @@
 // Fetches /cluster.json, and shows the part of it that the URL asks for.
 
-/** @import {Card, Cluster, GpuNode, Named, Pod, Waiting} from "./model.js" */
+/** @import {Card, Cluster, Eviction, GpuNode, Named, Pod, Waiting} from "./model.js" */
 import { nodePanel } from "./cards.js";
 import { make, paged, patch, urlWith, view } from "./dom.js";
 import { figure, fresh, fullName, gpus, percent, size, stateOf, sum, unused, wasteOf } from "./model.js";
@@ -12,6 +12,7 @@ const EVERY_MS = 3000;
 const PATIENCE_MS = 10000;
 const STALE_SECONDS = 15;
 const CONTROLS = ["filter", "namespace", "order"];
+const OUTCOMES = { open: "Under way", done: "Done", failed: "The pod did not get the room" };
 
 /** @type {Cluster | undefined} */
 let cluster;
@@ -48,8 +49,8 @@ function list(title, kind, entries) {
   return entries.length ? [make("section", { class: kind, "data-key": title }, make("h2", {}, `${title} (${entries.length})`), make("ul", { tabindex: 0 }, ...items))] : [];
 }
 
-/** @param {GpuNode[]} nodes @param {Pod[]} pods @param {Waiting[]} waiting */
-function attention(nodes, pods, waiting) {
+/** @param {GpuNode[]} nodes @param {Pod[]} pods @param {Waiting[]} waiting @param {Eviction[]} evictions */
+function attention(nodes, pods, waiting, evictions) {
   /** @param {string} severity */
   const found = (severity) =>
     nodes.flatMap((node) =>
@@ -62,6 +63,7 @@ function attention(nodes, pods, waiting) {
     ...list("Faults", "error", found("error")),
     ...list("Warnings", "warning", found("warning")),
     ...list("Waiting pods", "warning", waiting.map((pod) => [fullName(pod), ...reasons(pod)])),
+    ...list("Room made in the last hour", "", evictions.map(({ story, state }) => [story, OUTCOMES[state]])),
     ...list("Holding more than they use", "", wasteful.map((pod) => [fullName(pod), wasteOf(pod)])),
   ];
 }
@@ -90,12 +92,13 @@ function narrow(all) {
     return named.has(node.name) && !view("namespace") ? node : cards.length ? { ...node, cards } : [];
   });
   const quotas = all.quotas?.filter((quota) => matches({ ...quota, name: "" }) || pods.some((pod) => pod.namespace === quota.namespace)) ?? [];
-  return { nodes, pods, isShown, quotas, waiting: all.waiting.filter(matches) };
+  const evictions = all.evictions.filter((it) => it.story.includes(filter) && ["", ...it.namespaces].includes(view("namespace")));
+  return { nodes, pods, isShown, quotas, evictions, waiting: all.waiting.filter(matches) };
 }
 
 function render() {
   if (!cluster) return;
-  const { nodes, pods, isShown, quotas, waiting } = narrow(cluster);
+  const { nodes, pods, isShown, quotas, waiting, evictions } = narrow(cluster);
   const order = ORDERS.get(view("order"));
   if (order) nodes.sort((a, b) => sum(b.cards, order) - sum(a.cards, order));
   const { shown, links } = paged("nodes", nodes, NODES_A_PAGE);
@@ -105,7 +108,7 @@ function render() {
 
   patch(byId("namespace"), [...namespaces].sort().map((name) => make("option", { value: name, "data-key": `/${name}` }, name || everything)));
   patch(byId("totals"), totals(nodes.flatMap((node) => node.cards), pods));
-  patch(byId("attention"), attention(nodes, pods, waiting));
+  patch(byId("attention"), attention(nodes, pods, waiting, evictions));
   patch(byId("teams"), teamsTable(pods, waiting, quotas));
   patch(byId("pod"), podPanel(cluster.pods));
   patch(byId("pods"), podsTable(pods));

@@ -1,6 +1,6 @@
 //! One node, as the extender sees it.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cell::OnceCell, collections::BTreeMap, sync::Arc};
 
 use super::Claim;
 use crate::{
@@ -10,28 +10,17 @@ use crate::{
         id::{PodUid, Uuid},
         units::Mib,
     },
-    request::{BindingPlan, PodRequest, Request},
+    request::{BindingPlan, Request},
     scheduling::{
         allocate::{Allocated, allocate},
         capacity::{FreeCapacity, FreeDevice},
+        fit::Fit,
+        footprint::{Footprint, Hold},
         packer::{KeyedCapacity, Score},
+        pod::Pod,
+        room::site::{Resident, Site},
     },
 };
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Pod {
-    pub request: PodRequest,
-    pub priority: i32,
-    pub is_bound: bool,
-    /// Ready, and not being deleted.
-    pub is_up: bool,
-    /// A scheduler has found no node for it.
-    pub is_waiting: bool,
-    /// Another scheduler places it.
-    pub is_foreign: bool,
-    /// A container of it has `nvidia.com/gpu: 0`.
-    pub has_zero_limit: bool,
-}
 
 /// What the node's agent publishes.
 #[derive(Debug, Clone, Default)]
@@ -48,7 +37,11 @@ pub(super) struct Node {
     pub(super) gpus: Option<Gpus>,
     pub(super) is_avoided: bool,
     /// Bound and reserved, by UID.
-    pub(super) pods: BTreeMap<PodUid, Box<Pod>>,
+    pub(super) pods: BTreeMap<PodUid, Arc<Pod>>,
+    pub(super) holds: Vec<Hold>,
+    pub(super) name: Arc<str>,
+    /// Made when the planner first asks.
+    site: OnceCell<Option<Arc<Site>>>,
     keyed: KeyedCapacity,
     has_agent: bool,
 }
@@ -59,11 +52,14 @@ impl Node {
     }
 
     fn running(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().map(Box::as_ref)
+        self.pods.values().map(Arc::as_ref)
     }
 
     pub(super) fn is_unknown(&self) -> bool {
-        self.allocatable.is_none() && self.gpus.is_none() && self.pods.is_empty()
+        self.allocatable.is_none()
+            && self.gpus.is_none()
+            && self.pods.is_empty()
+            && self.holds.is_empty()
     }
 
     /// Whether the node's cards, if it has any, are another plugin's. Its count then has the last word.
@@ -86,7 +82,9 @@ impl Node {
         change(self);
         let agent = self.gpus.as_ref().and_then(|gpus| self.pods.get(gpus.agent.as_ref()?));
         let had_agent = std::mem::replace(&mut self.has_agent, agent.is_some_and(|pod| pod.is_up));
-        let capacity = self.allocated(self.running()).capacity;
+        let mut capacity = self.allocated(self.running()).capacity;
+        self.standing_holds().for_each(|hold| capacity.hold(&hold.footprint));
+        self.site.take();
         let before = self.keyed.capacity();
         let has_gained = |(at, card): (usize, &FreeDevice)| {
             card.free > Mib::ZERO
@@ -97,6 +95,7 @@ impl Node {
                 })
         };
         let has_gained_capacity = (self.has_agent && !had_agent)
+            || !self.holds.is_empty()
             || capacity.pending < before.pending
             || capacity.devices.iter().enumerate().any(has_gained);
         self.keyed = KeyedCapacity::new(capacity);
@@ -163,82 +162,91 @@ impl Node {
         Some(Claim { plan, whole_cards_left: opens_a_card.then_some(left) })
     }
 
-    /// The fewest of `idle` whose eviction lets the pod fit, once those in `leaving` have gone.
-    pub(super) fn idle_victims(
-        &self,
-        request: &Request,
-        leaving: &[PodUid],
-        idle: &[PodUid],
-    ) -> Option<Vec<PodUid>> {
-        let mut gpus = self.gpus.clone().filter(|_| self.can_serve(request))?;
-        // A reservation goes with its card's last share.
-        gpus.devices.iter_mut().for_each(|device| device.is_reserved = false);
-        let later = Self { gpus: Some(gpus), allocatable: self.allocatable, ..Self::default() };
-        let fits_without = |victims: &[PodUid]| {
-            let stays = |pod: &&Pod| {
-                !leaving.contains(&pod.request.uid) && !victims.contains(&pod.request.uid)
-            };
-            let capacity = later.allocated(self.running().filter(stays)).capacity;
-            capacity.has_cpu_and_ram_for(request) && capacity.admits(request)
-        };
-        let mut victims = Some(idle.to_vec()).filter(|all| fits_without(all))?;
-        for spared in idle {
-            let others = Vec::from_iter(victims.iter().filter(|uid| *uid != spared).cloned());
-            if fits_without(&others) {
-                victims = others;
-            }
-        }
-        Some(victims)
+    /// The holder's pods that are here to stay.
+    pub(super) fn pods_of(&self, holder: &PodUid) -> impl Iterator<Item = &Pod> {
+        self.running().filter(|pod| pod.ends_at.is_none() && pod.answers_to(holder))
     }
 
-    /// The scheduler picks victims by the node's totals, which may free no single card. This takes all
-    /// lesser pods off, then gives back each that can stay: the important and the small first.
-    pub(super) fn victims(&self, pod: &Pod, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
-        let request = &pod.request.resources;
-        // For whole cards its choice is right unless shares are in the way, and it has weighed ports and budgets too.
-        let others = self
-            .running()
-            .filter(|it| it.request.uid != pod.request.uid && !proposed.contains(&it.request.uid));
-        if self.leaves_to_count(request)
-            || (request.parts.is_empty() && self.allocated(others).capacity.admits(request))
-        {
-            return Some(proposed.to_vec());
-        }
-        let (mut optional, mut staying): (Vec<_>, Vec<_>) = self
-            .running()
-            .filter(|other| other.request.uid != pod.request.uid)
-            // A victim without GPUs is in the way for a reason that we do not see, such as a port.
-            .filter(|other| {
-                other.request.resources.wants_gpus() || !proposed.contains(&other.request.uid)
-            })
-            .partition(|other| other.is_bound && other.priority < pod.priority);
-        let fits_beside = |staying: &[&Pod]| {
-            let capacity = self.allocated(staying.iter().copied()).capacity;
-            capacity.has_cpu_and_ram_for(request) && capacity.admits(request)
-        };
-        fits_beside(&staying).then_some(())?;
+    fn standing_holds(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.iter().filter(|hold| self.pods_of(&hold.holder).count() <= hold.besides)
+    }
+
+    /// How the pod fits the room that is held for it.
+    pub(super) fn redeem(&self, pod: &Pod) -> Option<Fit> {
+        let request = Some(&pod.request.resources).filter(|it| self.can_serve(it))?;
+        let own = self.standing_holds().find(|hold| pod.answers_to(&hold.holder))?;
+        let mut capacity = self.allocated(self.running()).capacity;
+        self.standing_holds()
+            .filter(|&hold| !std::ptr::eq(hold, own))
+            .for_each(|hold| capacity.hold(&hold.footprint));
+        capacity.fit(request, |_, card| own.footprint.cards().any(|held| held == card))
+    }
+
+    pub(super) fn has_site(&self) -> bool {
+        self.site.get().is_some()
+    }
+
+    /// Nothing where gpuyard serves no cards.
+    pub(super) fn site(&self) -> Option<&Arc<Site>> {
+        self.site.get_or_init(|| self.make_site().map(Arc::new)).as_ref()
+    }
+
+    fn make_site(&self) -> Option<Site> {
+        let Gpus { devices, allocations, .. } =
+            self.gpus.as_ref().filter(|gpus| !gpus.devices.is_empty())?;
+        // A reservation goes with its card's last share.
+        let devices =
+            Vec::from_iter(devices.iter().map(|it| Device { is_reserved: false, ..it.clone() }));
+        let (cpu_milli, ram_mib) = self.allocatable.unwrap_or_default();
+        let mut empty = FreeCapacity { cpu_milli, ram_mib, ..FreeCapacity::new(&devices, &[]) };
+        self.standing_holds().for_each(|hold| empty.hold(&hold.footprint));
 
         let shares = self.allocated(self.running()).shares;
-        let held = |other: &Pod| {
-            shares
-                .iter()
-                .filter(|allocation| other.request.holds(allocation))
-                .filter_map(|allocation| Some(allocation.share()?.memory))
-                .sum::<Mib>()
-        };
-        optional.sort_by_key(|other| {
-            (Reverse(other.priority), other.request.resources.whole, held(other))
-        });
-        for other in optional {
-            staying.push(other);
-            if !fits_beside(&staying) {
-                staying.pop();
+        let held = shares.iter().chain(allocations.iter().filter(|it| !it.is_share()));
+        let resident = |pod: &Arc<Pod>| {
+            let own = Vec::from_iter(held.clone().filter(|it| pod.request.holds(it)).cloned());
+            Resident {
+                pod: pod.clone(),
+                footprint: Footprint::of(&pod.request.resources, &devices, &own),
             }
-        }
-        let leaves = |uid: &&PodUid| {
-            **uid != pod.request.uid && staying.iter().all(|other| other.request.uid != **uid)
         };
-        Some(self.pods.keys().filter(leaves).cloned().collect::<Vec<_>>())
+        let staying = self.pods.values().filter(|pod| pod.ends_at.is_none());
+        let mut site = Site::new(self.name.clone(), empty, staying.map(resident).collect());
+        (site.has_agent, site.settles_at) =
+            (self.has_agent, self.running().filter_map(|pod| pod.ends_at).max().unwrap_or(0));
+        Some(site)
+    }
+
+    /// Corrects kube-scheduler, which picks victims by the node's totals. Nothing leaves the node to the planner.
+    pub(super) fn victims(&self, pod: &Pod, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
+        let request = &pod.request.resources;
+        // Then they are in the way for a reason that we do not see, such as a port.
+        if self.leaves_to_count(request) || self.keyed.capacity().has_room_for(request) {
+            return Some(proposed.to_vec());
+        }
+        let mut site =
+            Site::clone(self.site().filter(|_| pod.traits.has_other_needs || pod.is_foreign)?);
+        site.change(|own| own.retain(|it| it.pod.request.uid != pod.request.uid));
+        let without = |goes: &dyn Fn(&Pod) -> bool| {
+            let mut site = site.clone();
+            site.change(|own| own.retain(|it| !goes(&it.pod)));
+            site
+        };
+        let is_proposed = |other: &Pod| proposed.contains(&other.request.uid);
+        if request.parts.is_empty() && without(&is_proposed).free().capacity().admits(request) {
+            return Some(proposed.to_vec());
+        }
+        let must_go = |other: &Pod| is_proposed(other) && !other.request.resources.wants_gpus();
+        let rest = without(&must_go);
+        let lesser =
+            rest.residents().iter().filter(|it| it.pod.is_bound && it.pod.priority < pod.priority);
+        let victims =
+            rest.victims(request, &Vec::from_iter(lesser.map(|it| (it.pod.priority, it))))?;
+        let victims = victims
+            .into_iter()
+            .map(|it| &*it.pod)
+            .chain(self.running().filter(|other| must_go(other)));
+        Some(Vec::from_iter(victims.map(|it| it.request.uid.clone())))
             .filter(|victims| !victims.is_empty())
     }
 }

@@ -23,7 +23,11 @@ impl Nodes {
     }
 
     pub(super) fn get_or_add(&mut self, name: &str) -> &mut Node {
-        self.all.entry(self.hasher.hash_one(name)).or_default()
+        let node = self.all.entry(self.hasher.hash_one(name)).or_default();
+        if node.name.is_empty() {
+            node.name = name.into();
+        }
+        node
     }
 
     pub(super) fn remove(&mut self, name: &str) {

@@ -129,7 +129,7 @@ fn preemption_frees_one_card_and_spares_the_rest() {
     }
     let victims = |mib, priority| {
         scheduler.victims(
-            &Pod { priority, ..pod("new", shares(&[mib])) },
+            &Pod { priority, is_foreign: true, ..pod("new", shares(&[mib])) },
             "n",
             &["a".into(), "c".into()],
         )
@@ -171,7 +171,7 @@ fn a_whole_pod_preempts_those_that_kube_scheduler_has_chosen() {
     scheduler.set_pod(whole("a"), Some("n"));
     scheduler.set_pod(whole("b"), Some("n"));
     for victim in ["a", "b"] {
-        let urgent = Pod { priority: 1, ..whole("urgent") };
+        let urgent = Pod { priority: 1, is_foreign: true, ..whole("urgent") };
         assert_eq!(scheduler.victims(&urgent, "n", &[victim.into()]), Some(vec![victim.into()]));
     }
 }
