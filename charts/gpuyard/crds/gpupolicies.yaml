@@ -367,6 +367,8 @@ spec:
                   - volcano
                   - hami-scheduler
                   autoscaler: false
+                  defragment: false
+                  movesPerHour: 20
                 properties:
                   autoscaler:
                     default: false
@@ -374,6 +376,17 @@ spec:
                       Shows shares to Cluster Autoscaler and Karpenter, through pods that ask for
                       whole cards.
                     type: boolean
+                  defragment:
+                    default: false
+                    description: Moves running pods, by evicting them, where that lets a waiting pod run.
+                    type: boolean
+                  movesPerHour:
+                    default: 20
+                    description: The most pods that are moved in any hour.
+                    format: uint32
+                    maximum: 200.0
+                    minimum: 0.0
+                    type: integer
                   replaces:
                     default:
                     - volcano

@@ -193,7 +193,7 @@ fn podman_and_crun_run_them(cluster: &Cluster) -> Result<()> {
         cp {}/etc/containers/policy.json /etc/containers
         printf '%s\n' 'engine.cgroup_manager = "cgroupfs"' 'engine.events_logger = "none"' \
             'containers.default_ulimits = []' >/etc/containers/containers.conf
-        ctr -n k8s.io images export /var/lib/image.tar {image}; podman load -i /var/lib/image.tar"#,
+        ctr -n k8s.io images export --local /var/lib/image.tar {image}; podman load -i /var/lib/image.tar"#,
         folder.display()
     ))?;
     let run = |options: &str, command: &str| {

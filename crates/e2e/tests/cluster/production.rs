@@ -208,7 +208,7 @@ fn the_examples_work(cluster: &Cluster) -> Result<()> {
         let values = chart().join(format!("values-{platform}.yaml"));
         let rendered = cluster
             .helm()
-            .words("template gpuyard")
+            .words("template other")
             .arg(chart())
             .arg("--values")
             .arg(values)

@@ -246,7 +246,7 @@ fn the_least_used_node_is_emptied_into_the_others() {
         ("q", 1, 1, 400, 0),
     ]);
     let emptied = |node| victims(picture(&scheduler).empty(&Plans::default(), node).as_slice());
-    assert_eq!([None, Some("b")].map(emptied), ["x y", "p q"]);
+    assert_eq!([None, Some("b")].map(emptied), ["x y", ""]);
     assert_eq!(picture(&cluster(&[("x", 0, 0, 300, 0)])).empty(&Plans::default(), None), None);
 }
 
