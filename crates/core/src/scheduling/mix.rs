@@ -18,10 +18,8 @@ const WEIGHED: usize = 96;
 /// Past either, counts are halved: old habits fade, and memory stays bounded.
 const MAX_PODS: u64 = 50_000;
 const MAX_CLASSES: usize = 4096;
-/// Where pods come and go, a class weighs by this power of its cards, and idle cards gain this much from
-/// lying on one node. Without the latter, a node that is nearly empty would be filled up again.
-const WIDTH_EXPONENT: f64 = 1.5;
-const TOGETHERNESS: f64 = 150.0;
+/// What idle cards gain from lying on one node. Without it, a node that is nearly empty would be filled up again.
+const TOGETHERNESS: f64 = 300.0;
 
 /// What pods want of GPUs, apart from their CPU and RAM.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -109,9 +107,8 @@ impl Mix {
         classes.truncate(WEIGHED);
         // Room for a pod on several cards is worth keeping only where pods leave, and so make more of it.
         let turnover = (2.0 * self.ended as f64 / self.seen as f64).min(1.0);
-        let weight = |class: &Class, count: u64| {
-            count as f64 * f64::from(class.shape.cards).powf(WIDTH_EXPONENT * turnover)
-        };
+        let weight =
+            |class: &Class, count: u64| count as f64 * f64::from(class.shape.cards).powf(turnover);
         let total: f64 = classes.iter().map(|(class, (count, _))| weight(class, *count)).sum();
         let cards = |least: u32| {
             classes

@@ -13,15 +13,21 @@ use crate::{
     scheduling::{footprint::Footprint, packer::Packer, pod::Pod},
 };
 
-/// Every node gets a quick look, and the most promising a thorough one.
+/// The nodes that get a thorough look after a quick one.
 const SHORTLIST: usize = 48;
 /// The nodes with the most room, which are all that a moved pod is offered.
 const DESTINATIONS: usize = 256;
 /// The new scores that one pod's destination may take.
-const EFFORT: usize = 32;
+const EFFORT: usize = 16;
 /// The sets of victims that are tried out for one pod, and those in which a victim may displace others.
 const TRIES: usize = 24;
 const CHAINS: usize = 12;
+/// Once there is a way, others are compared with it until so many moves have been tried.
+const COMPARED: usize = 8;
+/// The kinds of pods that a chain is sought for.
+const KINDS: usize = 24;
+/// Moves are sought on so many of the nodes that they could clear, those with the most room first.
+const SAMPLED: usize = 512;
 
 pub type Test<'a> = &'a dyn Fn(&Pod, &Site) -> bool;
 
@@ -126,18 +132,23 @@ impl<'a> Planner<'a> {
 
     /// The fewest moves, up to `most`, and of those the ones that leave the least waste.
     pub fn move_for(&mut self, pod: &Pod, most: usize) -> Option<Way> {
-        self.find_destinations(|_| true);
-        self.search(pod, most, &[]).or_else(|| self.chain(pod, most))
+        let mut open = self.by_room();
+        self.destinations = open.iter().copied().take(DESTINATIONS).collect();
+        open.retain(|&at| self.may_run(pod, at));
+        self.search(pod, &open, most, &[]).or_else(|| self.chain(pod, &open, most))
     }
 
     /// Moves every GPU pod off a node, to nodes that are in use anyway.
     pub fn empty(&mut self, at: usize) -> Option<Vec<Victim>> {
         let site = self.sites[at].clone();
         let has_gpus = |it: &&Resident| site.size_of(&it.footprint) > 0;
-        self.find_destinations(|other| {
-            other.name != site.name
-                && other.residents().iter().any(|it| other.size_of(&it.footprint) > 0)
-        });
+        let is_in_use =
+            |other: &Site| other.residents().iter().any(|it| other.size_of(&it.footprint) > 0);
+        let others = self
+            .by_room()
+            .into_iter()
+            .filter(|&other| other != at && is_in_use(&self.sites[other]));
+        self.destinations = others.take(DESTINATIONS).collect();
         let own = Vec::from_iter(site.residents().iter().filter(has_gpus).cloned());
         let mut victims = self.lift(at, &own);
         let is_done = own.iter().all(|it| (self.rules.may_evict)(&it.pod, &site))
@@ -160,43 +171,10 @@ impl<'a> Planner<'a> {
         [(pod, spot)].into_iter().chain(moved).for_each(|(pod, spot)| self.settle(pod, spot));
     }
 
-    fn find_destinations(&mut self, is_wanted: impl Fn(&Site) -> bool) {
-        self.destinations =
-            (0..self.sites.len()).filter(|&at| is_wanted(&self.sites[at])).collect();
-        self.destinations.sort_by_cached_key(|&at| {
-            Reverse(self.sites[at].free().capacity().free_milli() as u64)
-        });
-        self.destinations.truncate(DESTINATIONS);
-    }
-
-    /// The sites on which moving `most` pods would do, the most promising first.
-    fn shortlist(
-        &self,
-        pod: &Pod,
-        most: usize,
-        may_go: impl Fn(&Resident, &Site) -> bool,
-    ) -> Vec<(usize, usize)> {
-        let quick = |at: usize| {
-            let site = &*self.sites[at];
-            let victims =
-                site.victims(&pod.request.resources, &self.movable(site, |it| may_go(it, site)))?;
-            Some((
-                victims.len(),
-                victims.iter().map(|it| site.size_of(&it.footprint)).sum::<u64>(),
-                at,
-            ))
-        };
-        let mut ranked = Vec::from_iter(
-            (0..self.sites.len()).filter(|&at| self.may_run(pod, at)).filter_map(quick),
-        );
-        ranked.sort_unstable();
-        // A thorough look may find one fewer.
-        ranked
-            .into_iter()
-            .filter(|it| it.0 <= most + 1)
-            .take(SHORTLIST)
-            .map(|(count, _, at)| (count, at))
-            .collect()
+    fn by_room(&self) -> Vec<usize> {
+        let mut all = Vec::from_iter(0..self.sites.len());
+        all.sort_by_cached_key(|&at| Reverse(self.sites[at].free().capacity().free_milli() as u64));
+        all
     }
 
     /// A pod that is not bound has only just been planned there.
@@ -205,62 +183,78 @@ impl<'a> Planner<'a> {
         site: &'s Site,
         mut may_go: impl FnMut(&Resident) -> bool,
     ) -> Vec<((), &'s Resident)> {
-        let is_protected =
-            |pod: &Pod| self.rules.budgets.breaches([&pod.request.uid].into_iter()).any(|it| it);
+        let is_protected = |pod: &Pod| {
+            !self.rules.budgets.is_empty()
+                && self.rules.budgets.breaches([&pod.request.uid].into_iter()).any(|it| it)
+        };
         let own = site.residents().iter().filter(|it| {
             it.pod.is_bound && (self.rules.may_evict)(&it.pod, site) && !is_protected(&it.pod)
         });
         own.filter(|it| may_go(it)).map(|it| ((), it)).collect()
     }
 
-    /// The sets of up to `most` victims on those sites, the smallest first.
+    /// The sets of up to `most` victims on the most promising of those sites, the smallest first.
     fn sets(
         &self,
         pod: &Pod,
+        sites: &[usize],
         most: usize,
-        sites: &[(usize, usize)],
-        mut may_go: impl FnMut(&Resident, usize) -> bool,
+        mut may_go: impl FnMut(&Request, &Site) -> bool,
     ) -> Vec<(usize, Vec<Resident>)> {
+        let request = &pod.request.resources;
+        let mut candidates = |at: usize| {
+            self.movable(&self.sites[at], |it| may_go(&it.pod.request.resources, &self.sites[at]))
+        };
+        let weight = |at: usize, set: &[&Resident]| {
+            (set.len(), set.iter().map(|it| self.sites[at].size_of(&it.footprint)).sum::<u64>())
+        };
+        let quick = sites.iter().filter_map(|&at| {
+            Some((weight(at, &self.sites[at].victims(request, &candidates(at))?), at))
+        });
+        // A thorough look may find one fewer.
+        let mut ranked =
+            Vec::from_iter(quick.take(SAMPLED).filter(|((count, _), _)| *count <= most + 1));
+        ranked.sort_unstable();
         let mut sets = Vec::new();
-        for &(_, at) in sites {
-            let own = self.sites[at].victim_sets(
-                &pod.request.resources,
-                &self.movable(&self.sites[at], |it| may_go(it, at)),
-            );
+        for (_, at) in ranked.into_iter().take(SHORTLIST) {
+            let own = self.sites[at].victim_sets(request, &candidates(at));
             sets.extend(own.into_iter().filter(|set| set.len() <= most).map(|set| (at, set)));
         }
-        sets.sort_by_cached_key(|(at, set)| {
-            (set.len(), set.iter().map(|it| self.sites[*at].size_of(&it.footprint)).sum::<u64>())
-        });
+        sets.sort_by_cached_key(|(at, set)| weight(*at, set));
         sets.into_iter()
             .take(TRIES)
             .map(|(at, set)| (at, set.into_iter().cloned().collect()))
             .collect()
     }
 
-    /// A way in which every victim goes to room that is free. `besides` are being moved already.
-    fn search(&mut self, pod: &Pod, most: usize, besides: &[Victim]) -> Option<Way> {
-        let free = || self.destinations.iter().map(|&at| self.sites[at].free().capacity());
-        let (most_units, most_milli) =
-            (free().map(|it| it.units()).max()?, free().map(|it| it.free_milli() as u64).max()?);
-        let could_fit = |it: &Resident, site: &Site| {
-            it.pod.request.resources.whole <= most_units
-                && site.size_of(&it.footprint) <= most_milli
-        };
-        let sites = self.shortlist(pod, most, could_fit);
-
+    /// Tells whether a pod that leaves a site has free room to go to.
+    fn has_place(&self) -> impl FnMut(&Request, &Site) -> bool {
         let mut known = HashMap::<Request, bool>::default();
-        let has_place = |it: &Resident, at: usize| {
-            let request = &it.pod.request.resources;
+        move |request, site| {
+            let has_room = |&at: &usize| self.sites[at].free().capacity().has_room_for(request);
+            let elsewhere = known.get(request).copied();
+            let elsewhere = elsewhere.unwrap_or_else(|| {
+                *known.entry(request.clone()).or_insert(self.destinations.iter().any(has_room))
+            });
             // On its own node, it brings its CPU and RAM along.
-            (request.wants_gpus() && self.sites[at].free().capacity().admits(request))
-                || *known
-                    .entry(request.clone())
-                    .or_insert_with(|| free().any(|it| it.has_room_for(request)))
-        };
+            elsewhere || (request.wants_gpus() && site.free().capacity().admits(request))
+        }
+    }
+
+    /// A way in which every victim goes to room that is free. `besides` are being moved already.
+    fn search(
+        &mut self,
+        pod: &Pod,
+        sites: &[usize],
+        most: usize,
+        besides: &[Victim],
+    ) -> Option<Way> {
+        let sets = self.sets(pod, sites, most, self.has_place());
         let (start, mut best) = (self.undo.len(), None::<(f64, Way)>);
-        for (at, set) in self.sets(pod, most, &sites, has_place) {
-            if best.as_ref().is_some_and(|(_, way)| way.victims.len() < set.len()) {
+        for (tries, (at, set)) in sets.into_iter().enumerate() {
+            if best.as_ref().is_some_and(|(_, way)| {
+                way.victims.len() < set.len() || tries * set.len() >= COMPARED
+            }) {
                 break;
             }
             if let Some(mut way) = self.displace(pod, at, &set)
@@ -276,15 +270,15 @@ impl<'a> Planner<'a> {
     }
 
     /// A way in which a victim that finds no room displaces others.
-    fn chain(&mut self, pod: &Pod, most: usize) -> Option<Way> {
-        let (request, direct) = (&pod.request.resources, most.checked_sub(1)?);
-        // A victim that needs all that the pod needs would be no easier to place.
-        let is_easier = |it: &Resident| !needs_no_less(&it.pod.request.resources, request);
-        let sites = self.shortlist(pod, direct, |it, _| is_easier(it));
+    fn chain(&mut self, pod: &Pod, sites: &[usize], most: usize) -> Option<Way> {
+        let direct = most.checked_sub(1).filter(|&direct| direct > 0)?;
+        let displacing = self.displacing(&pod.request.resources, direct);
+        let mut has_place = self.has_place();
+        let sets = self.sets(pod, sites, direct, move |request, site| {
+            displacing.contains(request) || has_place(request, site)
+        });
         let mut best = None::<Way>;
-        for (at, set) in
-            self.sets(pod, direct, &sites, |it, _| is_easier(it)).into_iter().take(CHAINS)
-        {
+        for (at, set) in sets.into_iter().take(CHAINS) {
             let most = best.as_ref().map_or(most, |way| way.victims.len() - 1);
             if set.len() < most {
                 best = self.try_chain(pod, at, &set, most).or(best);
@@ -294,13 +288,40 @@ impl<'a> Planner<'a> {
         best
     }
 
+    /// The commonest requests of movable pods that have no place, and could get one by moving others.
+    fn displacing(&mut self, waiting: &Request, most: usize) -> Vec<Request> {
+        let (mut kinds, mut has_place) =
+            (HashMap::<&Request, (usize, &Arc<Pod>)>::default(), self.has_place());
+        for site in self.sites.iter().step_by(self.sites.len() / SAMPLED + 1) {
+            for (_, Resident { pod, .. }) in self.movable(site, |_| true) {
+                kinds.entry(&pod.request.resources).or_insert((0, pod)).0 += 1;
+            }
+        }
+        // A victim that needs all that the pod needs would be no easier to place.
+        kinds.retain(|request, _| {
+            !needs_no_less(request, waiting) && !has_place(request, &Site::default())
+        });
+        drop(has_place);
+        let mut kinds =
+            Vec::from_iter(kinds.into_values().map(|(count, pod)| (count, pod.clone())));
+        kinds.sort_by(|a, b| (b.0, &a.1.request.uid).cmp(&(a.0, &b.1.request.uid)));
+        let pods = kinds.into_iter().take(KINDS).map(|(_, pod)| pod);
+        pods.filter(|pod| self.search(pod, &self.open_to(pod), most, &[]).is_some())
+            .map(|pod| pod.request.resources.clone())
+            .collect()
+    }
+
+    fn open_to(&self, pod: &Pod) -> Vec<usize> {
+        self.destinations.iter().copied().filter(|&at| self.may_run(pod, at)).collect()
+    }
+
     fn try_chain(&mut self, pod: &Pod, at: usize, set: &[Resident], most: usize) -> Option<Way> {
         let mut way = self.displace(pod, at, set)?;
         for number in 0..set.len() {
             if !self.rehouse(&mut way.victims[number]) {
                 let victim = way.victims[number].pod.clone();
                 let left = Some(most - way.victims.len()).filter(|&left| left > 0)?;
-                let further = self.search(&victim, left, &way.victims)?;
+                let further = self.search(&victim, &self.open_to(&victim), left, &way.victims)?;
                 self.enact(&victim, &further);
                 way.victims[number].to = Some(further.spot);
                 way.victims.extend(further.victims);

@@ -140,17 +140,19 @@ impl Site {
         }));
         order.sort_by(|a, b| a.0.cmp(&b.0));
 
-        let mut victims = Vec::new();
+        let (mut victims, mut saved) = (Vec::new(), Vec::new());
         for (_, resident) in order {
-            let (before, cards) = (
-                (capacity.cpu_milli, capacity.ram_mib, capacity.pending),
-                resident.footprint.cards(),
-            );
-            let cards = Vec::from_iter(cards.map(|at| (at, capacity.devices[at].clone())));
+            let before = (capacity.cpu_milli, capacity.ram_mib, capacity.pending);
+            let cards = resident.footprint.cards().map(|at| (at, &capacity.devices[at]));
+            saved.clear();
+            saved.extend(cards.map(|(at, card)| (at, (card.free, card.free_compute, card.units))));
             capacity.occupy(&resident.footprint);
             if !capacity.has_room_for(request) {
                 (capacity.cpu_milli, capacity.ram_mib, capacity.pending) = before;
-                cards.into_iter().for_each(|(at, card)| capacity.devices[at] = card);
+                for &(at, room) in &saved {
+                    let card = &mut capacity.devices[at];
+                    (card.free, card.free_compute, card.units) = room;
+                }
                 victims.push(resident);
             }
         }
