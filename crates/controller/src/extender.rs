@@ -107,11 +107,12 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
 
 fn preempt(cluster: &Cluster, mut preemption: wire::Preemption) -> wire::Preemption {
     let (pod, scheduler) = (preemption.pod.summary(), cluster.scheduler());
+    let is_planned = scheduler.is_planned(&pod);
     preemption.node_name_to_meta_victims.retain(|node, victims| {
         let proposed: Vec<_> =
             victims.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();
         victims.pods = scheduler
-            .victims(&pod, node, &proposed)
+            .victims(&pod, node, &proposed, is_planned)
             .map(|uids| uids.into_iter().map(|uid| wire::Victim { uid }).collect());
         victims.pods.is_some()
     });

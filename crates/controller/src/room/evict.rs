@@ -3,7 +3,7 @@
 use gpuyard_api::{notice::Notice, pod::Pod};
 use gpuyard_core::{
     model::id::PodName,
-    scheduling::room::plans::{Plan, Reason},
+    scheduling::room::plans::{Plan, Pods, Reason},
 };
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -21,6 +21,9 @@ pub(super) async fn carry_out(cluster: &Cluster, plan: &Plan) -> kube::Result<()
     let running =
         Vec::from_iter(plan.victims.iter().filter(|victim| victim.runs(&*cluster.scheduler())));
     for victim in running {
+        if plan.pod.as_ref().is_some_and(|pod| !cluster.scheduler().waits(&pod.uid)) {
+            return Ok(());
+        }
         let (pod, node) = (&victim.pod, &*victim.from);
         let evict =
             async || Notice::Evict(pod.clone()).post(&cluster.client, COMPONENT, node).await;

@@ -131,16 +131,17 @@ impl PodSpec {
     }
 
     fn has_other_needs(&self) -> bool {
-        let is_known = |name: &str| {
-            ["cpu", "memory", "ephemeral-storage"].contains(&name)
-                || dialect::RESOURCES.contains(&name)
-        };
+        let is_known =
+            |name: &str| ["cpu", "memory"].contains(&name) || dialect::RESOURCES.contains(&name);
         // The default scheduler takes a whole card as soon as there is one. What others wait for is their secret.
         let is_placed_plainly = self.scheduler_name == SCHEDULER
             || (self.scheduler_name == "default-scheduler"
                 && !self.resources().any(|name| name == MILLI || name == MEMORY));
         !is_placed_plainly
-            || !self.resources().all(is_known)
+            || !self
+                .lifetimes()
+                .flat_map(|(it, _)| it.resources.requests.keys())
+                .all(|name| is_known(name))
             || !self.resource_claims.is_empty()
             || self.affinity.as_ref().is_some_and(Affinity::depends_on_pods)
             || self

@@ -202,6 +202,7 @@ pub fn allocated_milli(pods: &[Pod], log: &[Step]) -> f64 {
         Some((start, end)) if first < last => {
             (end.min(last) - start.max(middle)).max(0.0) / (last - middle)
         }
+        Some((_, end)) if end <= last => 0.0,
         _ => 1.0,
     };
     placements(log)

@@ -275,7 +275,11 @@ impl Scheduler {
         if let Some(name) = self.redeem(&pod, names, now) {
             return Filtered { fitting: vec![name], ..Filtered::default() };
         }
-        if pod.traits.has_other_needs && self.unbound.contains_key(&pod.request.uid) {
+        if pod.traits.has_other_needs {
+            // The call may come before the watch has the pod, or after it has lost it.
+            if self.passed.len() > self.unbound.len() + MAX_PASSED {
+                self.passed.retain(|uid, _| self.unbound.contains_key(uid));
+            }
             let passed = names.iter().filter_map(|name| Some(self.nodes.get(name)?.name.clone()));
             self.passed.insert(pod.request.uid.clone(), passed.take(MAX_PASSED).collect());
         }
@@ -379,8 +383,23 @@ impl Scheduler {
         self.release(uid);
     }
 
+    /// Whether the planner can see all that keeps the pod from a node. It cannot if a node seems to have room.
+    pub fn is_planned(&self, pod: &Pod) -> bool {
+        let has_room = |node: &Node| node.keyed().capacity().has_room_for(&pod.request.resources);
+        !(pod.traits.has_other_needs
+            || pod.is_foreign
+            || pod.nominated.is_some()
+            || self.nodes.values().any(has_room))
+    }
+
     /// Whom to evict from a node instead of `proposed`, or nothing if no eviction makes room there.
-    pub fn victims(&self, pod: &Pod, name: &str, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
+    pub fn victims(
+        &self,
+        pod: &Pod,
+        name: &str,
+        proposed: &[PodUid],
+        is_planned: bool,
+    ) -> Option<Vec<PodUid>> {
         if !pod.request.resources.wants_gpus() {
             return Some(proposed.to_vec());
         }
@@ -390,7 +409,7 @@ impl Scheduler {
                 node.can_serve(&pod.request.resources)
                     && self.holds.iter().all(|hold| hold.holder != pod.request.uid)
             })?
-            .victims(pod, proposed)
+            .victims(pod, proposed, is_planned)
     }
 
     /// The namespaces and names of waiting pods that now fit somewhere.

@@ -32,9 +32,11 @@ impl Budgets {
         pods.map(move |uid| {
             let own = self.covering.get(uid).map_or(&[][..], Vec::as_slice);
             spent.extend_from_slice(own);
-            own.iter().any(|&budget| {
-                spent.iter().filter(|&&it| it == budget).count() > self.allowed[budget]
-            })
+            // The API server evicts no pod that has two.
+            own.len() > 1
+                || own.iter().any(|&budget| {
+                    spent.iter().filter(|&&it| it == budget).count() > self.allowed[budget]
+                })
         })
     }
 }

@@ -1,6 +1,6 @@
 //! A copy of the cluster, and the choice of whom to make room for, and by which means.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, ops::RangeInclusive, sync::Arc};
 
 use foldhash::HashSet;
 
@@ -21,6 +21,8 @@ const MAX_MOVES_FOR_A_POD: usize = 8;
 const MAX_FAILURES: usize = 3;
 /// The time beyond the victims' grace, for a pod to be made and placed.
 const SLACK_SECONDS: i64 = 60;
+/// The seconds from now in which a pod that is being deleted must end, to count as gone.
+const SETTLING: RangeInclusive<i64> = -30..=120;
 /// So long a grace holds no room for longer.
 const MAX_PATIENCE_SECONDS: i64 = 3600;
 
@@ -84,7 +86,8 @@ impl Picture {
                 .iter()
                 .filter(|plan| plan.pod.as_ref().is_some_and(|it| it.uid == pod.request.uid));
             let failed = Vec::from_iter(
-                own.filter(|plan| plan.state == State::Failed).map(|plan| &*plan.node),
+                own.filter(|plan| plan.state == State::Failed)
+                    .map(|plan| (plan.reason, &*plan.node)),
             );
             let is_served = holds.iter().any(|hold| pod.answers_to(&hold.holder));
             let kind = (
@@ -94,11 +97,7 @@ impl Picture {
                 &pod.nominated,
                 failed.clone(),
             );
-            if plans.len() == count
-                || is_served
-                || failed.len() >= MAX_FAILURES
-                || hopeless.contains(&kind)
-            {
+            if plans.len() == count || is_served || hopeless.contains(&kind) {
                 continue;
             }
             match self.serve(&mut sites, waiter, &failed, past, &means) {
@@ -118,16 +117,22 @@ impl Picture {
         &mut self,
         sites: &mut [Arc<Site>],
         waiter: &Waiter,
-        failed: &[&str],
+        failed: &[(Reason, &str)],
         past: &Plans,
         means: &Means,
     ) -> Option<Plan> {
         let Self { packer, hosts, budgets, now, .. } = self;
         let pod = &waiter.pod;
-        let may_run = |other: &Pod, site: &Site| {
-            is_open_to(hosts, other, site)
-                && (other.request.uid != pod.request.uid
-                    || (waiter.suits(hosts, site) && !failed.contains(&&*site.name)))
+        // Room that a pod is stuck in, or will not leave for long, is no room to count on.
+        let is_settling = |site: &Site| {
+            site.settles_at == 0
+                || pod.nominated.is_some()
+                || SETTLING.contains(&(site.settles_at - *now))
+        };
+        let suits = |reason, site: &Site| {
+            waiter.suits(hosts, site)
+                && is_settling(site)
+                && !failed.contains(&(reason, &site.name))
         };
         // Otherwise two idle workloads would take each other's card in turn.
         let was_idle = past
@@ -147,12 +152,17 @@ impl Picture {
         let is_lesser = |other: &Pod, _: &Site| other.is_bound && other.priority < pod.priority;
 
         let before = sites.to_vec();
-        let mut attempt = |may_evict: Test, find: Find| {
+        let mut attempt = |reason, may_evict: Test, find: Find| {
+            (failed.iter().filter(|it| it.0 == reason).count() < MAX_FAILURES).then_some(())?;
+            let may_run = |other: &Pod, site: &Site| {
+                is_open_to(hosts, other, site)
+                    && (other.request.uid != pod.request.uid || suits(reason, site))
+            };
             let mut planner =
                 Planner::new(sites, packer, Rules { may_run: &may_run, may_evict, budgets });
             find(&mut planner).inspect(|way| planner.apply(pod, way))
         };
-        let free = attempt(&|_, _| false, &|planner| planner.spot_for(pod));
+        let free = attempt(Reason::Preemption, &|_, _| false, &|planner| planner.spot_for(pod));
         let (reason, way) = if free.is_some() || pod.nominated.is_some() {
             // Room is there or on its way. If kube-scheduler has made it, it knows of no cards to hold.
             (Reason::Preemption, free.filter(|_| pod.nominated.is_some())?)
@@ -172,7 +182,7 @@ impl Picture {
             ];
             let mut allowed = ways.into_iter().filter(|way| way.1);
             allowed.find_map(|(reason, _, may_evict, find)| {
-                Some((reason, attempt(may_evict, find)?))
+                Some((reason, attempt(reason, may_evict, find)?))
             })?
         };
         let hold = hold(&before, &way.spot, pod.request.uid.clone(), 0);

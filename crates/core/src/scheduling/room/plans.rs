@@ -12,6 +12,7 @@ pub const FORMAT: u32 = 1;
 const HOUR: i64 = 3600;
 /// A replica that has not evicted a plan's victims by then has probably died.
 const TAKEN_OVER_AFTER: i64 = 10;
+const WATCH_LAG: i64 = 3;
 /// All plans must fit in one annotation. The budget bounds the moves, and this the rest.
 const MAX_PAST_VICTIMS: usize = 100;
 
@@ -23,7 +24,7 @@ pub struct Plans {
     pub plans: Vec<Plan>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reason {
     Idle,
@@ -99,7 +100,12 @@ impl Plan {
     }
 
     fn advance(&mut self, pods: &impl Pods, now: i64) {
-        if self.hold.take_if(|hold| !pods.waits(&hold.holder)).is_some() {
+        // This replica may not have heard of the pod yet.
+        let is_known = self.started.is_none_or(|started| now > started + WATCH_LAG);
+        let is_over = |hold: &mut Hold| {
+            !pods.waits(&hold.holder) && (is_known || pods.bound(&hold.node, &hold.holder) > 0)
+        };
+        if self.hold.take_if(is_over).is_some() {
             self.victims.retain(|victim| !victim.runs(pods));
         }
         let is_evicting = self.is_evicting(pods);

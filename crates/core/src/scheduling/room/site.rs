@@ -136,7 +136,15 @@ impl Site {
             let size = (self.size_of(footprint) << 24) + footprint.cpu_milli.min(1 << 23);
             let (no_card, size) =
                 if spares_large { (0, size) } else { (u32::MAX, u64::MAX - size) };
-            (Reverse((importance, crowd.unwrap_or((true, no_card, 0)), size)), *resident)
+            (
+                Reverse((
+                    importance,
+                    crowd.unwrap_or((true, no_card, 0)),
+                    size,
+                    Reverse(resident.pod.created),
+                )),
+                *resident,
+            )
         }));
         order.sort_by(|a, b| a.0.cmp(&b.0));
 

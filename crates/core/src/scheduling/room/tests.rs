@@ -222,6 +222,18 @@ fn a_moved_pod_has_its_place_held_and_is_not_moved_again() {
 }
 
 #[test]
+fn only_a_pod_that_ends_soon_spares_the_others() {
+    let preempted = |ends_at| {
+        let mut scheduler = cluster(FULL);
+        scheduler
+            .set_pod(Pod { ends_at: Some(ends_at), ..pod("q", shares(&[1000]), 9) }, Some("b"));
+        scheduler.set_pod(pod("w", whole(1), 5), None);
+        victims(&picture(&scheduler).plans(&Plans::default(), &PREEMPTION, 1))
+    };
+    assert_eq!([-100, 30, 86_400].map(preempted), ["x", "", "x"]);
+}
+
+#[test]
 fn a_pod_with_no_place_displaces_another() {
     let mut scheduler = cluster(&[
         ("x", 0, 0, 600, 0),

@@ -217,15 +217,22 @@ impl Node {
         Some(site)
     }
 
-    /// Corrects kube-scheduler, which picks victims by the node's totals. Nothing leaves the node to the planner.
-    pub(super) fn victims(&self, pod: &Pod, proposed: &[PodUid]) -> Option<Vec<PodUid>> {
+    /// Corrects kube-scheduler, which picks victims by the node's totals. If the pod `is_planned` for, a node
+    /// whose cards are the obstacle is left to the planner.
+    pub(super) fn victims(
+        &self,
+        pod: &Pod,
+        proposed: &[PodUid],
+        is_planned: bool,
+    ) -> Option<Vec<PodUid>> {
         let request = &pod.request.resources;
         // Then they are in the way for a reason that we do not see, such as a port.
         if self.leaves_to_count(request) || self.keyed.capacity().has_room_for(request) {
             return Some(proposed.to_vec());
         }
-        let mut site =
-            Site::clone(self.site().filter(|_| pod.traits.has_other_needs || pod.is_foreign)?);
+        let is_settled = self.running().all(|other| other.ends_at.is_none());
+        let is_left = is_planned && is_settled && !self.keyed.capacity().admits(request);
+        let mut site = Site::clone(self.site().filter(|_| !is_left)?);
         site.change(|own| own.retain(|it| it.pod.request.uid != pod.request.uid));
         let without = |goes: &dyn Fn(&Pod) -> bool| {
             let mut site = site.clone();

@@ -129,9 +129,10 @@ fn preemption_frees_one_card_and_spares_the_rest() {
     }
     let victims = |mib, priority| {
         scheduler.victims(
-            &Pod { priority, is_foreign: true, ..pod("new", shares(&[mib])) },
+            &Pod { priority, ..pod("new", shares(&[mib])) },
             "n",
             &["a".into(), "c".into()],
+            false,
         )
     };
     assert_eq!(victims(700, 1), Some(vec!["b".into()]));
@@ -171,7 +172,21 @@ fn a_whole_pod_preempts_those_that_kube_scheduler_has_chosen() {
     scheduler.set_pod(whole("a"), Some("n"));
     scheduler.set_pod(whole("b"), Some("n"));
     for victim in ["a", "b"] {
-        let urgent = Pod { priority: 1, is_foreign: true, ..whole("urgent") };
-        assert_eq!(scheduler.victims(&urgent, "n", &[victim.into()]), Some(vec![victim.into()]));
+        let urgent = Pod { priority: 1, ..whole("urgent") };
+        assert_eq!(
+            scheduler.victims(&urgent, "n", &[victim.into()], false),
+            Some(vec![victim.into()])
+        );
     }
+}
+
+#[test]
+fn kube_scheduler_preempts_where_the_planner_cannot_see_why_a_pod_waits() {
+    let mut scheduler = cluster(&[("n", &[1000])]);
+    bind(&mut scheduler, "a", 1000, "GPU-0");
+    let urgent = Pod { priority: 1, ..pod("urgent", shares(&[500])) };
+    let victims = |it: &Scheduler| it.victims(&urgent, "n", &["a".into()], it.is_planned(&urgent));
+    assert_eq!(victims(&scheduler), None);
+    scheduler.set_gpus("short-of-disk", Some(gpus("short-of-disk", &[1000])));
+    assert_eq!(victims(&scheduler), Some(vec!["a".into()]));
 }
