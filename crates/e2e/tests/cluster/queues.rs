@@ -1,6 +1,6 @@
 //! `docs/queues.md`: what Kueue, a gang scheduler and the autoscalers see of shares.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use testbed::{
     cluster::{Cluster, Containerd, Options},
@@ -113,6 +113,16 @@ fn shared_cards_look_taken(cluster: &Cluster) -> Result<()> {
 
     ["b", "c", "d"].into_iter().try_for_each(|name| cluster.run_pod(&half(name)))?;
     is_reserved("Running Running")?;
+    // One that its agent has not reported yet may still be made anew.
+    let names = || cluster.get(RESERVATIONS, "{.items[*].metadata.name}");
+    wait_for("both cards to be reserved", || {
+        let (held, names) = (cluster.get("gpunode/node1", "{..reservedBy}")?, names()?);
+        ensure!(
+            held.split(' ').count() == 2 && names.split(' ').all(|it| held.contains(it)),
+            "{held}"
+        );
+        Ok(())
+    })?;
     let reservations = cluster.get(RESERVATIONS, "{.items[*].metadata.uid}")?;
     restart_agents(cluster)?;
     is_reserved("Running Running")?;
