@@ -1,14 +1,16 @@
 //! Works out who holds what from a node's devices, its allocations and its pods. The agent records the result
 //! in its checkpoint; the controller works out the same one ahead of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::capacity::FreeCapacity;
+use super::capacity::{FreeCapacity, FreeDevice};
 use crate::{
     model::{
         allocation::{Allocation, Owner, Share},
         device::Device,
+        id::Uuid,
         resource::WHOLE,
+        units::Mib,
     },
     request::{PodRequest, Request},
 };
@@ -39,15 +41,18 @@ pub fn allocate(
     let mut capacity = FreeCapacity { pending, ..FreeCapacity::new(devices, &shares) };
     shares.retain(|allocation| allocation.is_share());
 
-    for pod in pods.iter().filter(|pod| !pod.resources.parts.is_empty()) {
-        if shares.iter().any(|allocation| pod.holds(allocation)) {
-            continue;
-        }
+    let is_new = |pod: &&&PodRequest| {
+        !pod.resources.parts.is_empty() && !shares.iter().any(|allocation| pod.holds(allocation))
+    };
+    let new = Vec::from_iter(pods.iter().filter(is_new).copied());
+    let substitutes = substitutes(&capacity, &shares, pods, &new);
+    for pod in new {
         // The pod's whole cards are among the pending ones already.
         let request = Request { whole: 0, ..pod.resources.clone() };
         let is_planned = |part: usize, at: usize| {
             let own = pod.plan.iter().filter(|(name, _)| *name == pod.containers[part]);
-            own.flat_map(|(_, uuids)| uuids).any(|uuid| *uuid == capacity.devices[at].card)
+            own.flat_map(|(_, uuids)| uuids)
+                .any(|uuid| *substitutes.get(uuid).unwrap_or(uuid) == capacity.devices[at].card)
         };
         let Some(fit) =
             capacity.fit(&request, is_planned).or_else(|| capacity.fits(&request).pop())
@@ -69,11 +74,40 @@ pub fn allocate(
     Allocated { capacity, shares }
 }
 
+/// The kubelet may give a whole-GPU pod the card that was planned for shares. All of those then go to one
+/// other card, since in the gaps of several they would take the room of other plans.
+fn substitutes(
+    capacity: &FreeCapacity,
+    shares: &[Allocation],
+    pods: &[&PodRequest],
+    new: &[&PodRequest],
+) -> BTreeMap<Uuid, Uuid> {
+    let plans_on =
+        |pod: &PodRequest, card: &Uuid| pod.plan.iter().any(|(_, all)| all.contains(card));
+    let is_lost = |device: &&FreeDevice| {
+        device.free == Mib::ZERO
+            && new.iter().any(|pod| plans_on(pod, &device.card))
+            && shares.iter().all(|share| share.card != device.card)
+    };
+    // The scheduler opens idle cards from the first on, so the last are those that it left for whole-GPU pods.
+    let mut idle = capacity.devices.iter().rev().filter(|it| it.units > 0 && it.free_compute > 0);
+    let substitute = |lost: &FreeDevice| {
+        let mut displaced = pods.iter().filter(|pod| plans_on(pod, &lost.card));
+        let moved = displaced
+            .find_map(|pod| shares.iter().find(|it| pod.holds(it) && !plans_on(pod, &it.card)));
+        let card = moved.map(|share| &share.card).or_else(|| Some(&idle.next()?.card))?;
+        Some((lost.card.clone(), card.clone()))
+    };
+    capacity.devices.iter().filter(is_lost).filter_map(substitute).collect()
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::subsequence};
+
     use super::*;
     use crate::{
-        fixtures::{pod_request, shares, t4s},
+        fixtures::{pod_request, seeded, shares, t4s},
         model::device::AdvertisedDevice,
         request::PodRequest,
     };
@@ -140,5 +174,35 @@ mod tests {
             [("a", "GPU-1")]
         );
         assert_eq!(cards_of(&allocate(&t4s(&[9]), &[], &[], &[&share, &whole])), []);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn every_plan_is_served_whichever_cards_the_kubelet_gives_whole_pods(
+            asks in vec((1..=9_u64, any::<usize>()), 1..30),
+            taken in subsequence(Vec::from_iter(0..6), 1..3),
+            heard_at_once in 1..30_usize,
+        ) {
+            let cards = t4s(&[10; 6]);
+            // The scheduler plans all its shares before it learns which cards those are.
+            let mut capacity = FreeCapacity { pending: taken.len() as u32, ..FreeCapacity::new(&cards, &[]) };
+            let mut pods = Vec::new();
+            for (mib, choice) in asks {
+                let fits = capacity.fits(&shares(&[mib]));
+                let Some(fit) = fits.get(choice % fits.len().max(1)) else { continue };
+                capacity.take(&shares(&[mib]), fit);
+                pods.push(planned(&format!("p{}", pods.len()), mib, &cards[fit.parts[0][0]].uuid));
+            }
+            let whole = |card: &Uuid| Allocation::by_kubelet(Owner::default(), card.clone(), AdvertisedDevice::whole(card));
+            let whole = Vec::from_iter(taken.iter().map(|&at| whole(&cards[at].uuid)));
+
+            let (mut heard, mut granted) = (Vec::new(), Vec::new());
+            for batch in pods.chunks(heard_at_once) {
+                heard.extend(batch);
+                granted = allocate(&cards, &granted, &Vec::from_iter(&whole), &heard).shares;
+            }
+            prop_assert_eq!(granted.len(), pods.len());
+        }
     }
 }
