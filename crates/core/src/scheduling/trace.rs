@@ -67,10 +67,12 @@ impl Row<'_> {
     fn life(&self) -> Result<(f64, f64)> {
         let seconds = |column| {
             let text = self.text(column);
-            let seconds =
-                text.replace(',', ".").parse::<f64>().ok().filter(|it| (0.0..1e15).contains(it));
-            seconds
-                .with_context(|| format!("{column} is {text:?}, but must be a number of seconds"))
+            // A comma before three digits might separate thousands.
+            let is_clear = text.split_once(',').is_none_or(|(_, fraction)| fraction.len() != 3);
+            let seconds = text.replace(',', ".").parse::<f64>().ok();
+            seconds.filter(|it| is_clear && (0.0..1e15).contains(it)).with_context(|| {
+                format!("{column} is {text:?}, but must be a number of seconds, such as 1200.5")
+            })
         };
         let start = seconds("creation_time")?;
         let end = if self.text("deletion_time").is_empty() {
@@ -279,6 +281,13 @@ mod tests {
     fn an_ambiguous_number_is_refused_with_its_line() {
         let error = pods(&PODS.replace("a,1000", "a,1.000"), false).unwrap_err();
         assert!(format!("{error:#}").starts_with("line 2: cpu_milli is \"1.000\""), "{error:#}");
+        let start = |time: &str| {
+            let text = format!(
+                "name;cpu_milli;memory_mib;num_gpu;gpu_milli;creation_time;deletion_time\na;1;1;1;1;{time};\n"
+            );
+            pods(&text, true).is_ok()
+        };
+        assert_eq!(["1,5", "1.000", "1,000"].map(start), [true, true, false]);
     }
 
     proptest! {

@@ -61,8 +61,10 @@ pub(super) fn run() -> Result<()> {
                     .for_each(|(sum, figure)| *sum += figure / SEEDS.count() as f64);
             }
             let [allocated, multi, made] = sums;
+            let multi =
+                if multi.is_nan() { "none in the list".into() } else { format!("{multi:.0}%") };
             println!(
-                "{list:12} {moves:5} {:10.0}% {allocated:10.1}% {multi:22.0}% {made:12.0}",
+                "{list:12} {moves:5} {:10.0}% {allocated:10.1}% {multi:>23} {made:12.0}",
                 100.0 * immovable
             );
         }
