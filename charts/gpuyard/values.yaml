@@ -110,6 +110,8 @@ policy:
   driver:
     enabled: true
     version: 595.91.07
+  # Offers the cards through Dynamic Resource Allocation, and not by the device plugin. See docs/dra.md.
+  dra: false
   # none, single or mixed.
   migStrategy: none
   # Such as resources: [{replicas: 4}].

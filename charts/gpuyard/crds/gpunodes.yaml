@@ -247,6 +247,9 @@ spec:
                 description: The newest CUDA that this driver runs.
                 nullable: true
                 type: string
+              dra:
+                description: The cards are offered through DRA, as the node's ResourceSlice lists them.
+                type: boolean
               driverVersion:
                 description: The driver that last worked.
                 nullable: true
@@ -300,6 +303,38 @@ spec:
                     card:
                       description: The card's UUID.
                       type: string
+                    claim:
+                      description: >-
+                        Present when it is held through DRA. The containers that use one claim's device
+                        each have a grant of it.
+                      nullable: true
+                      properties:
+                        device:
+                          description: The device's name in the node's ResourceSlice.
+                          type: string
+                        name:
+                          type: string
+                        podUid:
+                          description: Empty while no pod uses the claim.
+                          type: string
+                        requests:
+                          description: The claim's requests that the device serves.
+                          items:
+                            type: string
+                          type: array
+                        uid:
+                          type: string
+                        uuid:
+                          description: The UUID of the card, or of its MIG instance.
+                          type: string
+                      required:
+                      - device
+                      - name
+                      - podUid
+                      - requests
+                      - uid
+                      - uuid
+                      type: object
                     container:
                       type: string
                     device:

@@ -40,6 +40,11 @@ spec:
         properties:
           spec:
             properties:
+              dra:
+                description: >-
+                  Offers the cards through Dynamic Resource Allocation, and not by the device
+                  plugin.
+                type: boolean
               driver:
                 default:
                   enabled: false
@@ -213,6 +218,9 @@ spec:
                     Each field that a pool has replaces the policy's; its driver and health do so
                     field by field.
                   properties:
+                    dra:
+                      nullable: true
+                      type: boolean
                     driver:
                       description: What a pool has otherwise than the policy's driver.
                       nullable: true

@@ -13,6 +13,10 @@ spec:
         apiVersions: ["*"]
         resources: [nodes, nodes/status, events, gpunodes, gpunodes/status]
         operations: [CREATE, UPDATE]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        resources: [resourceslices]
+        operations: [CREATE, UPDATE, DELETE]
   matchConditions:
     - name: is-the-agent
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}'
@@ -21,9 +25,12 @@ spec:
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
     - name: labels
       expression: "[object, oldObject].map(o, o.metadata.?labels.orValue({}))"
+    - name: slice
+      expression: "oldObject == null ? object : oldObject"
   validations:
     - expression: >-
         variables.node != '' && variables.node == (
+          request.resource.resource == 'resourceslices' ? variables.slice.spec.?nodeName.orValue('') :
           request.resource.resource != 'events' ? object.metadata.name :
           request.resource.group == '' ? object.?source.?host.orValue('') : object.?reportingInstance.orValue(''))
       message: a gpuyard agent may speak only for its own node
@@ -34,6 +41,10 @@ spec:
           object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
           variables.labels.all(l, l.all(k, k.startsWith('nvidia.com/') || variables.labels[0][?k] == variables.labels[1][?k])))
       message: a gpuyard agent may change only its Node's status and nvidia.com labels
+    - expression: >-
+        request.resource.resource != 'resourceslices' ||
+        (variables.slice.spec.driver == 'gpu.nvidia.com' && variables.slice.spec.pool.name == variables.node)
+      message: a gpuyard agent may publish only its node's pool of gpu.nvidia.com
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

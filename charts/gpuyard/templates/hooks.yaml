@@ -8,6 +8,7 @@ Only where Helm sees a cluster: piped from `helm template` into kubectl, these J
   (dict "apiGroups" (list "gpuyard.io") "resources" (list "gpupolicies" "gpunodes") "verbs" (list "get" "list" "create" "patch" "delete"))
   (dict "apiGroups" (list "") "resources" (list "nodes" "nodes/status") "verbs" (list "get" "patch"))
   (dict "apiGroups" (list "events.k8s.io") "resources" (list "events") "verbs" (list "create"))
+  (dict "apiGroups" (list "resource.k8s.io") "resources" (list "deviceclasses") "verbs" (list "deletecollection"))
   (dict "apiGroups" (list "apps") "resources" (list "daemonsets") "verbs" (list "deletecollection")) }}
 {{- range list (list "pre-upgrade" "crds" $crds (list "upgrade-crds")) (list "pre-delete" "leave" $leave (list "leave" "--namespace" $.Release.Namespace)) }}
 {{- $name := printf "%s-%s" (include "gpuyard.prefix" $) (index . 1) }}

@@ -46,7 +46,8 @@ webhooks:
       - name: asks-for-it
         expression: {{ include "gpuyard.anyResource" (index . 3) | toJson }}
     admissionReviewVersions: [v1]
-    sideEffects: None
+    # On nodes with DRA, a pod needs a ResourceClaimTemplate.
+    sideEffects: NoneOnDryRun
     # Another webhook may add a sidecar with a share.
     reinvocationPolicy: IfNeeded
     clientConfig:
@@ -114,6 +115,26 @@ webhooks:
         resources: [pods]
         operations: [CREATE]
 {{- end }}
+  - name: claims.gpuyard.io
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    matchConditions:
+      - name: asks-for-cards
+        expression: >-
+          object.spec.?devices.?requests.orValue([]).exists(r,
+            (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(a, a.deviceClassName == 'gpu.nvidia.com'))
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    clientConfig:
+      service:
+        name: {{ $name }}
+        namespace: {{ .Release.Namespace | quote }}
+        path: /quota
+    rules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        resources: [resourceclaims]
+        operations: [CREATE]
 ---
 # The replicas note here which pods they have just let past a quota.
 apiVersion: coordination.k8s.io/v1

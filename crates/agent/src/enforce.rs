@@ -81,15 +81,24 @@ impl Enforcer<'_> {
             };
             for (card, share) in allocations.iter().filter_map(|it| Some((&it.card, enforced(it)?)))
             {
-                let known = before.get_mut(card).and_then(|card| {
-                    card.shares.extract_if(.., |known| known.owner == share.owner).next()
-                });
                 let new = || Card { governor: Governor::new(card), shares: Vec::new() };
-                self.cards
-                    .entry(card.clone())
-                    .or_insert_with(new)
-                    .shares
-                    .push(known.unwrap_or(share));
+                let shares = &mut self.cards.entry(card.clone()).or_insert_with(new).shares;
+                if let Some(same) = shares.iter_mut().find(|it| it.folder == share.folder) {
+                    same.users.extend(share.users);
+                    continue;
+                }
+                let is_known =
+                    |it: &mut Enforced| it.folder == share.folder && it.memory == share.memory;
+                match before
+                    .get_mut(card)
+                    .and_then(|card| card.shares.extract_if(.., is_known).next())
+                {
+                    Some(mut known) => {
+                        known.users = share.users;
+                        shares.push(known);
+                    }
+                    None => shares.push(share),
+                }
             }
             for (uuid, mut card) in before {
                 // A refusal may be what has ended the pod.
@@ -101,12 +110,7 @@ impl Enforcer<'_> {
         }
         for (uuid, card) in &mut self.cards {
             for share in card.shares.iter_mut().filter(|share| share.limits.is_none()) {
-                let ProcessOwner { pod, container } = &share.owner;
-                share.limits = Limits::open(
-                    root,
-                    &shares::folder(&pod.uid, container.as_deref().unwrap_or_default()),
-                )
-                .ok();
+                share.limits = Limits::open(root, &share.folder).ok();
                 if let Some(limits) = &share.limits {
                     share.pacer = Pacer::new(
                         share.percent,
@@ -153,14 +157,14 @@ impl Enforcer<'_> {
                 continue;
             }
             let (names, mut governed): (Vec<_>, Vec<_>) = (shares.iter_mut())
-                .filter_map(|Enforced { owner, limits, pacer, .. }| {
-                    Some((&*owner, Governed { limits: limits.as_ref()?, pacer }))
+                .filter_map(|Enforced { users, limits, pacer, .. }| {
+                    Some((&*users, Governed { limits: limits.as_ref()?, pacer }))
                 })
                 .unzip();
             governor.step(nvml, &mut governed, |pid| {
                 let membership = owners.membership(&node.config.root, pid);
                 let owner = node.shared.read(|state| state.owner(membership))?;
-                names.iter().position(|&name| *name == owner)
+                names.iter().position(|users| users.contains(&owner))
             });
         }
     }
@@ -171,7 +175,7 @@ impl Enforcer<'_> {
         {
             let Ok(processes) = nvml.processes(uuid) else { continue };
             let counters = |share: &Enforced| {
-                Some((share.owner.clone(), share.limits.as_ref()?.counters(uuid)?))
+                Some((share.owner().clone(), share.limits.as_ref()?.counters(uuid)?))
             };
             node.meters
                 .change(uuid, |meter| meter.shares = shares.iter().filter_map(counters).collect());
@@ -184,8 +188,10 @@ impl Enforcer<'_> {
                 }
             }
             for share in shares {
-                share.has_processes = held.contains_key(&share.owner);
-                let (bytes, cgroup) = held.remove(&share.owner).unwrap_or_default();
+                let own = Vec::from_iter(share.users.iter().filter_map(|user| held.remove(user)));
+                share.has_processes = !own.is_empty();
+                let bytes = own.iter().map(|(bytes, _)| bytes).sum();
+                let cgroup = own.into_iter().find_map(|(_, cgroup)| cgroup);
                 if let Some(path) = cgroup.filter(|path| share.capped.as_ref() != Some(path)) {
                     let capped = nvml.cap_cgroup(
                         uuid,
@@ -200,6 +206,8 @@ impl Enforcer<'_> {
                 share.limits.as_ref().map(Limits::keep_size);
                 share.judge(node, uuid, bytes);
                 share.tell_of_refusals(node, uuid);
+                // A claim can be unprepared and prepared again between two looks.
+                share.limits.take_if(|limits| limits.is_removed());
             }
         }
         // The controller evicts them, since no rule could keep an agent to its own node's pods.
@@ -208,7 +216,9 @@ impl Enforcer<'_> {
             .values()
             .flat_map(|card| &card.shares)
             .filter(|share| evicts && share.checks_over >= OVERRUN_AFTER);
-        let over = BTreeSet::from_iter(over.map(|share| share.owner.pod.uid.clone()));
+        let over = BTreeSet::from_iter(
+            over.flat_map(|share| &share.users).map(|user| user.pod.uid.clone()),
+        );
         node.shared.set(|state| &mut state.observed.overruns, over);
     }
 
@@ -223,7 +233,7 @@ impl Enforcer<'_> {
         }
         let unheld = cards.values().flat_map(|card| &card.shares).filter_map(|share| {
             let (_, why) = share.unheld.as_ref().filter(|(checks, _)| *checks >= UNHELD_AFTER)?;
-            Some(format!("{}/{}: {why}", share.owner.pod.namespace, share.owner.pod.name))
+            Some(format!("{}/{}: {why}", share.owner().pod.namespace, share.owner().pod.name))
         });
         let evidence = match &Vec::from_iter(unheld)[..] {
             [] => None,

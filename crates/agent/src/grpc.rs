@@ -1,9 +1,15 @@
 //! gRPC over Unix sockets, with the messages of `gpuyard-api`.
 
-use std::{future, path::Path, time::Duration};
+use std::{
+    fs, future,
+    path::Path,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result};
+use futures::TryFutureExt;
 use prost::Message;
+use tokio::net::UnixListener;
 use tonic::{
     Request, Response, Status,
     body::Body,
@@ -52,8 +58,35 @@ where
     Asked: Message + Default + 'static,
     Reply: Message + 'static,
 {
-    let service = service_fn(|asked: Request<Asked>| {
-        future::ready(answer(asked.into_inner()).map(Response::new))
-    });
+    unary_async(request, |asked| future::ready(answer(asked))).await
+}
+
+/// As [`unary`], for an answer that takes its time.
+pub(crate) async fn unary_async<Asked, Reply, Answer>(
+    request: http::Request<Body>,
+    answer: impl Fn(Asked) -> Answer,
+) -> http::Response<Body>
+where
+    Asked: Message + Default + 'static,
+    Reply: Message + 'static,
+    Answer: Future<Output = Result<Reply, Status>>,
+{
+    let service =
+        service_fn(|asked: Request<Asked>| answer(asked.into_inner()).map_ok(Response::new));
     tonic::server::Grpc::new(ProstCodec::default()).unary(service, request).await
+}
+
+/// A fresh name each time, since the kubelet refuses one that it believes is still connected.
+pub(crate) fn listen(folder: &Path, prefix: &str) -> Result<(UnixListener, String)> {
+    remove_sockets(folder, prefix);
+    let name = format!("{prefix}{:x}.sock", SystemTime::UNIX_EPOCH.elapsed()?.as_micros());
+    Ok((UnixListener::bind(folder.join(&name))?, name))
+}
+
+pub(crate) fn remove_sockets(folder: &Path, prefix: &str) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(prefix) {
+            _ = fs::remove_file(entry.path());
+        }
+    }
 }

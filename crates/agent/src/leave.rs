@@ -10,7 +10,7 @@ use gpuyard_host::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::{Node, plugin, runtime, state};
+use crate::{Node, dra, plugin, runtime, state};
 
 /// Returns if the uninstall is called off, after which only a fresh start will do.
 pub(crate) async fn leave(node: &Node) {
@@ -23,12 +23,13 @@ pub(crate) async fn leave(node: &Node) {
     state::until(&mut node.shared.subscribe(), |state| state.desired.is_recalled).await;
 }
 
-fn undo(Node { config, shared, .. }: &Node) -> Result<()> {
+fn undo(node @ Node { config, shared, .. }: &Node) -> Result<()> {
     let root = &config.root;
     let (has_edited, has_pods) = shared.read(|state| {
         (state.checkpoint.has_edited_runtime, !state.checkpoint.allocations.is_empty())
     });
     plugin::remove_all_sockets(config, shared);
+    dra::remove_socket(node);
     validator::remove(root);
     cdi::withdraw(root);
     let state_file = |name| root.local(&config.state_dir).join(name);

@@ -3,6 +3,7 @@
 //! Each task owns one conversation (with the driver, the kubelet or the API server), retries it for
 //! ever, and meets the others only in the shared [`NodeState`]. So a part that is down stops nothing else.
 
+mod dra;
 mod driver;
 mod enforce;
 mod grpc;
@@ -154,6 +155,7 @@ async fn serve(
     shared.update(|state| {
         state.checkpoint.health.start(kernel::boot_id(&config.root));
         state.checkpoint.recover_shares(shares::served(&config.root));
+        dra::recover(&config.root, state);
     });
     let announcements = health::announce(&node);
     let examiner = health::start(&node);
@@ -174,11 +176,12 @@ async fn serve(
         never = health::repair(&node) => match never {},
         never = plugin::run(&config, &shared, &allocated) => match never {},
         never = pod_resources::follow(&config, &shared, &allocated) => match never {},
-        never = talk_to_the_api_server(&config, &shared, inbox) => match never {},
+        never = talk_to_the_api_server(&node, inbox) => match never {},
     }
 }
 
-async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) -> Infallible {
+async fn talk_to_the_api_server(node: &Node, inbox: Inbox) -> Infallible {
+    let Node { config, shared, .. } = node;
     state::until(&mut shared.subscribe(), |state| state.observed.driver.is_some()).await;
     let connect = async || {
         let own = gpuyard_api::config().await?;
@@ -197,10 +200,11 @@ async fn talk_to_the_api_server(config: &Config, shared: &Shared, inbox: Inbox) 
         sleep(RESCAN * 6).await;
     };
     tokio::select! {
-        never = publish::run(client.clone(), &reader, config, shared) => never,
-        never = notices::deliver(client, config, inbox) => never,
-        never = pods::follow(reader.clone(), config, shared) => never,
-    }
+            never = publish::run(client.clone(), &reader, config, shared) => never,
+    never = dra::run(client.clone(), node) => never,
+            never = notices::deliver(client, config, inbox) => never,
+            never = pods::follow(reader.clone(), config, shared) => never,
+        }
 }
 
 /// A node that never had a GPU costs the API server nothing: no client exists before this returns.

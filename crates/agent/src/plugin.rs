@@ -7,10 +7,9 @@ mod service;
 use std::{
     collections::BTreeSet,
     convert::Infallible,
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
@@ -25,7 +24,6 @@ use gpuyard_api::{
 use gpuyard_core::{driver::installer::Phase, model::cause, node::state::NodeState};
 use gpuyard_host::shim;
 use tokio::{
-    net::UnixListener,
     sync::Notify,
     time::{sleep, timeout},
 };
@@ -33,7 +31,8 @@ use tokio_stream::wrappers::UnixListenerStream;
 
 use self::service::Service;
 use crate::{
-    Config, grpc,
+    Config,
+    grpc::{self, listen, remove_sockets},
     state::{self, Shared},
 };
 
@@ -74,9 +73,11 @@ async fn serve_all(config: &Config, shared: &Shared, allocated: &Arc<Notify>) ->
     let (mut served, mut servers) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         let listed = shared.read(|state| {
-            BTreeSet::from_iter(state.plan.advertised.iter().map(|it| it.device.resource.clone()))
+            let advertised = state.plan.advertised.iter().map(|it| it.device.resource.clone());
+            // A count on the Node, even of 0, keeps the scheduler from serving that name through DRA.
+            BTreeSet::from_iter(advertised.chain((!state.is_dra()).then(|| GPU_RESOURCE.into())))
         });
-        for resource in listed.into_iter().chain([GPU_RESOURCE.into()]) {
+        for resource in listed {
             if served.insert(resource.clone()) {
                 servers.push(serve(config, shared, allocated, resource, served.len()));
             }
@@ -167,21 +168,6 @@ async fn session(folder: &Path, prefix: &str, service: Service) -> Result<()> {
         outcome = register => outcome,
         () = hung_up.notified() => Ok(()),
         () = other_plugin::come_and_go(&shared) => Ok(()),
-    }
-}
-
-/// A fresh name each time, since the kubelet refuses one that it believes is still connected.
-fn listen(folder: &Path, prefix: &str) -> Result<(UnixListener, String)> {
-    remove_sockets(folder, prefix);
-    let name = format!("{prefix}{:x}.sock", SystemTime::UNIX_EPOCH.elapsed()?.as_micros());
-    Ok((UnixListener::bind(folder.join(&name))?, name))
-}
-
-fn remove_sockets(folder: &Path, prefix: &str) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().to_string_lossy().starts_with(prefix) {
-            _ = fs::remove_file(entry.path());
-        }
     }
 }
 

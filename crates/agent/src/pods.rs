@@ -42,6 +42,7 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                     started: pod.started(),
                     labels: pod.labels().clone(),
                     names: pod.containers().map(|(id, name)| (id.into(), name.into())).collect(),
+                    claims: pod.claim_uses(),
                 });
                 let living = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
                 let failure = living

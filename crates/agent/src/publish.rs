@@ -111,6 +111,7 @@ pub(crate) async fn run(
         let (Some((policy, generation)), Some(node)) = (objects.policy(), &publisher.node) else {
             continue;
         };
+        shared.set(|state| &mut state.observed.node_uid, node.uid().unwrap_or_default());
         let settings = Settings { policy, generation, labels: node.labels().clone() };
         shared.set(|state| &mut state.desired.settings, Some(settings));
         let outcome = publisher.reconcile(shared).await;

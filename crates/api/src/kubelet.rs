@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod device_plugin;
+pub mod dra;
 pub mod pod_resources;
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]

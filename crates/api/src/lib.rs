@@ -1,6 +1,7 @@
 //! What gpuyard says to Kubernetes: custom resources, names and wire types. It decides nothing.
 
 pub mod access;
+pub mod dra;
 pub mod extender;
 pub mod gpu_node;
 pub mod gpu_policy;

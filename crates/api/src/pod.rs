@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use gpuyard_core::request::{
-    BindingPlan, PodRequest, admission::SCHEDULER, gpu_pod::GpuPod, pod::PodSpec,
+    BindingPlan, PodRequest,
+    admission::SCHEDULER,
+    claim::ClaimUse,
+    gpu_pod::GpuPod,
+    pod::{PodClaim, PodSpec},
 };
 use gpuyard_core::scheduling::scheduler;
 use k8s_openapi::{
@@ -39,6 +43,23 @@ pub struct Status {
     conditions: Vec<Condition>,
     init_container_statuses: Vec<Container>,
     container_statuses: Vec<Container>,
+    resource_claim_statuses: Vec<PodClaim>,
+    extended_resource_claim_status: Option<Box<ClaimOfLimits>>,
+}
+
+/// The claim that a scheduler has made of the pod's `nvidia.com/gpu`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct ClaimOfLimits {
+    resource_claim_name: String,
+    request_mappings: Vec<RequestMapping>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct RequestMapping {
+    container_name: String,
+    request_name: String,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -129,6 +150,18 @@ impl Pod {
         }
     }
 
+    pub fn claim_uses(&self) -> Vec<ClaimUse> {
+        let mut uses = self.spec.claim_uses(&self.status.resource_claim_statuses);
+        if let Some(made) = &self.status.extended_resource_claim_status {
+            uses.extend(made.request_mappings.iter().map(|mapping| ClaimUse {
+                claim: made.resource_claim_name.clone(),
+                container: mapping.container_name.clone(),
+                request: Some(mapping.request_name.clone()),
+            }));
+        }
+        uses
+    }
+
     pub fn summary(&self) -> scheduler::Pod {
         let ends_at = self.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second());
         let owner = self.owner_references().iter().find(|owner| owner.controller == Some(true));
@@ -154,7 +187,8 @@ impl Pod {
 
     /// Nothing for a pod that asks for no GPU.
     pub fn gpu_pod(&self) -> Option<GpuPod> {
-        let request = Some(self.request()).filter(|request| request.resources.wants_gpus())?;
+        let resources = Some(self.spec.charge(self.annotations())).filter(|it| it.wants_gpus())?;
+        let request = PodRequest { resources, ..self.request() };
         let ends_at = self.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second());
         let is_refused =
             self.refusal().is_some() && !self.spec.is_gated() && self.spec.node_name.is_none();
@@ -164,11 +198,14 @@ impl Pod {
             placement: self.spec.placement(),
             class: self.spec.class(),
             priority: self.spec.priority,
+            // An autoscaler reads claims by itself.
             is_waiting: is_refused
+                && !self.spec.has_claims()
                 && ends_at.is_none()
                 && self.status.nominated_node_name.is_empty(),
             is_foreign: self.spec.scheduler_name != SCHEDULER,
             ends_at,
+            is_claim: false,
         })
     }
 

@@ -2,11 +2,12 @@
 //! what `usage` asks of Prometheus.
 
 pub mod card;
+pub mod claims;
 pub mod control_plane;
 pub mod defragment;
 pub mod live;
 pub mod overview;
-pub mod quotas;
+mod quotas;
 pub mod room;
 pub mod scope;
 pub mod usage;

@@ -22,6 +22,7 @@ use tokio::time::{sleep, timeout};
 pub use self::holders::Holder;
 use crate::{
     Target,
+    claims::GpuClaims,
     overview::Overview,
     quotas, room,
     scope::Scope,
@@ -98,8 +99,11 @@ pub async fn fetch(client: &Client, scope: &Scope) -> Result<Live> {
         .as_ref()
         .err()
         .map(|error| format!("Waiting pods are unknown: {}", agents::brief(error)));
-    let is_waiting = |pod: &Pod| pod.request().resources.wants_gpus() && !pod.spec.is_gated();
-    let pending = Vec::from_iter(pending.into_iter().flatten().filter(is_waiting));
+    let mut pending = Vec::from_iter(pending.into_iter().flatten());
+    let claims = GpuClaims::of(&pending, scope.api(client)).await;
+    pending.retain(|pod| {
+        (pod.request().resources.wants_gpus() || claims.has_one_for(pod)) && !pod.spec.is_gated()
+    });
 
     // Nodes are large, and otherwise only their cordons matter.
     let cordoned = ListParams::default().fields("spec.unschedulable=true");

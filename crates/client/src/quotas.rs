@@ -1,7 +1,10 @@
 //! What each namespace has used of its quotas, counted as the webhook counts.
 
 use futures::{StreamExt, stream};
-use gpuyard_api::pod::{LIVE, Pod};
+use gpuyard_api::{
+    dra::ResourceClaim,
+    pod::{LIVE, Pod},
+};
 use gpuyard_core::request::{
     placement::Hosts,
     quota::{Quota, Usage},
@@ -47,7 +50,11 @@ pub(crate) async fn uses(client: &Client, quotas: Quotas, hosts: &Hosts) -> Vec<
         let Ok(pods) = pods.list(&ListParams::default().fields(LIVE)).await else {
             return Vec::new();
         };
-        let pods = Vec::from_iter(pods.iter().filter_map(Pod::gpu_pod));
+        let claims = Api::<ResourceClaim>::namespaced(client.clone(), &namespace);
+        let claims = claims.list(&ListParams::default()).await.into_iter().flatten();
+        let pods = Vec::from_iter(
+            pods.iter().filter_map(Pod::gpu_pod).chain(claims.filter_map(|it| it.gpu_pod())),
+        );
         let usage = Usage {
             pods: pods.iter().collect(),
             claims: Vec::new(),

@@ -78,10 +78,14 @@ impl Survey {
             name: name.clone(),
             status: status.clone(),
         };
-        why::unplaced(
-            &pod.request().resources,
-            &Vec::from_iter(self.statuses.iter().map(candidate)),
-        )
+        let (request, candidates) =
+            (pod.request().resources, Vec::from_iter(self.statuses.iter().map(candidate)));
+        match request.wants_gpus() {
+            false if pod.spec.has_claims() => {
+                why::unallocated(pod.refusal().unwrap_or_default(), &candidates)
+            }
+            _ => why::unplaced(&request, &candidates),
+        }
     }
 }
 

@@ -22,7 +22,9 @@ use serde_json::json;
 
 use self::subject::{Subject, events};
 use crate::{
-    Target, control_plane, room,
+    Target,
+    claims::GpuClaims,
+    control_plane, room,
     scope::Scope,
     survey::{self, Survey},
     views,
@@ -79,11 +81,16 @@ async fn about(client: &Client, pod: &Pod) -> Result<(String, Explanation)> {
     let is_served_elsewhere = |name: &&str| resource::is_advertised(name) && *name != GPU_RESOURCE;
     let is_unread =
         |name: &&&str| dialect::RESOURCES[1..].contains(name) || **name == dialect::HAMI_PRIORITY;
+    let claims = GpuClaims::of(
+        std::slice::from_ref(&brief),
+        Api::namespaced(client.clone(), &request.namespace),
+    )
+    .await;
     let finding = match unknown {
         Some(name) if !is_placed => {
             Some(cause::GPU_RESOURCE_UNKNOWN.found(format!("it asks for {name}")))
         }
-        _ if request.resources.wants_gpus() => None,
+        _ if request.resources.wants_gpus() || claims.has_one_for(&brief) => None,
         _ if unknown.is_some()
             || spec.resource_claims.is_some()
             || names.iter().any(is_served_elsewhere) =>
@@ -170,14 +177,25 @@ pub async fn on_nodes(
     Ok(OnNodes { findings, story })
 }
 
-/// The finding about a share's memory that an agent has put in the event.
-fn told(event: &Event) -> Option<Finding> {
+/// The finding about a share's memory or a claim that an agent has put in the event.
+fn told(event: &Event, is_starting: bool) -> Option<Finding> {
+    let message = event.message.as_deref()?;
     let cause = match event.reason.as_deref()? {
         "GpuAllocationRefused" => &cause::SHARE_EXHAUSTED,
         "GpuShareOverrun" => &cause::SHARE_OVERRUN,
+        "FailedPrepareDynamicResources"
+            if is_starting
+                && [cause::CLAIM_NOT_PREPARED.id, resource::DRA_DRIVER]
+                    .iter()
+                    .any(|it| message.contains(it)) =>
+        {
+            &cause::CLAIM_NOT_PREPARED
+        }
         _ => return None,
     };
-    let message = event.message.as_deref()?;
+    // The kubelet puts its own words in front.
+    let own = message.split_once("for ResourceClaim ").and_then(|(_, rest)| rest.split_once(": "));
+    let message = own.map_or(message, |(_, own)| own);
     Some(cause.found(message.strip_suffix(&cause.found("").to_string()).unwrap_or(message)))
 }
 
@@ -193,7 +211,7 @@ async fn placed(
     own_events.sort_by_key(|event| event.metadata.creation_timestamp.clone());
     let is_starting = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
     let (has_gpu_node, mut findings) = (on_node.is_some(), on_node.unwrap_or_default());
-    let told = own_events.iter().rev().find_map(told);
+    let told = own_events.iter().rev().find_map(|event| told(event, is_starting));
     let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let paths = containers
         .clone()
@@ -210,7 +228,9 @@ async fn placed(
     // What once kept it from a node, or its containers from being made, is past.
     let is_past = |event: &Event| match event.reason.as_deref() {
         Some("FailedScheduling") => true,
-        reason => reason == Some("Failed") && !is_starting,
+        reason => {
+            matches!(reason, Some("Failed" | "FailedPrepareDynamicResources")) && !is_starting
+        }
     };
     text.extend(
         own_events.into_iter().filter(|event| !is_past(event)).filter_map(|event| event.message),

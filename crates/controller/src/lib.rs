@@ -9,6 +9,7 @@ mod autoscaling;
 mod certificate;
 mod cluster;
 mod constraints;
+mod dra;
 mod extender;
 mod gpushare;
 mod kueue;
@@ -67,6 +68,7 @@ pub fn run(config: &Config) -> Result<()> {
             never = quota::review(&cluster, &config.name, unreviewed), if config.serves_shares => match never {},
             never = autoscaling::run(&cluster, release), if config.serves_shares => match never {},
             never = room::run(&cluster, &config.name), if config.serves_shares => match never {},
+            never = dra::run(&cluster) => match never {},
             never = views::run(&cluster.client) => match never {},
             never = certificate::keep(client, &config.name, identity), if config.serves_shares => match never {},
             failed = extender::serve(cluster.clone(), config.extender_port) => failed.map(|never| match never {}),

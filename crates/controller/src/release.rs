@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use gpuyard_api::{
     AGENT_MANAGER, DRIVER_LABEL,
+    dra::OWN_CLASS_LABEL,
     gpu_node::GpuNode,
     gpu_policy::{self, GpuPolicy, LEAVING_ANNOTATION},
     notice::Notice,
@@ -18,13 +19,13 @@ use gpuyard_core::{
     node::resources,
 };
 use k8s_openapi::{
-    api::{apps::v1::DaemonSet, core::v1::Node},
+    api::{apps::v1::DaemonSet, core::v1::Node, resource::v1::DeviceClass},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams},
-    core::{DeserializeGuard, error_boundary::InvalidObject},
+    core::{DeserializeGuard, PartialObjectMeta, error_boundary::InvalidObject},
 };
 use serde_json::{Map, Value, json};
 use tokio::time::sleep;
@@ -98,6 +99,19 @@ pub fn leave(namespace: &str) -> Result<Vec<String>> {
         sets.delete_collection(&DeleteParams::background(), &ListParams::default().labels(&unused))
             .await?;
 
+        let classes = Api::<PartialObjectMeta<DeviceClass>>::all(client.clone());
+        match classes
+            .delete_collection(
+                &DeleteParams::default(),
+                &ListParams::default().labels(OWN_CLASS_LABEL),
+            )
+            .await
+        {
+            // The cluster is older than DRA.
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            outcome => _ = outcome.context("cannot delete the DeviceClasses")?,
+        }
+
         let finish = async |node: &GpuNode| {
             let (name, keeps_driver) = (node.name_any(), needs_driver(node).is_some());
             tidy(&client, node, keeps_driver)
@@ -108,6 +122,9 @@ pub fn leave(namespace: &str) -> Result<Vec<String>> {
                 trouble if !trouble.is_empty() => format!(
                     "{trouble}; run `gpuyard runtime remove` there if it has the shim, and delete its state directory"
                 ),
+                _ if node.status.iter().flat_map(|it| &it.grants).any(|it| it.claim.is_some()) => {
+                    "its pods with claims run on, but the kubelet cannot finish them without a DRA driver; delete them with --force".into()
+                }
                 _ if keeps_driver => format!(
                     "its driver stays for its GPU pods; then run `kubectl delete daemonsets -n {namespace} -l {DRIVER_LABEL}`"
                 ),

@@ -7,14 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use gpuyard_api::pod::Pod;
+use gpuyard_api::{dra::ResourceClaim, pod::Pod};
 use gpuyard_core::{
     model::{
         cause,
         resource::{GPUSHARE_MEMORY, RESERVATION},
     },
     request::{
-        admission::{Rules, admit, readmit},
+        admission::{Rules, admit, make_claims, readmit},
         kueue::{Counting, QUEUE_LABEL},
         pod::PodSpec,
     },
@@ -33,7 +33,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{cluster::Cluster, kueue, quota::Reviews};
+use crate::{cluster::Cluster, dra, kueue, quota::Reviews};
 
 const QUOTA_PATH: &str = "/quota";
 
@@ -70,7 +70,7 @@ async fn review(
     let request = review.try_into()?;
     let response = match &*path {
         QUOTA_PATH => check_quota(cluster, reviews, &request).await?,
-        _ => rewrite(cluster, &request, queue_of(cluster, &request).await)?,
+        _ => rewrite(cluster, &request, queue_of(cluster, &request).await).await?,
     };
     http::json(&response.into_review())
 }
@@ -83,7 +83,10 @@ async fn check_quota(
     let mut response = AdmissionResponse::from(request);
     let quotas = cluster.constraints.quotas_of(request.namespace.as_deref().unwrap_or_default());
     if quotas.iter().any(|quota| quota.counts_shares)
-        && let Some(pod) = Pod::deserialize(json!(request.object))?.gpu_pod()
+        && let Some(pod) = match &*request.kind.kind {
+            "ResourceClaim" => ResourceClaim::deserialize(json!(request.object))?.gpu_pod(),
+            _ => Pod::deserialize(json!(request.object))?.gpu_pod(),
+        }
         && let Err(refusal) = reviews.ask(pod, request.dry_run).await?
     {
         (response.result.code, response.result.reason) = (403, "Forbidden".into());
@@ -106,7 +109,7 @@ async fn queue_of(
     }
 }
 
-fn rewrite(
+async fn rewrite(
     cluster: &Cluster,
     request: &AdmissionRequest<DynamicObject>,
     queue: Option<Counting>,
@@ -145,6 +148,12 @@ fn rewrite(
                 ))
                 .into())
         }
+        ("Pod", None) if policy.uses_dra() => match admit("Pod", &mut after, rules) {
+            Ok(warnings) => {
+                claim(cluster, request, &mut after).await.map(|more| [warnings, more].concat())
+            }
+            refusal => refusal,
+        },
         (kind, _) => admit(kind, &mut after, rules),
     };
     Ok(match outcome.map_err(|error| format!("{error:#}")) {
@@ -158,6 +167,25 @@ fn rewrite(
             response.deny(reason)
         }
     })
+}
+
+/// Makes claims of the limits of a pod whose nodes all have DRA. Returns warnings.
+async fn claim(
+    cluster: &Cluster,
+    request: &AdmissionRequest<DynamicObject>,
+    pod: &mut Value,
+) -> Result<Vec<String>> {
+    // Only a scheduler allocates claims.
+    let spec = PodSpec::deserialize(&pod["spec"]).ok().filter(|spec| spec.node_name.is_none());
+    let Some(nodes) = spec.and_then(|spec| cluster.tenants().dra_nodes(&spec.placement())) else {
+        return Ok(Vec::new());
+    };
+    let (templates, warnings) = make_claims(pod, &nodes);
+    if !request.dry_run {
+        dra::make_templates(cluster, request.namespace.as_deref().unwrap_or_default(), templates)
+            .await?;
+    }
+    Ok(warnings)
 }
 
 fn asks_for(pod: &Value, resource: &str) -> bool {

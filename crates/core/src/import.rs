@@ -2,6 +2,7 @@
 //!
 //! Each reader takes out of its document what it understands. What is left has no counterpart.
 
+mod dra;
 mod operator;
 mod plugin;
 #[cfg(test)]
@@ -125,6 +126,7 @@ impl Import {
                 let policy = plugin::read(self, document, "")?;
                 self.merge_policy(policy);
             }
+            None if dra::is_its(&document) => dra::read(self, document),
             None if has(operator::SECTIONS) => operator::read(self, document)?,
             None => bail!(
                 "it is not a device plugin's config, a ClusterPolicy, or Helm values of NVIDIA's charts"

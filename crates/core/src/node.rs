@@ -8,6 +8,7 @@ pub mod checks;
 pub mod labels;
 pub mod redact;
 pub mod resources;
+pub mod slice;
 pub mod sockets;
 pub mod state;
 pub mod status;

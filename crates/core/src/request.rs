@@ -1,6 +1,7 @@
 //! What a pod asks for: the dialects, the one form that they become, and its admission.
 
 pub mod admission;
+pub mod claim;
 pub mod dialect;
 mod gangs;
 pub mod gpu_pod;
@@ -129,6 +130,7 @@ impl PodRequest {
     pub fn holds(&self, Allocation { owner, source, .. }: &Allocation) -> bool {
         match source {
             Source::Scheduler(uid) => *uid == self.uid,
+            Source::Claim(claimed) => claimed.pod == self.uid,
             // A later pod of the same name holds nothing unless it asks for such a device.
             Source::Kubelet(device) => {
                 (self.resources.whole > 0 || device.resource != WHOLE)

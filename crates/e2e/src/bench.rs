@@ -2,6 +2,7 @@
 
 pub mod agent;
 mod diagnosis;
+mod dra;
 pub mod health;
 pub mod join;
 mod limiter;
@@ -18,6 +19,7 @@ use testbed::{cluster::Cluster, run::Run};
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Bench {
     Agent,
+    Dra,
     Shim,
     Packing,
     Room,
@@ -60,6 +62,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
     let all = <Bench as clap::ValueEnum>::value_variants().iter();
     all.filter(|&&bench| only.is_none_or(|only| only == bench)).try_for_each(|bench| match bench {
         Bench::Agent => agent::run(),
+        Bench::Dra => dra::run(),
         Bench::Shim => shim::run(),
         Bench::Packing => packing::run(),
         Bench::Room => room::run(),

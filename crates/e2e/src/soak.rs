@@ -23,10 +23,20 @@ use testbed::{
 pub use self::faults::loosen_crds;
 use self::{faults::Fault, witness::Life};
 
-const NODES: [&str; 2] = ["node1", "node2"];
-/// Each kind of pod, its replicas and its thousandths of a card. They ask for more than the 6 cards.
-const KINDS: [(&str, u32, u64); 5] =
-    [("one", 2, 1000), ("two", 1, 2000), ("half", 3, 500), ("third", 4, 300), ("plain", 1, 0)];
+const NODES: [&str; 3] = ["node1", "node2", "node3"];
+const CARDS: [&str; 3] = ["t4*3", "t4*3", "t4*1"];
+/// The last node offers its card through DRA, to the kinds of pod whose names start with this.
+const DRA: &str = "dra";
+/// Each kind of pod, its replicas and its thousandths of a card. They ask for more than there is.
+const KINDS: [(&str, u32, u64); 7] = [
+    ("one", 2, 1000),
+    ("two", 1, 2000),
+    ("half", 3, 500),
+    ("third", 4, 300),
+    ("plain", 1, 0),
+    ("dra-half", 2, 500),
+    ("dra-third", 2, 300),
+];
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
 const FAULTS_AT_ONCE: usize = 8;
@@ -39,24 +49,37 @@ pub struct Options {
     pub faults: usize,
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
+    /// Leave out the node with DRA
+    #[arg(long)]
+    pub without_dra: bool,
 }
 
-pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
-    let cluster =
-        Cluster::named(name)?.start(&cluster::Options::new(Containerd::V2, &["t4*3", "t4*3"]))?;
-    faults::prepare(&cluster)?;
-    cluster.install_for_shares("")?;
+pub fn run(name: &str, Options { faults, seed, without_dra }: Options) -> Result<()> {
+    let nodes = &NODES[..NODES.len() - usize::from(without_dra)];
+    let options = cluster::Options {
+        dra: !without_dra,
+        ..cluster::Options::new(Containerd::V2, &CARDS[..nodes.len()])
+    };
+    let cluster = Cluster::named(name)?.start(&options)?;
+    faults::prepare(&cluster, nodes)?;
+    let pools = json!([{ "name": DRA, "dra": true, "nodeSelector": dra_node() }]);
+    cluster.install_for_shares(&if without_dra {
+        String::new()
+    } else {
+        format!("--set-json policy.pools={pools}")
+    })?;
     loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
+    let kinds = KINDS.into_iter().filter(|kind| !(without_dra && kind.0.starts_with(DRA)));
     cluster.kubectl().words("apply -f -").feed(
-        &json!({ "apiVersion": "v1", "kind": "List", "items": KINDS.map(workload) }).to_string(),
-    )?;
+&json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter(kinds.map(workload)) }).to_string(),
+)?;
 
     let (mut random, is_over) = (Rng::with_seed(seed), AtomicBool::new(false));
     let churn_random = random.fork();
     let (dealt, deleted) = thread::scope(|scope| {
         let churner = scope.spawn(|| churn(&cluster, churn_random, &is_over));
-        let dealt = deal(&cluster, faults, &mut random);
+        let dealt = deal(&cluster, nodes, faults, &mut random);
         is_over.store(true, Relaxed);
         (dealt, churner.join())
     });
@@ -71,8 +94,17 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
         .get("pods", r#"{.items[?(@.status.reason=="UnexpectedAdmissionError")].metadata.name}"#)?;
     let refused = BTreeSet::from_iter(refused.split_whitespace());
     kubectl("delete replicasets --all --cascade=foreground")?;
-    cluster.wait_until("gpunodes", "{..offered} {..grants[*]}", "3 3")?;
-    cluster.wait_until("nodes", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
+    cluster.wait_until(
+        "gpunodes",
+        "{..offered} {..grants[*]}",
+        if without_dra { "3 3" } else { "3 3 1" },
+    )?;
+    if !without_dra {
+        wait_for("the claims' files to go", || {
+            cluster.shell(NODES[2], "! ls /run/gpuyard/claims/* && ! ls /run/cdi/*claim*")
+        })?;
+    }
+    cluster.wait_until("nodes node1 node2", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
     println!("{faults} faults: {dealt:?}");
     println!(
         "{} containers ran. Each had its own cards and its cap, and no card was oversold or leaked.",
@@ -92,6 +124,10 @@ pub fn run(name: &str, Options { faults, seed }: Options) -> Result<()> {
     Ok(())
 }
 
+fn dra_node() -> Value {
+    json!({ "kubernetes.io/hostname": NODES[2] })
+}
+
 fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     let container = json!({
         "name": "main", "image": image::WORKLOAD, "command": ["sh", "-c", include_str!("soak/witness.sh")],
@@ -99,7 +135,8 @@ fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
         "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "all" }],
         "volumeMounts": [{ "name": "out", "mountPath": "/out" }],
     });
-    let spec = json!({ "containers": [container], "volumes": [{ "name": "out", "hostPath": { "path": witness::FOLDER } }] });
+    let selector = kind.starts_with(DRA).then(dra_node);
+    let spec = json!({ "nodeSelector": selector, "containers": [container], "volumes": [{ "name": "out", "hostPath": { "path": witness::FOLDER } }] });
     let (labels, metadata) = (json!({ "app": kind }), json!({ "name": kind }));
     let template = json!({ "metadata": { "labels": labels }, "spec": spec });
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
@@ -128,7 +165,12 @@ fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<S
     deleted
 }
 
-fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fault, usize>> {
+fn deal(
+    cluster: &Cluster,
+    nodes: &[&str],
+    count: usize,
+    random: &mut Rng,
+) -> Result<BTreeMap<Fault, usize>> {
     let (mut dealt, mut due, mut misses) = (BTreeMap::new(), faults::sequence(count, random), 0);
     while !due.is_empty() {
         let before = witness::count(cluster)?;
@@ -143,7 +185,7 @@ fn deal(cluster: &Cluster, count: usize, random: &mut Rng) -> Result<BTreeMap<Fa
         }
         let mut batch = Vec::from_iter(
             due.drain(..FAULTS_AT_ONCE.min(due.len()))
-                .map(|fault| (fault, NODES[random.usize(..NODES.len())])),
+                .map(|fault| (fault, nodes[random.usize(..nodes.len())])),
         );
         step(format!("{batch:?}, {} to go", due.len()));
         for &(fault, node) in &batch {

@@ -60,6 +60,8 @@ struct Ledger {
     served_in_boot: Option<String>,
     rival: Option<String>,
     has_edited_runtime: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    has_slice: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -200,7 +202,8 @@ convert!(
         driver_order,
         served_in_boot,
         rival: other_plugin,
-        has_edited_runtime
+        has_edited_runtime,
+        has_slice
     }
 );
 convert!(NodePolicy = policy::NodePolicy { extra_devices, sharing, health, offering, driver });

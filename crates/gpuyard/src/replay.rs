@@ -33,6 +33,9 @@ pub(crate) struct Args {
     /// Leave the pods that have no share to the default scheduler, as with scheduling.wholeGpus off
     #[arg(long)]
     only_shares: bool,
+    /// Place every pod as the default scheduler does with DRA
+    #[arg(long, conflicts_with_all = ["only_shares", "moves", "policy"])]
+    dra: bool,
     /// Shuffle the pods, and add or drop some until they ask for this many times the GPUs
     #[arg(long, value_name = "RATIO", value_parser = ratio)]
     inflate: Option<f64>,
@@ -95,6 +98,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let options = replay::Options {
         strategy: args.policy,
         only_shares: args.only_shares,
+        dra: args.dra,
         moves: args.moves.into(),
     };
     let log = replay::replay(&nodes, &pods, options);

@@ -4,7 +4,7 @@ use std::{
     ffi::CStr,
     fs::{self, File, Permissions},
     mem::offset_of,
-    os::unix::fs::{FileExt, PermissionsExt},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -147,6 +147,11 @@ impl Limits {
         let limits = Self { cards: (0..count).filter_map(uuid).collect(), budget, usage };
         limits.keep_size()?;
         Ok(limits)
+    }
+
+    /// Whether its folder has been deleted since it was opened.
+    pub fn is_removed(&self) -> bool {
+        self.budget.metadata().is_ok_and(|file| file.nlink() == 0)
     }
 
     /// The container could fill the node's `/run` through this file.

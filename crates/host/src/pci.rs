@@ -48,6 +48,10 @@ fn device(root: &Root, address: String, classes: &[u32]) -> Option<PciCard> {
         product: hex("device").unwrap_or(0),
         // -1 means that the firmware does not say.
         numa_node: text("numa_node").and_then(|node| node.trim().parse().ok()),
+        root: (root.resolve(format!("{DEVICES}/{address}")).iter())
+            .filter_map(|part| part.to_str())
+            .find(|part| part.starts_with("pci") && part.contains(':'))
+            .map(Into::into),
         driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())),
         drm_nodes: root.list(format!("{DEVICES}/{address}/drm")),
         vgpu: Vgpu::parse(&config),

@@ -1,23 +1,41 @@
-//! Resets a card, or reboots the machine.
+//! Resets a card or sets its time slice, or reboots the machine.
 
 use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_core::driver::files::{Driver, STAGED_LIBRARIES, STAGED_PROGRAMS};
+use gpuyard_core::{
+    driver::files::{Driver, STAGED_LIBRARIES, STAGED_PROGRAMS},
+    request::claim::TimeSlice,
+};
 
 use crate::{Root, namespaces, programs};
 
 const RESET_DEADLINE: Duration = Duration::from_secs(180);
+const SETTING_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Nothing may hold the cards, NVML included. `staged` is the host's path of the staged driver: unlike
-/// the host's own folders, that works wherever the driver was installed.
-pub fn reset(root: &Root, driver: &Driver, staged: &Path, addresses: &[&str]) -> Result<()> {
+/// `staged` is the host's path of the staged driver: unlike the host's own folders, that works wherever
+/// the driver was installed.
+fn nvidia_smi(root: &Root, staged: &Path, arguments: &[&str]) -> Command {
     let staged = root.unresolved(staged);
     let mut command = Command::new(staged.join(STAGED_PROGRAMS).join("nvidia-smi"));
+    command.args(arguments).env_clear().env("LD_LIBRARY_PATH", staged.join(STAGED_LIBRARIES));
     command
-        .args(["-r", "-i", &addresses.join(",")])
-        .env_clear()
-        .env("LD_LIBRARY_PATH", staged.join(STAGED_LIBRARIES));
+}
+
+/// NVML has no public call for it.
+pub fn set_time_slice(root: &Root, staged: &Path, card: &str, slice: TimeSlice) -> Result<()> {
+    let number = (slice as u8).to_string();
+    let command =
+        nvidia_smi(root, staged, &["compute-policy", "-i", card, "--set-timeslice", &number]);
+    let (status, output) = programs::run_within(command, SETTING_DEADLINE, || {})
+        .context("nvidia-smi compute-policy")?;
+    ensure!(status.success(), "cannot set the time slice of {card}: {}", output.trim());
+    Ok(())
+}
+
+/// Nothing may hold the cards, NVML included.
+pub fn reset(root: &Root, driver: &Driver, staged: &Path, addresses: &[&str]) -> Result<()> {
+    let command = nvidia_smi(root, staged, &["-r", "-i", &addresses.join(",")]);
     let run = || programs::run_within(command, RESET_DEADLINE, || {});
     // It asks the persistence daemon and Fabric Manager to let go, and finds them in its own /var/run.
     let sockets = Vec::from_iter(driver.sockets.iter().filter_map(|folder| {

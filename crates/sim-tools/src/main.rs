@@ -29,6 +29,10 @@ fn main() -> ExitCode {
         ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
         ("nvidia-smi" | "nvml-client", ["time"]) => time_nvml(),
         ("nvidia-smi", ["-r" | "--gpu-reset", "-i", card]) => reset(card),
+        (
+            "nvidia-smi",
+            ["compute-policy", "-i", card, "--set-timeslice", slice @ ("0" | "1" | "2" | "3")],
+        ) => set_time_slice(card, slice),
         ("nvidia-smi", [fields, "--format=csv,noheader,nounits", "-i", card]) => {
             query::run(fields, card)
         }
@@ -96,6 +100,13 @@ fn reset(card: &str) -> Result<()> {
     let program = env::current_exe()?;
     let root = library::machine_of(&program).context("this machine has no simulated GPU")?;
     health::reset(root, card).inspect_err(|error| println!("{error:#}"))
+}
+
+/// Only noted, for a test to read. The simulated card has one length of time slice.
+fn set_time_slice(card: &str, slice: &str) -> Result<()> {
+    let program = env::current_exe()?;
+    let root = library::machine_of(&program).context("this machine has no simulated GPU")?;
+    Ok(fs::write(root.join(format!("run/time-slice-{card}")), slice)?)
 }
 
 /// A node's services cannot stay down, so while the fabric is, this one goes by another name.

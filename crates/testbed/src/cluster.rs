@@ -249,34 +249,30 @@ impl Lease {
             ]);
         }
         helm.words(helm_options).read()?;
-        for node in self.gpu_nodes() {
-            let whole =
-                node.machine.gpus.iter().filter(|gpu| gpu.mig_enabled != Some(true)).count();
-            self.wait_until(
-                &format!("node/{}", node.name),
-                r"{.status.allocatable.nvidia\.com/gpu}",
-                &whole.to_string(),
-            )?;
-        }
-        Ok(())
+        self.wait_for_cards(r"nvidia\.com/gpu")
     }
 
     /// As [`Self::install_chart`], with runtime edits allowed, and returns when shares can be scheduled too.
     pub fn install_for_shares(&self, helm_options: &str) -> Result<()> {
         self.install_chart(&format!("--set runtime.configure=true {helm_options}"))?;
-        for node in self.gpu_nodes() {
-            let cards = node
-                .machine
-                .gpus
-                .iter()
-                .filter(|gpu| gpu.mig_enabled != Some(true))
-                .count()
-                .to_string();
-            self.wait_until(
-                &format!("node/{}", node.name),
-                r"{.status.allocatable.aliyun\.com/gpu-count}",
-                &cards,
-            )?;
+        self.wait_for_cards(r"aliyun\.com/gpu-count")
+    }
+
+    /// Until each node counts its whole cards under that name, or has published them through DRA.
+    fn wait_for_cards(&self, resource: &str) -> Result<()> {
+        for plan::Node { name, machine, .. } in self.gpu_nodes() {
+            let whole = machine.gpus.iter().filter(|gpu| gpu.mig_enabled != Some(true)).count();
+            wait_for(&format!("the {resource} of {name}"), || {
+                let count = self
+                    .get(&format!("node/{name}"), &format!("{{.status.allocatable.{resource}}}"))?;
+                let has_slice =
+                    || self.get(&format!("resourceslice/{name}-gpu.nvidia.com"), "{.kind}").is_ok();
+                ensure!(
+                    count == whole.to_string() || (!self.plan.gates.is_empty() && has_slice()),
+                    "it is {count:?}"
+                );
+                Ok(())
+            })?;
         }
         Ok(())
     }

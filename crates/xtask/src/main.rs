@@ -162,7 +162,7 @@ fn run_on(cluster: &Cluster, task: ClusterTask) -> Result<()> {
     match task {
         ClusterTask::Up(options) => {
             let lease = cluster.start(&options)?;
-            lease.install_for_shares("")?;
+            lease.install_for_shares(if options.dra { "--set policy.dra=true" } else { "" })?;
             step("the cluster is up");
             lease.keep()
         }

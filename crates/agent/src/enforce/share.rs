@@ -1,6 +1,9 @@
-//! One container's share of one card, and what its pod is told of it.
+//! One share of one card, and what its pod is told of it.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use gpuyard_api::notice::Notice;
 use gpuyard_core::{
@@ -15,7 +18,7 @@ use gpuyard_core::{
 };
 use gpuyard_host::limits::Limits;
 
-use crate::Node;
+use crate::{Node, dra, shares};
 
 /// The grace is in checks: a context that turns out too large is over the limit until it has been undone.
 pub(super) const OVERRUN_AFTER: u32 = 2;
@@ -27,9 +30,11 @@ const REPORT_EVERY: u32 = 180;
 /// A program that retries may be refused a thousand times a second.
 const BETWEEN_REFUSAL_EVENTS: Duration = Duration::from_secs(300);
 
-/// One container on one card.
+/// One container, or one claim, on one card.
 pub(super) struct Enforced {
-    pub(super) owner: ProcessOwner,
+    /// Never empty. Only a claim has several, which draw on one budget.
+    pub(super) users: Vec<ProcessOwner>,
+    pub(super) folder: PathBuf,
     pub(super) memory: Mib,
     pub(super) percent: u32,
     pub(super) floor: u32,
@@ -53,10 +58,14 @@ impl Enforced {
         let pod = PodName {
             namespace: allocation.owner.namespace.clone(),
             name: allocation.owner.pod.clone(),
-            uid: allocation.pod_uid()?.clone(),
+            uid: allocation.pod_uid().filter(|uid| !uid.is_empty())?.clone(),
         };
         Some(Self {
-            owner: ProcessOwner { pod, container: Some(allocation.owner.container.clone()) },
+            folder: match allocation.claimed() {
+                Some(claimed) => dra::folder(&claimed.uid),
+                None => shares::folder(&pod.uid, &allocation.owner.container),
+            },
+            users: vec![ProcessOwner { pod, container: Some(allocation.owner.container.clone()) }],
             memory: share.memory,
             percent: share.compute,
             floor: share.floor(card),
@@ -68,6 +77,11 @@ impl Enforced {
             capped: None,
             told: None,
         })
+    }
+
+    /// The one that events name.
+    pub(super) fn owner(&self) -> &ProcessOwner {
+        &self.users[0]
     }
 
     /// `blindness` is why the driver tells nothing of the card's time.
@@ -83,7 +97,7 @@ impl Enforced {
             }
             None => return self.unheld = None,
         };
-        let ProcessOwner { pod, container } = &self.owner;
+        let ProcessOwner { pod, container } = self.owner();
         let (container, percent) = (container.as_deref().unwrap_or_default(), self.percent);
         let evidence =
             format!("container {container} is not held to {percent}% of its card, since {why}");
@@ -104,7 +118,7 @@ impl Enforced {
             return;
         }
         self.told = Some((count, Instant::now()));
-        let ProcessOwner { pod, container } = &self.owner;
+        let ProcessOwner { pod, container } = self.owner();
         let (container, cap) = (container.as_deref().unwrap_or_default(), self.memory);
         let what = limits.last_refusal(card).map_or("memory past".into(), |(asked, held)| {
             format!("{asked} MiB while it held {held} MiB of")
@@ -118,7 +132,7 @@ impl Enforced {
     pub(super) fn judge(&mut self, node: &Node, card: &str, bytes: u64) {
         self.checks_over = if is_overrun(bytes, self.memory) { self.checks_over + 1 } else { 0 };
         let Some(checks) = self.checks_over.checked_sub(OVERRUN_AFTER) else { return };
-        let ProcessOwner { pod, container } = &self.owner;
+        let ProcessOwner { pod, container } = self.owner();
         if checks % REPORT_EVERY == 0 {
             let (container, used, granted) =
                 (container.as_deref().unwrap_or_default(), bytes >> 20, self.memory);

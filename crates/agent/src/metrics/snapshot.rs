@@ -58,8 +58,11 @@ fn card<'a>(
 ) -> CardUse<'a> {
     let recent = if is_within(meter.read_at, DROPPED_AFTER) { meter } else { unread };
     let is_faulty = state.checkpoint.health.faults.contains_key(&gpu.uuid);
-    let grants =
-        state.checkpoint.allocations.iter().filter(|allocation| allocation.card == gpu.uuid);
+    let grants = state
+        .checkpoint
+        .allocations
+        .iter()
+        .filter(|it| it.card == gpu.uuid && !it.owner.pod.is_empty());
     // A container may hold several replicas or MIG instances of one card, and has one series for it.
     let by_container = BTreeMap::from_iter(grants.clone().map(|allocation| {
         (

@@ -63,15 +63,23 @@ pub(super) fn patch(
     }
 
     // A kubelet that restarts fails running pods if a total is 0 or has shrunk, but not if it is absent.
-    let has_shares = state.checkpoint.shares().next().is_some();
+    let has_shares =
+        state.checkpoint.allocations.iter().any(|it| it.is_share() || it.is_by_claim());
     let takes_shares =
         |gpu: &&_| !state.stands_back() && state.checkpoint.policy.offering.takes_shares(gpu);
-    let gpus = Vec::from_iter(state.gpus().iter().filter(takes_shares));
+    // A pod whose limits have become claims keeps them, and each device must be able to take one.
+    let (gpus, is_served) = match state.is_dra() {
+        true => (Vec::from_iter(state.slice_devices().iter().map(|it| it.device.gpu)), Some(true)),
+        false => (
+            Vec::from_iter(state.gpus().iter().filter(takes_shares)),
+            state.sharing().map(|via| via.is_ok()),
+        ),
+    };
     for (name, total) in resources::totals(&gpus, state.checkpoint.policy.sharing.gpushare_unit) {
-        let wanted = match state.sharing() {
-            Some(Ok(_)) if has_shares => Some(total.max(current(name).unwrap_or(0))),
-            Some(Ok(_)) => Some(total),
-            Some(Err(_)) if !has_shares => None,
+        let wanted = match is_served {
+            Some(true) if has_shares => Some(total.max(current(name).unwrap_or(0))),
+            Some(true) => Some(total),
+            Some(false) if !has_shares => None,
             _ => current(name),
         };
         let wanted = wanted.filter(|&total| total > 0);

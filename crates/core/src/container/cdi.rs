@@ -1,6 +1,6 @@
-//! The Container DeviceRef Interface spec of a machine's GPUs.
+//! The Container Device Interface specs of a machine's GPUs, and of a claim's.
 
-use std::path::Path;
+use std::{path::Path, slice};
 
 use gpuyard_hook::{FROM_CDI, egl};
 use serde::Serialize;
@@ -16,10 +16,12 @@ use crate::{
     model::{
         gpu::{DeviceRef, Inventory},
         pci::PciCard,
+        policy::ExtraDevice,
     },
 };
 
 pub const KIND: &str = "nvidia.com/gpu";
+pub const CLAIM_KIND: &str = "k8s.gpu.nvidia.com/claim";
 /// Holds the `edits::link_plan` of every spec that gpuyard writes.
 pub const FOLDER: &str = "/var/lib/gpuyard/cdi";
 /// The first that allows a device's name to start with a digit.
@@ -83,10 +85,48 @@ struct Hook {
 
 /// JSON, which is YAML too, so it serves under either file name. Without [`FOLDER`] it has no hook.
 pub fn spec(resources: &DriverResources, inventory: &Inventory, has_folder: bool) -> String {
+    let all = Vec::from_iter(inventory.devices());
+    let single = all
+        .iter()
+        .flat_map(|device| device.names().map(|name| (name, slice::from_ref(device), &[][..])));
+    let entries = single.chain([("all".into(), &*all, &[][..])]);
     let files = Files::Installed(Capabilities::ALL, FOLDER.as_ref());
-    let edits = |devices: &[DeviceRef<'_>]| {
-        container_edits(resources, Access { devices, extras: &[], files })
-    };
+    write(KIND, resources, Access { devices: &all, extras: &[], files }, entries, has_folder)
+}
+
+/// The name of one of a claim's devices, in the claim's spec.
+pub fn claim_device(uid: &str, device: &str) -> String {
+    format!("{uid}-{device}")
+}
+
+/// Each device has its name, and the mounts that only its containers get.
+pub fn claim_spec(
+    resources: &DriverResources,
+    extras: &[ExtraDevice],
+    staged: &Path,
+    devices: &[(String, DeviceRef<'_>, &[Mount])],
+) -> String {
+    let all = Vec::from_iter(devices.iter().map(|it| it.1));
+    let entries = devices
+        .iter()
+        .map(|(name, device, mounts)| (name.clone(), slice::from_ref(device), *mounts));
+    write(
+        CLAIM_KIND,
+        resources,
+        Access { devices: &all, extras, files: Files::Staged(staged) },
+        entries,
+        true,
+    )
+}
+
+fn write<'a>(
+    kind: &'static str,
+    resources: &DriverResources,
+    access: Access<'a>,
+    entries: impl Iterator<Item = (String, &'a [DeviceRef<'a>], &'a [Mount])>,
+    has_folder: bool,
+) -> String {
+    let edits = |devices| container_edits(resources, Access { devices, ..access });
     let shared = edits(&[]);
     // No numbers: the engine reads them from the host, where `nvidia-uvm`'s changes between boots.
     // The mode stands in for `additionalGids`, which only engines with version 0.7.0 know.
@@ -101,24 +141,22 @@ pub fn spec(resources: &DriverResources, inventory: &Inventory, has_folder: bool
             .flat_map(PciCard::drm_paths)
             .find_map(|[real, link]| (link == *path).then_some(real)),
     };
-    let entry = |name: &str, Edits { devices, .. }: &Edits| {
-        let own = devices.keys().filter(|path| !shared.devices.contains_key(*path));
-        let container_edits =
-            ContainerEdits { device_nodes: own.map(node).collect(), ..Default::default() };
-        // One device without edits would make the whole file invalid.
-        (!container_edits.device_nodes.is_empty())
-            .then(|| Entry { name: name.into(), container_edits })
-    };
-    let all: Vec<_> = inventory.devices().collect();
-    let single = all.iter().flat_map(|&device| {
-        let edits = edits(&[device]);
-        device.names().map(|name| entry(&name, &edits))
-    });
     let bind = |mount: &Mount| SpecMount {
         host_path: mount.source.to_string_lossy().into(),
         container_path: mount.target.to_string_lossy().into(),
         r#type: None,
         options: mount.options(),
+    };
+    let entry = |(name, devices, mounts): (String, _, &[Mount])| {
+        let Edits { devices, .. } = edits(devices);
+        let own = devices.keys().filter(|path| !shared.devices.contains_key(*path));
+        let container_edits = ContainerEdits {
+            device_nodes: own.map(node).collect(),
+            mounts: mounts.iter().map(bind).collect(),
+            ..Default::default()
+        };
+        // One device without edits would make the whole file invalid.
+        (!container_edits.device_nodes.is_empty()).then_some(Entry { name, container_edits })
     };
     // A spec outlives the check that a folder in /tmp is what it seems. The hook writes the profile.
     let is_lasting = |mount: &&Mount| {
@@ -137,11 +175,11 @@ pub fn spec(resources: &DriverResources, inventory: &Inventory, has_folder: bool
     let scratch = scratch.filter(|_| has_folder);
     let hook =
         Hook { hook_name: "startContainer", path: loader::HOOK, args: [loader::HOOK, FROM_CDI] };
-    let everything = edits(&all);
+    let everything = edits(access.devices);
     let spec = Spec {
         cdi_version: VERSION,
-        kind: KIND,
-        devices: single.chain([entry("all", &everything)]).flatten().collect(),
+        kind,
+        devices: entries.filter_map(entry).collect(),
         container_edits: ContainerEdits {
             env: shared.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             device_nodes: shared.devices.keys().map(node).collect(),

@@ -83,6 +83,12 @@ impl Candidate {
         self.capacity(request, without).admits(request)
     }
 
+    fn would_fit_without_dra(&self, request: &Request) -> bool {
+        let plain =
+            || Self { status: NodeStatus { dra: false, ..self.status.clone() }, ..Self::default() };
+        self.status.dra && plain().fits(request, ALL)
+    }
+
     fn serves(&self, request: &Request) -> bool {
         request.parts.is_empty() || self.status.sharing.is_some()
     }
@@ -152,6 +158,12 @@ pub fn unplaced(request: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     );
     findings.extend((!full.is_empty()).then(|| crowded(request, &full)));
 
+    findings.extend(open.iter().find(|node| node.would_fit_without_dra(request)).map(|node| {
+        let name = &node.name;
+        cause::DRA_UNAVAILABLE
+            .found(format!("{name} offers its cards through DRA, and the pod has no claim"))
+    }));
+
     let barred = nodes.iter().filter(|node| node.fits(request, ALL));
     let barred =
         barred.filter_map(|node| Some((node.barrier.as_ref()?, has_room(node), &node.name)));
@@ -170,6 +182,35 @@ pub fn unplaced(request: &Request, nodes: &[Candidate]) -> Vec<Finding> {
     findings
 }
 
+/// As [`unplaced`], for a pod with claims. Only the scheduler can judge their selectors, so this goes by its `refusal`.
+pub fn unallocated(refusal: &str, nodes: &[Candidate]) -> Vec<Finding> {
+    let with_dra = nodes.iter().filter(|node| node.status.dra);
+    let open = Vec::from_iter(with_dra.clone().filter(|node| node.barrier.is_none()));
+    if open.is_empty() {
+        return vec![match with_dra
+            .into_iter()
+            .find_map(|node| Some((&node.name, node.barrier.as_ref()?)))
+        {
+            Some((name, barrier)) => {
+                cause::GPU_NODE_EXCLUDED.found(format!("{name} has DRA, but {barrier}"))
+            }
+            None => cause::DRA_UNAVAILABLE
+                .found("it has a claim, and no node offers its cards through DRA"),
+        }];
+    }
+    if !refusal.contains("cannot allocate all claims") {
+        return Vec::new();
+    }
+    let fault = open.iter().find_map(|node| node.blame(|it| it.severity == Severity::Error));
+    let evidence = match holders(&open) {
+        names if names.is_empty() => {
+            "no pod holds a card of its nodes, so none that is offered matches its claims".into()
+        }
+        names => format!("the cards of its nodes do not match its claims, or are held by {names}"),
+    };
+    fault.into_iter().chain([cause::CLAIM_NOT_ALLOCATED.found(evidence)]).collect()
+}
+
 fn too_large(request: &Request, nodes: &[Candidate]) -> Finding {
     let emptied = nodes.iter().map(|node| node.capacity(request, ALL));
     cause::REQUEST_FITS_NO_NODE.found(match request.whole {
@@ -184,17 +225,24 @@ fn too_large(request: &Request, nodes: &[Candidate]) -> Finding {
     })
 }
 
-fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
-    let owners = nodes.iter().flat_map(|node| &node.status.allocations).map(|it| &it.owner);
+fn holders(nodes: &[&Candidate]) -> String {
+    let owners = nodes
+        .iter()
+        .flat_map(|node| &node.status.allocations)
+        .map(|it| &it.owner)
+        .filter(|owner| !owner.pod.is_empty());
     let holders = BTreeSet::from_iter(owners.map(|owner| (&owner.namespace, &owner.pod)));
     let named = holders.iter().filter(|(namespace, _)| *namespace != HIDDEN).take(MAX_NAMED);
     let named = Vec::from_iter(named.map(|(namespace, pod)| format!("{namespace}/{pod}")));
-    let names = match (named.join(", "), holders.len() - named.len()) {
+    match (named.join(", "), holders.len() - named.len()) {
         (names, 0) => names,
         (names, more) if names.is_empty() => format!("{more} pod(s) of other namespaces"),
         (names, more) => format!("{names} and {more} more"),
-    };
+    }
+}
 
+fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
+    let names = holders(nodes);
     let capacities = Vec::from_iter(nodes.iter().map(|node| node.capacity(request, &[])));
     let scattered = |what: String| {
         cause::ROOM_ONLY_ACROSS_CARDS.found(format!("{what}. The rest is held by {names}"))

@@ -76,6 +76,22 @@ fn a_config_map_becomes_pools() {
 }
 
 #[test]
+fn the_dra_drivers_values_turn_dra_on() {
+    let import = of(&["nvidiaDriverRoot: /opt/nvidia\ngpuResourcesEnabledOverride: true\nconsumableShares: 4\nlogVerbosity: 6"]).unwrap();
+    assert_eq!(
+        json!(import.values),
+        json!({ "policy": { "dra": true }, "driverRoot": "/opt/nvidia" })
+    );
+    assert_eq!(settings(&import), ["consumableShares", "resources.computeDomains", "logVerbosity"]);
+    let import =
+        of(&["resources: {gpus: {enabled: false}, computeDomains: {enabled: false}}"]).unwrap();
+    assert_eq!(
+        (json!(import.values), settings(&import).len()),
+        (json!({ "policy": { "dra": false } }), 0)
+    );
+}
+
+#[test]
 fn bad_input_is_named() {
     for (text, complaint) in [
         ("# nothing", "it is empty"),

@@ -37,6 +37,21 @@ pub enum Source {
     /// The kubelet tells a pod's name, and not its UID.
     Kubelet(AdvertisedDevice),
     Scheduler(PodUid),
+    /// DRA. The claim has an allocation for each container that uses it, and those count once.
+    Claim(Box<Claimed>),
+}
+
+/// One device of a ResourceClaim, which is in its owner's namespace.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Claimed {
+    pub uid: String,
+    pub name: String,
+    /// The device's name in the node's ResourceSlice.
+    pub device: String,
+    /// The claim's requests that it serves.
+    pub requests: Vec<String>,
+    /// Empty, as is the owner's name, while no pod is known to use it.
+    pub pod: PodUid,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,7 +92,32 @@ impl Allocation {
     }
 
     pub fn pod_uid(&self) -> Option<&PodUid> {
-        if let Source::Scheduler(uid) = &self.source { Some(uid) } else { None }
+        match &self.source {
+            Source::Kubelet(_) => None,
+            Source::Scheduler(uid) => Some(uid),
+            Source::Claim(claimed) => Some(&claimed.pod),
+        }
+    }
+
+    pub fn is_by_kubelet(&self) -> bool {
+        matches!(self.source, Source::Kubelet(_))
+    }
+
+    pub fn is_by_scheduler(&self) -> bool {
+        matches!(self.source, Source::Scheduler(_))
+    }
+
+    pub fn is_by_claim(&self) -> bool {
+        matches!(self.source, Source::Claim(_))
+    }
+
+    pub fn claimed(&self) -> Option<&Claimed> {
+        if let Source::Claim(claimed) = &self.source { Some(claimed) } else { None }
+    }
+
+    /// The same for all the containers that use one device of one claim.
+    pub fn claim_key(&self) -> Option<(&str, &str)> {
+        self.claimed().map(|it| (&*it.uid, &*it.device))
     }
 
     pub fn advertised(&self) -> Option<&AdvertisedDevice> {
@@ -85,7 +125,12 @@ impl Allocation {
     }
 
     pub fn kind(&self) -> Offer {
-        self.advertised().map_or(Offer::Shared, AdvertisedDevice::kind)
+        match self.amount {
+            Amount::Share(_) => Offer::Shared,
+            Amount::Replica => Offer::TimeSliced,
+            Amount::All if self.device == self.card => Offer::Whole,
+            Amount::All => Offer::Mig,
+        }
     }
 }
 
@@ -105,6 +150,9 @@ pub fn floor(memory: Mib, compute: u32, card: Mib) -> u32 {
 }
 
 impl Steps {
+    /// Those of a pod that has no init container.
+    pub const ONLY: Self = Self { first: 0, last: 0 };
+
     /// The most that is held at any one time.
     pub fn peak(holds: impl Iterator<Item = (Self, u64)> + Clone) -> u64 {
         let at = |step| {

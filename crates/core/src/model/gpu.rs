@@ -185,6 +185,11 @@ impl Inventory {
         if gpu.compute_capability.as_ref().is_none_or(|version| version.number(0) >= 8) {
             return Vec::new();
         }
+        self.nvlinked(gpu)
+    }
+
+    /// The other cards that NVLinks lead to, in any number of hops.
+    pub fn nvlinked(&self, gpu: &Gpu) -> Vec<&Gpu> {
         let mut joined = vec![gpu.index];
         let leads_out = |link: &&Link, joined: &[u32]| {
             link.nvlinks > 0

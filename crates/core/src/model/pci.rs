@@ -6,6 +6,8 @@ pub struct PciCard {
     pub class: u32,
     pub product: u32,
     pub numa_node: Option<u32>,
+    /// Its root complex, such as `pci0000:00`.
+    pub root: Option<String>,
     /// The kernel driver that holds the card.
     pub driver: Option<String>,
     /// Its names in `/dev/dri`.

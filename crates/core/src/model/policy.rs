@@ -27,6 +27,10 @@ pub struct Policy {
 }
 
 impl Policy {
+    pub fn uses_dra(&self) -> bool {
+        self.nodes.offering.dra || self.pools.iter().any(|pool| pool.dra == Some(true))
+    }
+
     pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {
         let pool = self.pools.iter().find(|pool| Some(&*pool.name) == name);
         self.nodes.clone().with(pool.cloned().unwrap_or_default())

@@ -15,6 +15,11 @@ pub const RESERVATION: &str = "gpuyard.io/gpu-reservation";
 pub const GPUSHARE_MEMORY: &str = "aliyun.com/gpu-mem";
 pub const GPUSHARE_COUNT: &str = "aliyun.com/gpu-count";
 
+/// The DRA driver's name, which its DeviceClass of cards has too.
+pub const DRA_DRIVER: &str = "gpu.nvidia.com";
+/// The DeviceClass of MIG instances.
+pub const MIG_CLASS: &str = "mig.nvidia.com";
+
 /// Whether the device plugin serves a resource of that name.
 pub fn is_advertised(name: &str) -> bool {
     name.strip_suffix(".shared").unwrap_or(name) == WHOLE || name.starts_with("nvidia.com/mig-")

@@ -42,7 +42,8 @@ pub fn planned(
         }
     };
     let instances = Vec::from_iter(gpu.mig_instances.iter().filter(|mig| !mig.profile.is_empty()));
-    match offering.mig_strategy {
+    // With DRA, a claim says which profile it wants.
+    match if offering.dra { MigStrategy::Mixed } else { offering.mig_strategy } {
         _ if offering.excludes(gpu) => Err(cause::GPU_EXCLUDED_BY_POLICY
             .found(format!("{label} is among the policy's excludedCards"))),
         _ if !gpu.is_in_mig_mode() => Ok(copies(&gpu.uuid, WHOLE.into())),

@@ -2,13 +2,7 @@
 
 use crate::{
     health::{Fault, Health, RepairAction},
-    model::{
-        allocation::Allocation,
-        gpu::Inventory,
-        id::{PodUid, Uuid},
-        pci::PciCard,
-        policy::NodePolicy,
-    },
+    model::{allocation::Allocation, gpu::Inventory, id::Uuid, pci::PciCard, policy::NodePolicy},
 };
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -29,6 +23,8 @@ pub struct Checkpoint {
     pub other_plugin: Option<String>,
     /// Whether the agent has made the shim the default runtime.
     pub has_edited_runtime: bool,
+    /// Whether a scheduler may still allocate the cards to claims, which keeps them from the device plugin.
+    pub has_slice: bool,
 }
 
 impl Checkpoint {
@@ -57,10 +53,15 @@ impl Checkpoint {
 
     /// Takes from another record the shares of pods that hold none here.
     pub fn recover_shares(&mut self, other: impl IntoIterator<Item = Allocation>) {
-        let own = Vec::from_iter(self.shares().cloned());
-        let is_lost = |uid: &PodUid| own.iter().all(|share| share.pod_uid() != Some(uid));
-        let lost = other.into_iter().filter(|it| it.pod_uid().is_some_and(is_lost));
-        self.replace(Allocation::is_share, lost.chain(own.clone()));
+        let own =
+            Vec::from_iter(self.allocations.iter().filter(|it| it.is_by_scheduler()).cloned());
+        let is_lost = |it: &Allocation| {
+            it.is_by_scheduler() && own.iter().all(|share| share.source != it.source)
+        };
+        self.replace(
+            Allocation::is_by_scheduler,
+            other.into_iter().filter(is_lost).chain(own.clone()),
+        );
     }
 
     /// Takes from an older record the cards that are to be replaced. Any other fault may have been cured
@@ -85,7 +86,7 @@ impl Checkpoint {
 
     pub(super) fn replace(
         &mut self,
-        is_old: fn(&Allocation) -> bool,
+        is_old: impl Fn(&Allocation) -> bool,
         new: impl IntoIterator<Item = Allocation>,
     ) {
         self.allocations.retain(|it| !is_old(it));

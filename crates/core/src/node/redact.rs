@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::status::NodeStatus;
-use crate::model::{allocation::Owner, cause};
+use crate::model::{
+    allocation::{Owner, Source},
+    cause,
+};
 
 /// The namespace of the pods that have been hidden. No real one has this name.
 pub const HIDDEN: &str = "(other)";
@@ -21,6 +24,11 @@ impl NodeStatus {
             let (Owner { namespace, pod, .. }, next) = (std::mem::take(owner), numbers.len());
             let number = numbers.entry((namespace, pod)).or_insert(next);
             (owner.namespace, owner.pod) = (HIDDEN.into(), format!("{node}-{number}"));
+        }
+        for allocation in self.allocations.iter_mut().filter(|it| it.owner.namespace == HIDDEN) {
+            if let Source::Claim(claimed) = &mut allocation.source {
+                (claimed.name, claimed.requests) = Default::default();
+            }
         }
         let meaning = |id: &str| cause::by_id(id).map_or(id, |cause| cause.meaning).to_owned();
         for finding in &mut self.findings {

@@ -1,6 +1,8 @@
 //! All that a node's agent knows: what it has observed, what is desired of it, and its checkpoint.
 
+mod claims;
 mod count;
+mod dra;
 mod installation;
 mod kubelet;
 mod owners;
@@ -15,6 +17,7 @@ use super::{
     advertise,
     checkpoint::Checkpoint,
     labels,
+    slice::Shares,
     sockets::KubeletFolders,
     status::{CardStatus, NodeSpec, Via},
 };
@@ -30,10 +33,11 @@ use crate::{
         policy::{Labels, Offering, Policy},
         units::Mib,
     },
-    request::PodRequest,
+    request::{PodRequest, claim::ClaimUse},
 };
 
 pub use self::{
+    claims::{ClaimName, ClaimSetup},
     count::WholeCount,
     kubelet::{AllocateError, RECORDED_WITHIN},
     owners::ProcessOwner,
@@ -57,12 +61,16 @@ pub struct NodeState {
 pub struct Observed {
     /// The agent's own pod.
     pub agent: PodUid,
+    /// Empty until the API server has told it.
+    pub node_uid: String,
     pub machine: Machine,
     /// Absent until the driver has been examined.
     pub driver: Option<Result<DriverResources, Finding>>,
     /// How shares reach containers. Absent until the runtime has been examined.
     pub runtime: Option<Result<Via, Finding>>,
     pub kubelet: Kubelet,
+    /// Absent until the API server has been asked, which only a node with DRA does.
+    pub dra_shares: Option<Shares>,
     /// The Node's allocatable `nvidia.com/gpu`.
     pub count: WholeCount,
     /// The node's pods that have not ended, once the API server has listed them.
@@ -125,6 +133,7 @@ pub struct RunningPod {
     pub labels: Labels,
     /// Its containers' names, by the runtime's ids.
     pub names: BTreeMap<String, String>,
+    pub claims: Vec<ClaimUse>,
 }
 
 #[derive(Debug, Clone, Default)]

@@ -36,6 +36,7 @@ pub struct NodeStatus {
     pub cuda_version: Option<Version>,
     pub offered: u32,
     pub sharing: Option<SharingStatus>,
+    pub dra: bool,
     pub cards: Vec<CardStatus>,
     pub allocations: Vec<Allocation>,
     pub findings: Vec<Finding>,
@@ -156,10 +157,10 @@ impl NodeStatus {
     /// `uid` is that of the `GpuNode`.
     pub fn report(&self, uid: String) -> Report {
         let cards = self.cards.iter().map(|card| Card {
-            is_shared: card.offer == Some(Offer::Shared),
+            is_shared: card.offer == Some(Offer::Shared) && !self.dra,
             reserved_by: card.reserved_by.clone(),
         });
-        Report { uid, cards: cards.collect(), warned_at: self.idle_pods.clone() }
+        Report { uid, cards: cards.collect(), warned_at: self.idle_pods.clone(), is_dra: self.dra }
     }
 
     /// The cards that shares can land on.
@@ -172,7 +173,9 @@ impl NodeStatus {
 impl From<NodeStatus> for Gpus {
     fn from(status: NodeStatus) -> Self {
         let cards = status.cards.iter().filter(|card| !card.excluded);
-        let devices = cards.flat_map(|card| card.devices(&status.allocations)).collect();
+        let devices = cards.flat_map(|card| card.devices(&status.allocations));
+        let devices =
+            devices.map(|it| Device { is_offered: it.is_offered && !status.dra, ..it }).collect();
         Self {
             devices,
             allocations: status.allocations,

@@ -1,5 +1,7 @@
 //! What the webhook makes of a Pod, or of a workload with a pod template.
 
+mod claims;
+
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -21,6 +23,7 @@ use crate::model::{
     units::Mib,
 };
 
+pub use self::claims::{DraNodes, Templates, make_claims};
 pub use super::SCHEDULER;
 
 /// The most cards on which the limiter holds a container.
@@ -150,7 +153,7 @@ fn all_of(cards: u32) -> ShareRequest {
 pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
     let (metadata, stored) = (pod["metadata"].clone(), &stored["spec"]);
     let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else { return Ok(()) };
-    let mut has_share = false;
+    let (mut has_share, mut has_claim) = (false, false);
     for container in containers(spec) {
         let mut before = LISTS.iter().filter_map(|list| stored[list].as_array()).flatten();
         let Some(before) = before.find(|it| it["name"] == container["name"]) else { continue };
@@ -163,13 +166,22 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
         // A pod from before gpuyard has the dialect itself, and must keep it.
         let was_rewritten =
             before["env"].as_array().into_iter().flatten().any(|it| it["name"] == MARKER);
-        if let Some(Ask::Share(share)) = ask(before).filter(|_| was_rewritten) {
+        let was_claimed =
+            Resources::deserialize(&before["resources"]).is_ok_and(|it| it.is_claimed());
+        if let Some(Ask::Share(share)) = ask(before).filter(|_| was_rewritten || was_claimed) {
             let whole =
                 container["resources"]["limits"][WHOLE].as_str().and_then(|it| it.parse().ok());
             ensure!(
                 ask(container) == Some(Ask::Share(share)) || whole.map(all_of) == Some(share),
                 "a pod's GPUs cannot change; delete the pod and create it again"
             );
+            if was_claimed {
+                set_limits(container, share, &Quantities::new());
+                (container["resources"]["claims"], has_claim) =
+                    (before["resources"]["claims"].clone(), true);
+            }
+        }
+        if let Some(Ask::Share(share)) = ask(before).filter(|_| was_rewritten) {
             let limits = Quantities::deserialize(&before["resources"]["limits"])?;
             let extra =
                 limits.into_iter().filter(|(name, _)| dialect::RESOURCES.contains(&&**name));
@@ -188,7 +200,11 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
     if stored["schedulerName"] == SCHEDULER {
         spec["schedulerName"] = SCHEDULER.into();
     }
-    if has_share {
+    if has_claim {
+        (spec["resourceClaims"], spec["schedulerName"]) =
+            (stored["resourceClaims"].clone(), stored["schedulerName"].clone());
+    }
+    if has_share || has_claim {
         tolerate(spec);
         // Their order does not matter to Kubernetes, but a diff would show it.
         let list = |spec: &Value| spec["tolerations"].as_array().cloned().unwrap_or_default();
@@ -196,6 +212,8 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
         if new.len() == old.len() && new.iter().all(|it| old.contains(it)) {
             spec["tolerations"] = old.into();
         }
+    }
+    if has_share {
         required_plugins::add(pod);
     }
     Ok(())
@@ -203,8 +221,8 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
 
 /// What the container asks for, and its limits. Nothing where the API server will refuse them anyway.
 fn read(container: &Value, metadata: &Value, unit: Unit) -> Result<Option<(Ask, Quantities)>> {
-    let Ok(Resources { mut limits, mut requests }) =
-        Resources::deserialize(&container["resources"])
+    let resources = Resources::deserialize(&container["resources"]).ok();
+    let Some(Resources { mut limits, mut requests, .. }) = resources.filter(|it| !it.is_claimed())
     else {
         return Ok(None);
     };
@@ -243,7 +261,7 @@ fn encode_fraction(container: &mut Value) {
     }
 }
 
-fn rewrite(container: &mut Value, share: ShareRequest, extra: &Quantities) {
+fn set_limits(container: &mut Value, share: ShareRequest, extra: &Quantities) {
     for map in quantities(container) {
         // gpushare's stays, for schedulers that pick their extender by it. `nvidia.com/gpu: 0` goes
         // where it can, since the kubelet admits it only while it has a healthy device.
@@ -258,6 +276,10 @@ fn rewrite(container: &mut Value, share: ShareRequest, extra: &Quantities) {
         );
         map.extend(extra.iter().map(|(name, amount)| (name.clone(), amount.as_str().into())));
     }
+}
+
+fn rewrite(container: &mut Value, share: ShareRequest, extra: &Quantities) {
+    set_limits(container, share, extra);
     let mut env = container["env"].as_array().cloned().unwrap_or_default();
     env.retain(|variable| variable["name"] != MARKER);
     env.push(json!({ "name": MARKER, "value": REQUESTED }));

@@ -22,6 +22,8 @@ pub struct GpuPod {
     pub is_foreign: bool,
     /// Set once it is being deleted: when its grace ends, in seconds since 1970.
     pub ends_at: Option<i64>,
+    /// It stands for a ResourceClaim, which only quotas weigh. One that was made of a pod's limits has that pod's name.
+    pub is_claim: bool,
 }
 
 /// What a quota's scopes ask of a pod.
@@ -56,7 +58,9 @@ impl GpuPod {
         let suits =
             |card: &Device| selector.allows_model(&card.model) && selector.allows_uuid(&card.uuid);
         let mut smallest = None;
-        for (name, host) in hosts {
+        let is_elsewhere =
+            |name: &String| self.is_claim && self.node.as_ref().is_some_and(|own| own != name);
+        for (name, host) in hosts.iter().filter(|(name, _)| !is_elsewhere(name)) {
             // The annotations can be edited, and must not talk a pod off the node that it has.
             let has_strayed = self.node.as_ref() == Some(name) && !host.cards.iter().any(suits);
             let is_smaller = |card: &&Device| {

@@ -6,6 +6,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     Part, Request, SCHEDULER, Selector,
+    claim::ClaimUse,
     dialect::{self, Ask, Quantities},
     gpu_pod::Class,
     placement::{Affinity, Placement, Toleration},
@@ -18,6 +19,8 @@ use crate::model::{
     resource::{CARDS, COMPUTE, MEMORY, MILLI, RESERVATION, WHOLE},
 };
 
+/// The claims and templates that the webhook makes have names that start with this.
+pub const CLAIM_PREFIX: &str = "gpuyard-made-";
 /// Stand-ins name this scheduler, which does not exist.
 pub const NO_SCHEDULER: &str = "gpuyard-stand-in";
 
@@ -36,7 +39,7 @@ pub struct PodSpec {
     topology_spread_constraints: Option<Vec<Spread>>,
     preemption_policy: String,
     termination_grace_period_seconds: u64,
-    resource_claims: Vec<IgnoredAny>,
+    resource_claims: Vec<PodClaim>,
     volumes: Vec<Volume>,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
@@ -49,6 +52,21 @@ struct Container {
     resources: Resources,
     restart_policy: String,
     ports: Vec<Port>,
+}
+
+/// One of a pod's claims, in its spec or in its status.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PodClaim {
+    name: String,
+    resource_claim_name: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct ContainerClaim {
+    name: String,
+    request: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -84,6 +102,14 @@ struct VolumeSource {
 pub(super) struct Resources {
     pub(super) limits: Quantities,
     pub(super) requests: Quantities,
+    pub(super) claims: Vec<ContainerClaim>,
+}
+
+impl Resources {
+    /// Whether the webhook has made a claim of the limits, which then only count for quotas.
+    pub(super) fn is_claimed(&self) -> bool {
+        self.claims.iter().any(|claim| claim.name.starts_with(CLAIM_PREFIX))
+    }
 }
 
 impl PodSpec {
@@ -142,7 +168,7 @@ impl PodSpec {
                 .lifetimes()
                 .flat_map(|(it, _)| it.resources.requests.keys())
                 .all(|name| is_known(name))
-            || !self.resource_claims.is_empty()
+            || self.has_claims()
             || self.affinity.as_ref().is_some_and(Affinity::depends_on_pods)
             || self
                 .topology_spread_constraints
@@ -206,8 +232,45 @@ impl PodSpec {
     /// The pod's request, by the limits that admission left, which nobody can change afterwards. Also gives the name of
     /// each part's container.
     pub fn request(&self, annotations: &BTreeMap<String, String>) -> (Request, Vec<String>) {
+        self.request_of(annotations, |container| !container.resources.is_claimed())
+    }
+
+    /// What the pod's quota is charged: also the limits that have become claims.
+    pub fn charge(&self, annotations: &BTreeMap<String, String>) -> Request {
+        self.request_of(annotations, |_| true).0
+    }
+
+    pub fn has_claims(&self) -> bool {
+        !self.resource_claims.is_empty()
+    }
+
+    /// `made` is the pod's status, which names the claims that have been made from templates.
+    pub fn claim_uses(&self, made: &[PodClaim]) -> Vec<ClaimUse> {
+        let mut uses = Vec::new();
+        for PodClaim { name, resource_claim_name } in self.resource_claims.iter().chain(made) {
+            let (Some(claim), before) = (resource_claim_name, uses.len()) else { continue };
+            for (container, _) in self.lifetimes() {
+                let own = container.resources.claims.iter().filter(|it| it.name == *name);
+                uses.extend(own.map(|it| ClaimUse {
+                    claim: claim.clone(),
+                    container: container.name.clone(),
+                    request: it.request.clone().filter(|request| !request.is_empty()),
+                }));
+            }
+            if uses.len() == before {
+                uses.push(ClaimUse { claim: claim.clone(), ..ClaimUse::default() });
+            }
+        }
+        uses
+    }
+
+    fn request_of(
+        &self,
+        annotations: &BTreeMap<String, String>,
+        counts: fn(&Container) -> bool,
+    ) -> (Request, Vec<String>) {
         let (mut parts, mut names, mut wholes) = (Vec::new(), Vec::new(), Vec::new());
-        for (container, steps) in self.lifetimes() {
+        for (container, steps) in self.lifetimes().filter(|(container, _)| counts(container)) {
             let mut limits = container.resources.limits.clone();
             limits.retain(|name, _| [WHOLE, MILLI, MEMORY, COMPUTE, CARDS].contains(&&**name));
             match dialect::read(&limits, &Quantities::new(), Unit::default(), None) {
@@ -243,7 +306,7 @@ impl PodSpec {
 }
 
 /// HAMi's annotations.
-fn selector(annotations: &BTreeMap<String, String>) -> Selector {
+pub(super) fn selector(annotations: &BTreeMap<String, String>) -> Selector {
     let list = |name| {
         let items = annotations
             .get(&format!("nvidia.com/{name}"))

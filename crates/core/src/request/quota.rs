@@ -84,8 +84,10 @@ impl Quota {
         })
     }
 
-    fn covers(&self, GpuPod { class, .. }: &GpuPod) -> bool {
+    fn covers(&self, GpuPod { class, is_claim, .. }: &GpuPod) -> bool {
         self.scopes.iter().all(|scope| match &*scope.key {
+            // Scopes speak of pods alone.
+            _ if *is_claim => false,
             "Terminating" => class.has_deadline,
             "NotTerminating" => !class.has_deadline,
             "BestEffort" => class.is_best_effort,
@@ -102,13 +104,27 @@ impl Usage<'_> {
         self.by_name(quota).values().sum()
     }
 
+    /// The ResourceClaims that were made of one pod's limits add up.
+    fn milli(&self, pod: &GpuPod) -> u64 {
+        let is_sibling = |other: &&&GpuPod| {
+            other.is_claim
+                && other.request.name == pod.request.name
+                && other.request.uid != pod.request.uid
+        };
+        let siblings = self.pods.iter().take_while(|_| pod.is_claim).filter(is_sibling);
+        siblings.chain([&pod]).map(|it| it.milli(self.hosts)).sum()
+    }
+
     /// Only one pod can have a name, so a second try at one that something else has refused costs no more.
     fn by_name(&self, quota: &Quota) -> BTreeMap<&str, u64> {
-        let counts =
-            |pod: &&&GpuPod| quota.covers(pod) && pod.ends_at.is_none_or(|end| self.now <= end);
+        let counts = |pod: &&&GpuPod| {
+            quota.covers(pod)
+                && (quota.counts_shares || !pod.is_claim)
+                && pod.ends_at.is_none_or(|end| self.now <= end)
+        };
         let pods = self.pods.iter().filter(counts).map(|pod| {
             let whole = 1000 * u64::from(pod.request.resources.whole);
-            (&pod.request.name, if quota.counts_shares { pod.milli(self.hosts) } else { whole })
+            (&pod.request.name, if quota.counts_shares { self.milli(pod) } else { whole })
         });
         let claims = self.claims.iter().filter(|claim| claim.quotas.contains(&quota.name));
         let mut amounts = BTreeMap::<_, u64>::new();
@@ -121,7 +137,7 @@ impl Usage<'_> {
 
     /// The claim to store before the pod is admitted, or the refusal in Kubernetes's words.
     pub fn admit(&self, pod: &GpuPod, quotas: &[Quota]) -> Result<Claim, String> {
-        let (name, milli) = (&pod.request.name, pod.milli(self.hosts));
+        let (name, milli) = (&pod.request.name, self.milli(pod));
         let quotas = quotas.iter().filter(|quota| quota.counts_shares && quota.covers(pod));
         for quota in quotas.clone() {
             let mut others = self.by_name(quota);
@@ -130,8 +146,10 @@ impl Usage<'_> {
             if milli + used > quota.hard_milli {
                 let [requested, used, limited] =
                     [milli, used, quota.hard_milli].map(quantity::format);
+                let subject =
+                    if pod.is_claim { "the claim".into() } else { format!("pods {name:?}") };
                 return Err(format!(
-                    "pods {name:?} is forbidden: exceeded quota: {}, requested: {KEY}={requested}, used: {KEY}={used}, limited: {KEY}={limited}",
+                    "{subject} is forbidden: exceeded quota: {}, requested: {KEY}={requested}, used: {KEY}={used}, limited: {KEY}={limited}",
                     quota.name
                 ));
             }

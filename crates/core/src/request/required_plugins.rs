@@ -35,6 +35,16 @@ pub(super) fn add(pod: &mut Value) {
     }
 }
 
+/// Takes out the lists that name only gpuyard. A claim's container needs no NRI plugin.
+pub(super) fn remove(pod: &mut Value) {
+    let own = json!([NRI_PLUGIN]).to_string();
+    if let Some(annotations) =
+        pod.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut)
+    {
+        annotations.retain(|key, list| !key.starts_with(KEY) || *list != own);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

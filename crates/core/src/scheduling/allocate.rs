@@ -39,7 +39,7 @@ pub fn allocate(
     let asked = pods.iter().map(|pod| pod.resources.whole).fold(0, u32::saturating_add);
     let pending = asked.saturating_sub(given as u32);
     let mut capacity = FreeCapacity { pending, ..FreeCapacity::new(devices, &shares) };
-    shares.retain(|allocation| allocation.is_share());
+    shares.retain(Allocation::is_by_scheduler);
 
     let is_new = |pod: &&&PodRequest| {
         !pod.resources.parts.is_empty() && !shares.iter().any(|allocation| pod.holds(allocation))

@@ -44,11 +44,14 @@ pub struct Holding<'a> {
     pub floor: u32,
 }
 
-/// Containers that never run together count once, and so does a device that an init container hands on.
+/// Containers that never run together count once, and so does a device that an init container hands on, or that a claim shares.
 pub fn holdings<'a>(device: &Device, allocations: &'a [Allocation]) -> Vec<Holding<'a>> {
     let mut own = Vec::from_iter(allocations.iter().filter(|it| it.device == device.uuid));
-    own.sort_by_key(|it| (it.advertised(), &it.owner.namespace, &it.owner.pod, &it.source));
+    own.sort_by_key(|it| {
+        (it.advertised(), it.claim_key(), &it.owner.namespace, &it.owner.pod, &it.source)
+    });
     let holding = |group: &[&'a Allocation]| {
+        let group = if group[0].is_by_claim() { &group[..1] } else { group };
         let peak = |amount: &dyn Fn(&Share) -> u64| {
             let shares = group.iter().filter_map(|it| it.share());
             Steps::peak(shares.map(|share| (share.steps, amount(share))))
@@ -63,7 +66,10 @@ pub fn holdings<'a>(device: &Device, allocations: &'a [Allocation]) -> Vec<Holdi
         let floor = compute.max(peak(&|it| it.floor(device.memory).into()) as u32);
         Holding { allocation: group[0], memory, compute, floor }
     };
-    own.chunk_by(|a, b| a.source == b.source).map(holding).collect()
+    let are_one = |a: &&Allocation, b: &&Allocation| {
+        a.source == b.source || (a.is_by_claim() && a.claim_key() == b.claim_key())
+    };
+    own.chunk_by(are_one).map(holding).collect()
 }
 
 impl FreeDevice {
@@ -84,8 +90,8 @@ impl FreeDevice {
             free.allocated = [free.allocated, memory].into_iter().sum();
             match (allocation.amount, allocation.advertised()) {
                 (Amount::Share(_), _) => free.take_share(memory, floor),
-                (Amount::Replica, Some(replica)) => {
-                    free.take_units((replica.resource == WHOLE).into())
+                (Amount::Replica, listed) => {
+                    free.take_units(listed.is_none_or(|it| it.resource == WHOLE).into())
                 }
                 _ => free.take_units(u32::MAX),
             }

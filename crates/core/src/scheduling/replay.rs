@@ -25,6 +25,8 @@ pub struct Options {
     pub strategy: Strategy,
     /// The other pods go where the default scheduler would put them.
     pub only_shares: bool,
+    /// Every pod goes there, and takes the first card that fits.
+    pub dra: bool,
     /// The most moves for one pod that would be turned away.
     pub moves: usize,
 }
@@ -124,7 +126,7 @@ impl Replay<'_> {
         let feasible = Vec::from_iter(
             (0..self.sites.len()).filter(|&at| free(at).capacity().has_cpu_and_ram_for(request)),
         );
-        let site = if self.options.only_shares && request.parts.is_empty() {
+        let site = if self.options.dra || (self.options.only_shares && request.parts.is_empty()) {
             let fitting = feasible.into_iter().filter(|&at| free(at).capacity().admits(request));
             fitting.min_by_key(|&at| {
                 -default_score(&self.nodes[at].capacity, free(at).capacity(), request)
@@ -138,7 +140,14 @@ impl Replay<'_> {
             );
             feasible.into_iter().zip(scores).filter_map(|(at, score)| Some((score?, at))).min()?.1
         };
-        let (_, fit) = self.packer.best(request, free(site))?;
+        let fit = match self.options.dra {
+            true => free(site)
+                .capacity()
+                .fits(request)
+                .into_iter()
+                .min_by_key(|fit| fit.parts.clone())?,
+            false => self.packer.best(request, free(site))?.1,
+        };
         Some(Spot { site, footprint: free(site).capacity().footprint(request, &fit) })
     }
 
@@ -282,7 +291,7 @@ mod tests {
             }).collect();
             let nodes = trace::nodes(&format!("sn,cpu_milli,memory_mib,gpu{nodes}")).unwrap();
             let pods = trace::pods(&format!("{HEADER}{rows}"), true).unwrap();
-            let mut log = replay(&nodes, &pods, Options { strategy, only_shares, moves }).into_iter().peekable();
+            let mut log = replay(&nodes, &pods, Options { strategy, only_shares, moves, dra: false }).into_iter().peekable();
 
             let mut free: Vec<_> = counts.iter().map(|&count| (9, vec![1000; count])).collect();
             let take = |free: &mut [(u64, Vec<u64>)], step: &Step| {

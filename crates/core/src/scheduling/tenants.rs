@@ -9,8 +9,9 @@ use super::autoscaling::Card;
 use crate::{
     model::{device::Device, id::PodUid, policy::Labels},
     request::{
+        admission::DraNodes,
         gpu_pod::GpuPod,
-        placement::{Hosts, Taint},
+        placement::{Hosts, Placement, Taint},
         quota::{CLAIM_SECONDS, Claim, Usage},
     },
 };
@@ -36,6 +37,8 @@ pub struct Report {
     pub uid: String,
     pub cards: Vec<Card>,
     pub warned_at: BTreeMap<PodUid, u64>,
+    /// Whether it offers its cards through DRA.
+    pub is_dra: bool,
 }
 
 impl Tenants {
@@ -83,7 +86,25 @@ impl Tenants {
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &GpuPod> + Clone {
-        self.pods.values().flat_map(BTreeMap::values)
+        self.pods.values().flat_map(BTreeMap::values).filter(|pod| !pod.is_claim)
+    }
+
+    /// Nothing unless the pod may use some nodes with DRA, and no others with GPUs. Taints are left out, since they come and go.
+    pub fn dra_nodes(&self, placement: &Placement) -> Option<DraNodes> {
+        let mut found = None::<DraNodes>;
+        for (name, report) in &self.reports {
+            let host = self
+                .hosts
+                .get(name)
+                .filter(|host| placement.rules_out(name, &host.labels).is_none());
+            let Some(host) = host else { continue };
+            report.is_dra.then_some(())?;
+            found
+                .get_or_insert_default()
+                .shared_sizes
+                .extend(host.cards.iter().map(|card| card.memory));
+        }
+        found
     }
 
     pub fn stands(&self, claim: &Claim, now: i64) -> bool {

@@ -29,7 +29,7 @@ pub(super) fn run() -> Result<()> {
     let gpuyard = build(Profile::Dist)?.gpuyard;
 
     println!("\nGPUs allocated at 130% demand, in percent: means of {} seeds", SEEDS.count());
-    println!("list            FGD   gpuyard   only shares   binpack   slowest replay");
+    println!("list            FGD   gpuyard   only shares   binpack     DRA   slowest replay");
     for (list, published) in LISTS {
         let mut slowest = Duration::ZERO;
         let mut mean = |options: &str| {
@@ -50,10 +50,11 @@ pub(super) fn run() -> Result<()> {
             };
             SEEDS.map(percent).sum::<Result<f64>>().map(|sum| sum / SEEDS.count() as f64)
         };
-        let [all, shares, binpack] = [mean("")?, mean("--only-shares")?, mean("--policy binpack")?];
+        let [all, shares, binpack, dra] =
+            [mean("")?, mean("--only-shares")?, mean("--policy binpack")?, mean("--dra")?];
         let moves = (list == "default").then(|| mean("--moves 8")).transpose()?;
         println!(
-            "{list:12} {published:6.2} {all:9.2} {shares:13.2} {binpack:9.2} {:14.2} s",
+            "{list:12} {published:6.2} {all:9.2} {shares:13.2} {binpack:9.2} {dra:7.2} {:14.2} s",
             slowest.as_secs_f64()
         );
         moves.inspect(|moves| println!("  with --moves 8, which is the slowest: {moves:.2}"));

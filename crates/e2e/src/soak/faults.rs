@@ -62,14 +62,14 @@ pub(super) fn sequence(count: usize, random: &mut Rng) -> Vec<Fault> {
         .collect()
 }
 
-pub(super) fn prepare(cluster: &Cluster) -> Result<()> {
+pub(super) fn prepare(cluster: &Cluster, nodes: &[&str]) -> Result<()> {
     cluster.shell(SMALL_DISK, MOVE_STATE)?;
     // Or a container that has been killed a few times would stay down for five minutes.
     let impatient = r"printf '  KubeletCrashLoopBackOffMax: true\ncrashLoopBackOff: {maxContainerRestartPeriod: 1s}\n' >>/etc/kubelet.yaml";
     let script = format!(
         "if kubelet --help | grep -q KubeletCrashLoopBackOffMax; then {impatient}; kill $(cat /run/kubelet.pid); fi"
     );
-    NODES.iter().try_for_each(|node| cluster.shell(node, &script).map(drop))
+    nodes.iter().try_for_each(|node| cluster.shell(node, &script).map(drop))
 }
 
 /// Takes the maxima out of the CRDs, as a cluster has them that an upgrade has passed by.
@@ -138,7 +138,7 @@ impl Fault {
             Self::Leader => {
                 let holder = cluster.get("--namespace gpuyard --request-timeout 3s lease/gpuyard-controller", "{.spec.holderIdentity}")?;
                 let name = format!("HOSTNAME={}", holder.split('_').next().context("no leader")?);
-                kill(cluster, NODES[0], "environ", &name).or_else(|_| kill(cluster, NODES[1], "environ", &name))
+                NODES.iter().find_map(|node| kill(cluster, node, "environ", &name).ok()).context("it does not run")
             }
             Self::Kubelet => cluster.shell(node, "kill -9 $(cat /run/kubelet.pid)"),
             Self::Containerd => cluster.shell(node, "kill -9 $(cat /run/containerd.pid)"),

@@ -5,6 +5,7 @@
 mod browser;
 mod contention;
 mod diagnosis;
+mod dra;
 mod drivers;
 mod enforcement;
 mod engines;

@@ -1,7 +1,7 @@
 //! Allocations, which the `GpuNode` and the ledger call grants.
 
 use gpuyard_core::model::{
-    allocation::{self, Allocation, Amount, Owner, Share, Source},
+    allocation::{self, Allocation, Amount, Claimed, Owner, Share, Source},
     device::{self, AdvertisedDevice},
     id::Uuid,
 };
@@ -36,6 +36,24 @@ pub struct Grant {
     /// The kubelet's device, unless that is the card itself, as nvidia.com/gpu.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub device: Option<Listing>,
+    /// Present when it is held through DRA. The containers that use one claim's device each have a grant of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Claim>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Claim {
+    pub name: String,
+    pub uid: String,
+    /// The device's name in the node's ResourceSlice.
+    pub device: String,
+    /// The UUID of the card, or of its MIG instance.
+    pub uuid: String,
+    /// The claim's requests that the device serves.
+    pub requests: Vec<String>,
+    /// Empty while no pod uses the claim.
+    pub pod_uid: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -69,31 +87,64 @@ convert!(Listing = AdvertisedDevice { resource, id });
 
 impl Convert<Allocation> for Grant {
     fn convert(self) -> Allocation {
-        let Self { card, namespace, pod, container, share, device, kind: _ } = self;
+        let Self { card, namespace, pod, container, share, device, claim, kind } = self;
         let (card, owner) = (Uuid::from(card), Owner { namespace, pod, container });
-        let Some(Slice { pod_uid, memory_mib, compute, steps }) = share else {
-            let device = device.convert().unwrap_or_else(|| AdvertisedDevice::whole(&card));
-            return Allocation::by_kubelet(owner, card, device);
-        };
-        let share = Share { memory: memory_mib.into(), compute, steps: steps.convert() };
-        Allocation::by_scheduler(owner, card, pod_uid.into(), share)
+        let share = share.map(|Slice { pod_uid, memory_mib, compute, steps }| {
+            (pod_uid, Share { memory: memory_mib.into(), compute, steps: steps.convert() })
+        });
+        match (claim, share) {
+            (Some(Claim { name, uid, device, uuid, requests, pod_uid }), share) => {
+                let plain = if kind == Offer::TimeSliced { Amount::Replica } else { Amount::All };
+                let amount = share.map_or(plain, |(_, share)| Amount::Share(share));
+                let claimed = Claimed { uid, name, device, requests, pod: pod_uid.into() };
+                Allocation {
+                    card,
+                    owner,
+                    device: uuid.into(),
+                    amount,
+                    source: Source::Claim(claimed.into()),
+                }
+            }
+            (None, Some((pod, share))) => Allocation::by_scheduler(owner, card, pod.into(), share),
+            (None, None) => {
+                let device = device.convert().unwrap_or_else(|| AdvertisedDevice::whole(&card));
+                Allocation::by_kubelet(owner, card, device)
+            }
+        }
     }
 }
 
 impl Convert<Grant> for Allocation {
     fn convert(self) -> Grant {
         let kind = self.kind().convert();
-        let Self { card, owner: Owner { namespace, pod, container }, amount, source, .. } = self;
-        let (share, device) = match (amount, source) {
-            (Amount::Share(Share { memory, compute, steps }), Source::Scheduler(uid)) => {
-                let (pod_uid, steps) = (uid.into(), steps.convert());
-                (Some(Slice { pod_uid, memory_mib: memory.0, compute, steps }), None)
+        let share = self.share().zip(self.pod_uid()).map(|(share, pod)| Slice {
+            pod_uid: pod.to_string(),
+            memory_mib: share.memory.0,
+            compute: share.compute,
+            steps: share.steps.convert(),
+        });
+        let Self { card, owner: Owner { namespace, pod, container }, device: uuid, source, .. } =
+            self;
+        let (device, claim) = match source {
+            Source::Kubelet(device) if device != AdvertisedDevice::whole(&card) => {
+                (Some(device.convert()), None)
             }
-            (_, Source::Kubelet(device)) if device != AdvertisedDevice::whole(&card) => {
-                (None, Some(device.convert()))
+            Source::Claim(claimed) => {
+                let Claimed { uid, name, device, requests, pod } = *claimed;
+                (
+                    None,
+                    Some(Claim {
+                        name,
+                        uid,
+                        device,
+                        uuid: uuid.into(),
+                        requests,
+                        pod_uid: pod.into(),
+                    }),
+                )
             }
             _ => (None, None),
         };
-        Grant { card: card.into(), kind, namespace, pod, container, share, device }
+        Grant { card: card.into(), kind, namespace, pod, container, share, device, claim }
     }
 }

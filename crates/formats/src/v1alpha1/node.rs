@@ -25,6 +25,9 @@ pub struct GpuNodeStatus {
     /// Absent while the node cannot apply shares; the findings say why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sharing: Option<SharingStatus>,
+    /// The cards are offered through DRA, as the node's ResourceSlice lists them.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub dra: bool,
     pub cards: Vec<Card>,
     pub grants: Vec<Grant>,
     /// What is wrong; a broken driver comes first.
@@ -159,6 +162,7 @@ convert!(
         cuda_version,
         offered,
         sharing,
+        dra,
         cards,
         grants: allocations,
         findings,

@@ -105,6 +105,9 @@ pub enum ExtraDevice {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Offering {
+    /// Offers the cards through Dynamic Resource Allocation, and not by the device plugin.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dra: bool,
     pub time_slicing: TimeSlicing,
     /// How the instances of cards in MIG mode are offered.
     pub mig_strategy: MigStrategy,
@@ -212,6 +215,7 @@ pub struct Pool {
     pub driver: Option<DriverChanges>,
     pub health: Option<HealthChanges>,
     pub extra_devices: Option<Vec<ExtraDevice>>,
+    pub dra: Option<bool>,
     pub time_slicing: Option<TimeSlicing>,
     pub mig_strategy: Option<MigStrategy>,
     pub excluded_cards: Option<Vec<CardName>>,
@@ -290,7 +294,7 @@ convert!(HealthChanges = policy::HealthChanges { remediation });
 convert!(enum Remediation = policy::Remediation { Isolate, Evict, Reset, Reboot });
 convert!(enum ExtraDevice = policy::ExtraDevice { Infiniband, Gdrcopy, Imex });
 convert!(
-    Offering = policy::Offering { time_slicing, mig_strategy, excluded_cards, unshared_cards }
+    Offering = policy::Offering { dra, time_slicing, mig_strategy, excluded_cards, unshared_cards }
 );
 convert!(
     TimeSlicing =
@@ -328,6 +332,7 @@ convert!(
         driver,
         health,
         extra_devices,
+        dra,
         time_slicing,
         mig_strategy,
         excluded_cards,

@@ -54,7 +54,7 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
              --service-account-key-file {dir}/pki/sa.pub --service-account-signing-key-file {dir}/pki/sa.key
              --service-account-issuer https://kubernetes.default.svc --authorization-mode Node,RBAC --allow-privileged
              --kubelet-preferred-address-types InternalIP --enable-aggregator-routing
-             --audit-policy-file {dir}/audit.yaml --audit-log-path {dir}/audit.log"
+             --audit-policy-file {dir}/audit.yaml --audit-log-path {dir}/audit.log {}", plan.gates
         ),
     )?;
     let kubeconfig = format!("--kubeconfig {dir}/admin.conf");
@@ -70,7 +70,7 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan) -> Result<()> {
         "create clusterrolebinding kubelet-api --clusterrole system:kubelet-api-admin --user kube-apiserver-kubelet-client",
     )?;
 
-    let alone = format!("{kubeconfig} --leader-elect=false --secure-port 0");
+    let alone = format!("{kubeconfig} --leader-elect=false --secure-port 0 {}", plan.gates);
     let keys = format!(
         "--service-account-private-key-file {dir}/pki/sa.key --root-ca-file {dir}/pki/ca.crt"
     );

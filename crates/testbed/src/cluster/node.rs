@@ -107,10 +107,17 @@ pub(super) fn init(cluster: &Cluster, plan: &Plan, node: &Node) -> Result<()> {
         }
     }
     let kubeconfig = format!("--kubeconfig {}/admin.conf", top.display());
+    // ResourceHealthStatus is left off, since with it the kubelet of 1.34 cannot report on a claim that it has prepared twice.
+    // A kubelet tries to prepare a claim again only when it next syncs the pod, which is a minute later by default.
+    let dra = if plan.gates.is_empty() {
+        ""
+    } else {
+        "--feature-gates DRAConsumableCapacity=true --sync-frequency 5s"
+    };
     services.start(
         "kubelet",
         &format!(
-            "{kubeconfig} --config /etc/kubelet.yaml --node-ip {NETWORK}.{} --v 2",
+            "{kubeconfig} --config /etc/kubelet.yaml --node-ip {NETWORK}.{} --v 2 {dra}",
             10 + node.number
         ),
     )?;

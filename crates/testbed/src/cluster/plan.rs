@@ -21,6 +21,7 @@ use crate::{
 };
 
 const MAX_NODES: usize = 32;
+const DRA_GATES: &str = "--feature-gates DRAConsumableCapacity=true,ResourceHealthStatus=true";
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Options {
@@ -32,6 +33,9 @@ pub struct Options {
     /// Also run dockerd on each node
     #[arg(long)]
     pub docker: bool,
+    /// Turn on the feature gate for shares through DRA; `cluster up` also sets policy.dra
+    #[arg(long)]
+    pub dra: bool,
     /// How to build gpuyard
     #[arg(long, default_value = "dev")]
     pub profile: Profile,
@@ -65,6 +69,8 @@ pub(super) struct Plan {
     pub(super) packages: Vec<PathBuf>,
     pub(super) images: PathBuf,
     pub(super) sim: Binaries,
+    /// A flag for the control plane's services, or nothing.
+    pub(super) gates: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -83,6 +89,7 @@ impl Options {
             nodes: nodes.iter().map(|&spec| spec.into()).collect(),
             containerd,
             docker: false,
+            dra: false,
             profile: Profile::Dev,
             late: Vec::new(),
             with_release: false,
@@ -154,7 +161,8 @@ impl Plan {
         }
         fs::write(&images, image::archive(&all)?)?;
 
-        let plan = Self { owner, lease, nodes, programs, packages, images, sim: built.sim };
+        let gates = if options.dra { DRA_GATES } else { "" }.into();
+        let plan = Self { gates, owner, lease, nodes, programs, packages, images, sim: built.sim };
         plan.save(&plan.lease)?;
         Ok(plan)
     }

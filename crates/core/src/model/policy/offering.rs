@@ -5,6 +5,8 @@ use crate::model::{gpu::Gpu, resource::WHOLE};
 #[derive(Debug, Clone, Default, PartialEq)]
 #[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "camelCase", default))]
 pub struct Offering {
+    /// The cards are offered through DRA, and not by the device plugin.
+    pub dra: bool,
     pub time_slicing: TimeSlicing,
     /// How the instances of cards in MIG mode are offered.
     pub mig_strategy: MigStrategy,

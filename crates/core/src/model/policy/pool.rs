@@ -14,6 +14,7 @@ pub struct Pool {
     pub driver: Option<DriverChanges>,
     pub health: Option<HealthChanges>,
     pub extra_devices: Option<Vec<ExtraDevice>>,
+    pub dra: Option<bool>,
     pub time_slicing: Option<TimeSlicing>,
     pub mig_strategy: Option<MigStrategy>,
     pub excluded_cards: Option<Vec<CardName>>,
@@ -27,7 +28,8 @@ pub struct HealthChanges {
 
 impl NodePolicy {
     pub(super) fn with(self, pool: Pool) -> Self {
-        let Offering { time_slicing, mig_strategy, excluded_cards, unshared_cards } = self.offering;
+        let Offering { dra, time_slicing, mig_strategy, excluded_cards, unshared_cards } =
+            self.offering;
         let remediation =
             pool.health.and_then(|it| it.remediation).unwrap_or(self.health.remediation);
         Self {
@@ -35,6 +37,7 @@ impl NodePolicy {
             driver: self.driver.with(pool.driver.unwrap_or_default()),
             extra_devices: pool.extra_devices.unwrap_or(self.extra_devices),
             offering: Offering {
+                dra: pool.dra.unwrap_or(dra),
                 time_slicing: pool.time_slicing.unwrap_or(time_slicing),
                 mig_strategy: pool.mig_strategy.unwrap_or(mig_strategy),
                 excluded_cards: pool.excluded_cards.unwrap_or(excluded_cards),

@@ -44,7 +44,8 @@ impl NodeState {
     /// Whether no pod has a GPU here, or is about to.
     pub fn is_vacant(&self) -> bool {
         let is_known = self.observed.pods.is_some() && self.observed.kubelet.has_listed;
-        let is_awaited = self.pods().any(|pod| pod.resources.wants_gpus());
+        let is_awaited = self.pods().any(|pod| pod.resources.wants_gpus())
+            || (self.checkpoint.has_slice && self.awaits_a_claim());
         is_known
             && !is_awaited
             && self.checkpoint.allocations.is_empty()

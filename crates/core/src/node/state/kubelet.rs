@@ -151,8 +151,9 @@ impl NodeState {
                 None => now < *at + HAND_OUT_LASTS || !is_complete,
             }
         });
-        let is_same = self.checkpoint.allocations.iter().filter(|it| !it.is_share()).eq(&listed);
-        self.checkpoint.replace(|it| !it.is_share(), listed);
+        let is_same =
+            self.checkpoint.allocations.iter().filter(|it| it.is_by_kubelet()).eq(&listed);
+        self.checkpoint.replace(Allocation::is_by_kubelet, listed);
         !(std::mem::replace(has_listed, true)
             && is_same
             && is_as_partial

@@ -62,9 +62,11 @@ impl NodeState {
         if let Some(settings) = &self.desired.settings {
             self.checkpoint.policy = settings.policy.for_pool(pool.as_deref());
         }
+        self.checkpoint.has_slice |= self.is_dra();
+        self.find_claim_users();
         let mut awaited_cards = BTreeSet::new();
         if let Some((shares, awaited)) = self.allocate_shares() {
-            self.checkpoint.replace(Allocation::is_share, shares);
+            self.checkpoint.replace(Allocation::is_by_scheduler, shares);
             awaited_cards = awaited;
         }
         for pod in self.observed.pods.iter().flatten().filter(|pod| pod.is_admitted) {
@@ -88,8 +90,10 @@ impl NodeState {
     fn allocate_shares(&self) -> Option<(Vec<Allocation>, BTreeSet<Uuid>)> {
         self.observed.pods.as_ref()?;
         let (kubelet, recorded) = (&self.observed.kubelet, &self.checkpoint.allocations);
-        let takes_shares =
-            kubelet.has_listed && !kubelet.is_list_partial && self.is_selected() == Some(true);
+        let takes_shares = kubelet.has_listed
+            && !kubelet.is_list_partial
+            && self.is_selected() == Some(true)
+            && !self.checkpoint.has_slice;
         let cards = self.gpus().iter().filter(|_| takes_shares);
         let cards = Vec::from_iter(cards.map(|gpu| self.card(gpu)));
         let devices = Vec::from_iter(cards.iter().flat_map(|(card, _)| card.devices(recorded)));
@@ -110,12 +114,16 @@ impl NodeState {
         let (cards, advertised): (Vec<_>, Vec<_>) =
             self.gpus().iter().map(|gpu| self.card(gpu)).unzip();
         let inventory = checkpoint.inventory.as_ref();
-        let via = self.sharing().and_then(Result::ok).filter(|_| self.share_obstacle().is_none());
+        let via = self
+            .sharing()
+            .and_then(Result::ok)
+            .filter(|_| self.share_obstacle().is_none() && !self.is_dra());
         let status = NodeStatus {
             driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
             cuda_version: inventory.and_then(|inventory| inventory.cuda_version.clone()),
             offered: cards.iter().filter_map(|card| card.offer).count() as u32,
             sharing: via.map(|via| SharingStatus { via, agent: observed.agent.clone() }),
+            dra: self.is_dra(),
             cards,
             allocations: checkpoint.allocations.clone(),
             findings: self.findings(),
@@ -138,22 +146,36 @@ impl NodeState {
     /// How the card is offered, as the `GpuNode` shows it and as the kubelet is told.
     fn card(&self, gpu: &Gpu) -> (CardStatus, Vec<Advertised>) {
         let (devices, retired) = self.devices_to_advertise(gpu);
-        let is_shared = self.checkpoint.is_shared(&gpu.uuid);
+        let (is_shared, is_left_to_dra) =
+            (self.checkpoint.is_shared(&gpu.uuid), self.is_left_to_dra(gpu));
+        let offering = &self.checkpoint.policy.offering;
+        let claimable = is_left_to_dra
+            .then(|| advertise::planned(gpu, self.gpus(), offering).unwrap_or_default());
+        let offered = claimable.as_ref().unwrap_or(&devices);
         let offer = if is_shared {
             Some(Offer::Shared)
         } else {
-            devices.first().map(AdvertisedDevice::kind)
+            offered.first().map(AdvertisedDevice::kind)
         };
         let offer = offer.filter(|_| self.may_offer(gpu));
         let mut counts = BTreeMap::new();
-        for device in devices.iter().filter(|device| device.kind() != Offer::Whole) {
+        for device in offered.iter().filter(|device| device.kind() != Offer::Whole) {
             *counts.entry(device.resource.clone()).or_default() += 1;
         }
         let on_bus = self.observed.machine.cards.iter().find(|card| card.address == gpu.pci);
         let (numa_node, is_healthy) = (
             on_bus.and_then(|card| card.numa_node),
-            offer.is_some() && (!is_shared || self.is_covered(&gpu.uuid)),
+            offer.is_some() && !is_left_to_dra && (!is_shared || self.is_covered(&gpu.uuid)),
         );
+        let (takes_shares, is_changing_hands) = match self.is_dra() {
+            true => (
+                self.slice_devices()
+                    .iter()
+                    .any(|it| it.takes_shares && it.device.gpu.uuid == gpu.uuid),
+                self.is_held_without_claim(gpu),
+            ),
+            false => (offering.takes_shares(gpu), is_left_to_dra),
+        };
         let status = CardStatus {
             index: gpu.index,
             uuid: gpu.uuid.clone(),
@@ -172,8 +194,8 @@ impl NodeState {
                 .iter()
                 .map(|mig| (mig.uuid.clone(), mig.shape.memory))
                 .collect(),
-            unshared: !self.checkpoint.policy.offering.takes_shares(gpu),
-            draining: is_healthy && !retired.is_empty(),
+            unshared: !takes_shares,
+            draining: is_changing_hands || (is_healthy && !retired.is_empty()),
             excluded: self.is_excluded(gpu),
             reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
             reserved_by: self.reservation_of(&gpu.uuid).map(|pod| pod.request.name.clone()),
@@ -203,6 +225,7 @@ impl NodeState {
         let offering = &self.checkpoint.policy.offering;
         let planned = match advertise::planned(gpu, self.gpus(), offering) {
             _ if self.stands_back() => return Default::default(),
+            _ if self.is_left_to_dra(gpu) => Vec::new(),
             _ if self.checkpoint.is_shared(&gpu.uuid) && self.is_covered(&gpu.uuid) => {
                 vec![AdvertisedDevice::whole(&gpu.uuid)]
             }
@@ -222,7 +245,7 @@ impl NodeState {
         (advertise::listed(planned, &Vec::from_iter(held)), retired)
     }
 
-    fn may_offer(&self, gpu: &Gpu) -> bool {
+    pub(super) fn may_offer(&self, gpu: &Gpu) -> bool {
         let can_be_opened =
             self.resources().is_some_and(|resources| check_node(resources, gpu).is_ok());
         let is_sound = self.checkpoint.health.is_examined
@@ -264,7 +287,10 @@ impl NodeState {
         findings.extend(
             self.observed.kubelet.trouble.iter().map(|it| cause::KUBELET_UNREACHABLE.found(it)),
         );
-        findings.extend(self.sharing().and_then(Result::err));
+        match self.is_dra() {
+            true => findings.extend(self.dra_findings()),
+            false => findings.extend(self.sharing().and_then(Result::err)),
+        }
         findings
     }
 }

@@ -53,6 +53,9 @@ impl NodeState {
         let Some(&(_, memory)) = caps.first() else {
             return match (asks, self.sharing()) {
                 (None, _) => refusal("the gpuyard agent has not heard of this pod yet"),
+                _ if self.is_dra() => {
+                    refusal("its node has turned to DRA since the pod was placed")
+                }
                 (_, Some(Err(finding))) => Err(finding),
                 _ if let Some(finding) = self.share_obstacle() => Err(finding),
                 _ if self.observed.kubelet.is_list_partial => {

@@ -202,7 +202,7 @@ impl Node {
         self.standing_holds().for_each(|hold| empty.hold(&hold.footprint));
 
         let shares = self.allocated(self.running()).shares;
-        let held = shares.iter().chain(allocations.iter().filter(|it| !it.is_share()));
+        let held = shares.iter().chain(allocations.iter().filter(|it| !it.is_by_scheduler()));
         let resident = |pod: &Arc<Pod>| {
             let own = Vec::from_iter(held.clone().filter(|it| pod.request.holds(it)).cloned());
             Resident {

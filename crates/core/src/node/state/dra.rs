@@ -1,0 +1,120 @@
+//! Which cards are offered through DRA. Each goes from one way to the other only when it is idle.
+
+use serde_json::Value;
+
+use super::NodeState;
+use crate::{
+    model::{
+        cause::{self, Finding},
+        gpu::Gpu,
+    },
+    node::{
+        advertise,
+        slice::{self, MAX_DEVICES, Shares, SliceDevice},
+    },
+};
+
+impl NodeState {
+    pub fn is_dra(&self) -> bool {
+        self.checkpoint.policy.offering.dra && !self.stands_back()
+    }
+
+    /// Whether the kubelet may have claims to prepare or to unprepare.
+    pub fn serves_claims(&self) -> bool {
+        self.checkpoint.has_slice || self.checkpoint.allocations.iter().any(|it| it.is_by_claim())
+    }
+
+    /// Whether the device plugin must keep off the card.
+    pub(super) fn is_left_to_dra(&self, gpu: &Gpu) -> bool {
+        let mut held = self.checkpoint.allocations.iter().filter(|it| it.card == gpu.uuid);
+        self.checkpoint.has_slice || held.any(|it| it.is_by_claim())
+    }
+
+    /// Whether pods hold the card that have it from the device plugin, or from gpuyard's scheduler.
+    pub(super) fn is_held_without_claim(&self, gpu: &Gpu) -> bool {
+        let mut held =
+            self.checkpoint.allocations.iter().chain(self.observed.kubelet.handed_out.keys());
+        held.any(|it| it.card == gpu.uuid && !it.is_by_claim())
+    }
+
+    /// All that claims could have, sound and free or not.
+    pub fn slice_devices(&self) -> Vec<SliceDevice<'_>> {
+        let offering = &self.checkpoint.policy.offering;
+        let planned = self.gpus().iter().flat_map(|gpu| {
+            let own = advertise::planned(gpu, self.gpus(), offering).unwrap_or_default();
+            own.into_iter().map(move |device| (gpu, device))
+        });
+        let planned = Vec::from_iter(planned);
+        let can_share = match self.observed.dra_shares {
+            Some(Shares::On) => true,
+            Some(Shares::FirstDeviceOnly) => planned.len() == 1,
+            Some(Shares::Off) | None => false,
+        };
+        let shares = can_share && self.is_selected() == Some(true);
+        planned
+            .iter()
+            .map(|(gpu, it)| SliceDevice::new(gpu, it, shares && offering.takes_shares(gpu)))
+            .collect()
+    }
+
+    /// The devices of the node's ResourceSlice. Nothing while that is not known, as after a restart.
+    pub fn slice(&self) -> Option<Vec<Value>> {
+        self.desired.settings.as_ref()?;
+        let Some(inventory) = self.checkpoint.inventory.as_ref().filter(|_| self.is_dra()) else {
+            return Some(Vec::new());
+        };
+        let shares = self.observed.dra_shares?;
+        let kubelet = &self.observed.kubelet;
+        (self.is_examined() && kubelet.has_listed && !kubelet.is_list_partial).then_some(())?;
+        let is_offered = |it: &SliceDevice| {
+            let gpu = it.device.gpu;
+            // The scheduler would not count those shares against a claim for the whole card.
+            let has_lost_sharing = !it.takes_shares && self.checkpoint.is_shared(&gpu.uuid);
+            self.may_offer(gpu) && !self.is_held_without_claim(gpu) && !has_lost_sharing
+        };
+        let devices =
+            self.slice_devices().into_iter().filter(|_| self.observed.count.believed() == 0);
+        Some(slice::describe(
+            devices.filter(is_offered).collect(),
+            inventory,
+            &self.observed.machine.cards,
+            shares,
+        ))
+    }
+
+    /// The name of each device that claims have or could have, and whether it is sound.
+    pub fn device_health(&self) -> Vec<(String, bool)> {
+        let is_sound = |gpu: &Gpu| self.resources().is_some() && self.objection(gpu).is_none();
+        self.slice_devices().into_iter().map(|it| (it.name, is_sound(it.device.gpu))).collect()
+    }
+
+    /// Whether a pod may be about to use a claim that was allocated while the slice stood.
+    pub fn awaits_a_claim(&self) -> bool {
+        let is_served =
+            |uid| self.checkpoint.allocations.iter().any(|it| it.pod_uid() == Some(uid));
+        let mut pods = self.observed.pods.iter().flatten();
+        self.observed.pods.is_none()
+            || pods
+                .any(|pod| pod.is_pending && !pod.claims.is_empty() && !is_served(&pod.request.uid))
+    }
+
+    pub(super) fn dra_findings(&self) -> Vec<Finding> {
+        let devices = self.slice_devices();
+        let lack = match self.observed.dra_shares {
+            Some(Shares::Off) => Some("the cluster's feature gate DRAConsumableCapacity is off"),
+            Some(Shares::FirstDeviceOnly) if devices.len() > 1 => Some(
+                "the scheduler of Kubernetes 1.34 cannot share the cards of a node that has several",
+            ),
+            _ => None,
+        };
+        let count = devices.len();
+        let surplus = (count > MAX_DEVICES).then(|| {
+            cause::DRA_UNAVAILABLE
+                .found(format!("only {MAX_DEVICES} of this node's {count} devices fit in its ResourceSlice; lower the replicas"))
+        });
+        lack.map(|lack| cause::DRA_SHARES_UNAVAILABLE.found(lack))
+            .into_iter()
+            .chain(surplus)
+            .collect()
+    }
+}
