@@ -52,6 +52,12 @@ impl ResourceClaim {
             ..PodRequest::default()
         };
         let node = self.claim.given().next().map(|given| given.pool.clone());
-        Some(GpuPod { request, node, is_claim: true, ..GpuPod::default() })
+        Some(GpuPod {
+            request,
+            node,
+            is_claim: true,
+            may_get_whole_cards: self.claim.may_get_whole_cards(),
+            ..GpuPod::default()
+        })
     }
 }

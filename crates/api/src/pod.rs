@@ -206,6 +206,7 @@ impl Pod {
             is_foreign: self.spec.scheduler_name != SCHEDULER,
             ends_at,
             is_claim: false,
+            may_get_whole_cards: false,
         })
     }
 

@@ -34,6 +34,8 @@ pub const SCRATCH: &str = "/usr/lib/gpuyard/run";
 /// A link to the image's cuda-compat, where that is to be used. Every search tries it before [`LIBRARIES`].
 pub const CHOSEN_COMPAT: &str = "/usr/lib/gpuyard/run/loader/compat";
 
+/// Has an entry for each ResourceClaim that gives the container a share.
+pub const CLAIMS: &str = "/usr/lib/gpuyard/claims";
 /// The shim mounts it when it caps a container.
 const BUDGET: &str = "/usr/lib/gpuyard/budget";
 /// `off` keeps a container on the host's libcuda.
@@ -49,6 +51,13 @@ pub fn main() -> ExitCode {
         if let Some(name) = unheld_cap() {
             eprintln!(
                 "gpuyard: {name} is set, but CDI alone cannot cap a container; add --runtime=nvidia, or unset it [cap-needs-the-shim]"
+            );
+            return ExitCode::FAILURE;
+        }
+        // A container mounts one budget, so a second claim's would lift the first one's caps.
+        if fs::read_dir(CLAIMS).is_ok_and(|claims| claims.count() > 1) {
+            eprintln!(
+                "gpuyard: the container has shares from several claims; put their requests in one claim [claim-not-prepared]"
             );
             return ExitCode::FAILURE;
         }

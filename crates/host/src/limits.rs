@@ -116,6 +116,13 @@ pub fn prepare(root: &Root, folder: &Path, cards: &[(Uuid, Mib)]) -> Result<Vec<
     Ok(mounts.map(mount).into())
 }
 
+/// The mount by which the hook counts a container's claims. `folder` is one that [`prepare`] has filled.
+pub fn claim_mark(root: &Root, folder: &Path, uid: &str) -> Mount {
+    let (source, target) =
+        (root.resolve(folder).join(DETOUR), Path::new(gpuyard_hook::CLAIMS).join(uid));
+    Mount { source, target, writable: false, noexec: true }
+}
+
 /// Takes the limiter in `mounts` from `state_dir` instead, if it lies on a `noexec` mount. A container with
 /// a user namespace cannot drop that flag, and would run with no cap.
 pub fn ensure_executable(root: &Root, state_dir: &Path, mounts: &mut [Mount]) -> Result<()> {

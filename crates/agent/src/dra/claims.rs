@@ -116,6 +116,7 @@ impl Claims {
         let mut limiter = Vec::new();
         if !setup.caps.is_empty() {
             limiter = limits::prepare(root, &folder, &setup.caps)?;
+            limiter.push(limits::claim_mark(root, &folder, uid));
             limits::ensure_executable(root, &config.state_dir, &mut limiter)?;
         }
         let spec =
@@ -134,7 +135,12 @@ impl Claims {
     pub(super) async fn unprepare(&self, uid: &str) -> Result<()> {
         ensure!(!uid.is_empty() && !uid.contains(['/', '.']), "{uid:?} is no UID");
         let Node { config, shared, .. } = &self.node;
-        for card in config.root.list(folder(uid).join(SLICED)) {
+        // After a forced delete, the next claim may have set its own by now.
+        let is_still_ours = |card: &String| {
+            let mut others = config.root.list(FOLDER).into_iter().filter(|other| other != uid);
+            !others.any(|other| config.root.exists(folder(&other).join(SLICED).join(card)))
+        };
+        for card in config.root.list(folder(uid).join(SLICED)).into_iter().filter(is_still_ours) {
             // A card that has failed must not keep its pod from ending.
             if let Err(error) = self.set_time_slice(card, TimeSlice::Default).await {
                 tracing::warn!("{error:#}");

@@ -118,15 +118,18 @@ impl Enforced {
             return;
         }
         self.told = Some((count, Instant::now()));
-        let ProcessOwner { pod, container } = self.owner();
-        let (container, cap) = (container.as_deref().unwrap_or_default(), self.memory);
         let what = limits.last_refusal(card).map_or("memory past".into(), |(asked, held)| {
             format!("{asked} MiB while it held {held} MiB of")
         });
-        let finding = cause::SHARE_EXHAUSTED.found(format!(
-            "container {container} was refused {what} its share of {cap} MiB ({count} refusal(s) so far)"
-        ));
-        node.outbox.send(Notice::warning(Some(pod), "GpuAllocationRefused", finding));
+        // The limiter does not tell which of a claim's users has asked.
+        let others = if self.users.len() > 1 { ", or another that has its claim," } else { "" };
+        for ProcessOwner { pod, container } in &self.users {
+            let (container, cap) = (container.as_deref().unwrap_or_default(), self.memory);
+            let finding = cause::SHARE_EXHAUSTED.found(format!(
+"container {container}{others} was refused {what} its share of {cap} MiB ({count} refusal(s) so far)"
+));
+            node.outbox.send(Notice::warning(Some(pod), "GpuAllocationRefused", finding));
+        }
     }
 
     pub(super) fn judge(&mut self, node: &Node, card: &str, bytes: u64) {

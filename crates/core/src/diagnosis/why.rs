@@ -208,7 +208,9 @@ pub fn unallocated(refusal: &str, nodes: &[Candidate]) -> Vec<Finding> {
         }
         names => format!("the cards of its nodes do not match its claims, or are held by {names}"),
     };
-    fault.into_iter().chain([cause::CLAIM_NOT_ALLOCATED.found(evidence)]).collect()
+    let unshared =
+        open.iter().find_map(|node| node.blame(|it| it.cause == cause::DRA_SHARES_UNAVAILABLE.id));
+    fault.into_iter().chain([cause::CLAIM_NOT_ALLOCATED.found(evidence)]).chain(unshared).collect()
 }
 
 fn too_large(request: &Request, nodes: &[Candidate]) -> Finding {
@@ -289,6 +291,15 @@ fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
 
 /// What the node's status shows to be wrong for a pod on it.
 pub fn placed(pod: &PodRequest, is_starting: bool, status: &NodeStatus) -> Vec<Finding> {
+    if status.dra
+        && pod.resources.wants_gpus()
+        && !status.allocations.iter().any(|it| pod.holds(it))
+    {
+        return vec![
+            cause::DRA_UNAVAILABLE
+                .found("its node offers its cards through DRA, and the pod has no claim"),
+        ];
+    }
     let lacks_share = is_starting
         && !pod.resources.parts.is_empty()
         && !status.allocations.iter().any(|it| pod.holds(it));

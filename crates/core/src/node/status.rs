@@ -163,10 +163,15 @@ impl NodeStatus {
         Report { uid, cards: cards.collect(), warned_at: self.idle_pods.clone(), is_dra: self.dra }
     }
 
-    /// The cards that shares can land on.
+    /// The cards that shares can land on. With DRA, a claim for a share can also get a card that takes none.
     pub fn shareable_cards(&self) -> Vec<Device> {
         let cards = self.cards.iter().filter(|card| !card.excluded);
-        cards.flat_map(|card| card.devices(&[])).filter(|device| device.takes_shares).collect()
+        cards
+            .flat_map(|card| card.devices(&[]))
+            .filter(|device| {
+                device.takes_shares || (self.dra && device.parent.is_none() && device.units > 0)
+            })
+            .collect()
     }
 }
 

@@ -16,6 +16,8 @@ use crate::model::{
 /// A device's capacities: its memory in bytes, and the percent of its time.
 pub const MEMORY: &str = "memory";
 pub const COMPUTE: &str = "compute";
+/// The selector of a card that takes shares.
+pub(super) const IS_SHAREABLE: &str = "device.allowMultipleAllocations";
 /// The most devices of one claim. Kubernetes' own quota counts a request for all devices as that many.
 const MAX_DEVICES: u32 = 32;
 
@@ -63,6 +65,7 @@ struct Ask {
     count: u32,
     admin_access: bool,
     capacity: Capacity,
+    selectors: Vec<Value>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -192,6 +195,20 @@ impl Claim {
             }
         }
         request
+    }
+
+    /// Whether it asks for a share in a way that a card which takes none can meet, by going to it whole.
+    pub fn may_get_whole_cards(&self) -> bool {
+        let insists = |selector: &Value| {
+            let test = selector["cel"]["expression"].as_str().unwrap_or_default();
+            test.starts_with(IS_SHAREABLE)
+                && !test.contains(['|', '?'])
+                && matches!(test[IS_SHAREABLE.len()..].split_whitespace().next(), None | Some("&&"))
+        };
+        let is_loose = |ask: &Ask| {
+            !ask.capacity.requests.contains_key(COMPUTE) && !ask.selectors.iter().any(insists)
+        };
+        !self.is_allocated() && self.asks().any(is_loose)
     }
 
     /// Whether it has a config that is not served, for which no waiting helps.

@@ -24,6 +24,8 @@ pub struct GpuPod {
     pub ends_at: Option<i64>,
     /// It stands for a ResourceClaim, which only quotas weigh. One that was made of a pod's limits has that pod's name.
     pub is_claim: bool,
+    /// Its shares become whole cards where it lands on one that takes none.
+    pub may_get_whole_cards: bool,
 }
 
 /// What a quota's scopes ask of a pod.
@@ -38,8 +40,11 @@ impl GpuPod {
     /// Its whole cards and its shares together, in thousandths of a card.
     pub fn milli(&self, hosts: &Hosts) -> u64 {
         let request = &self.request.resources;
+        let gets_whole = self.may_get_whole_cards
+            && hosts.values().flat_map(|host| &host.cards).any(|card| !card.takes_shares);
         let parts = Vec::from_iter(request.parts.iter().map(|part| {
             let each = match part.share.memory {
+                _ if gets_whole => 1000,
                 Memory::Milli(milli) => milli,
                 // Rounded down, so that three thirds of a card are no more than one.
                 Memory::Mib(mib) => {
@@ -64,7 +69,9 @@ impl GpuPod {
             // The annotations can be edited, and must not talk a pod off the node that it has.
             let has_strayed = self.node.as_ref() == Some(name) && !host.cards.iter().any(suits);
             let is_smaller = |card: &&Device| {
-                card.memory >= memory && smallest.is_none_or(|it| card.memory < it)
+                card.takes_shares
+                    && card.memory >= memory
+                    && smallest.is_none_or(|it| card.memory < it)
             };
             let cards =
                 host.cards.iter().filter(is_smaller).filter(|card| has_strayed || suits(card));

@@ -102,7 +102,7 @@ impl Tenants {
             found
                 .get_or_insert_default()
                 .shared_sizes
-                .extend(host.cards.iter().map(|card| card.memory));
+                .extend(host.cards.iter().filter(|card| card.takes_shares).map(|card| card.memory));
         }
         found
     }

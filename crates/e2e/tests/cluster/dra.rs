@@ -169,7 +169,20 @@ fn a_share_is_held_to_its_claim(cluster: &Cluster) -> Result<()> {
     let status = cluster.diagnose("status")?;
     assert!(status.contains("5776/14912") && status.contains("default/quarter (3728)"), "{status}");
     eventually("claim-not-allocated", || cluster.diagnose("why greedy"))?;
-    cluster.delete("pod/greedy resourceclaim/two")
+    let mut both = on("node1", user("both", "extra"));
+    for list in ["/spec/resourceClaims", "/spec/containers/0/resources/claims"] {
+        let small = user("both", "small").pointer(list).map(|claims| claims[0].clone());
+        both.pointer_mut(list)
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .for_each(|claims| claims.extend(small.clone()));
+    }
+    cluster.apply(&list([
+        claim("extra", asking(json!({ "capacity": { "requests": { "memory": "1Gi" } } }))),
+        both,
+    ]))?;
+    eventually("shares from several claims", || cluster.logs("both"))?;
+    cluster.delete("pod/greedy pod/both resourceclaim/two resourceclaim/extra")
 }
 
 fn configs_and_selectors_are_nvidias(cluster: &Cluster) -> Result<()> {
@@ -224,7 +237,15 @@ fn a_quota_counts_claims(cluster: &Cluster) -> Result<()> {
         Ok(format!("{:?}", dry_run(claim("more", asking(json!({}))))))
     })?;
     assert_fails(dry_run(pod("more", 1)), "exceeded quota");
-    dry_run(claim("less", asking(json!({ "capacity": { "requests": { "memory": "7Gi" } } }))))?;
+    dry_run(claim(
+        "less",
+        asking(json!({ "capacity": { "requests": { "memory": "7Gi", "compute": "10" } } })),
+    ))?;
+    // It could land on node2, and have all of a card there.
+    assert_fails(
+        dry_run(claim("loose", asking(json!({ "capacity": { "requests": { "memory": "1Gi" } } })))),
+        "exceeded quota",
+    );
     cluster.delete("quota/cards")
 }
 

@@ -105,7 +105,6 @@ impl NodeState {
         setup.allocations.iter().try_for_each(|new| self.check_room(new))?;
 
         if setup.allocations.iter().any(Allocation::is_share) {
-            self.check_one_limiter(name)?;
             let cap = |it: &Allocation| {
                 let whole = self.gpu_of(it).filter(|_| it.device == it.card).map(Gpu::sellable);
                 Some((it.card.clone(), it.share().map(|share| share.memory).or(whole)?))
@@ -140,37 +139,12 @@ impl NodeState {
             Amount::All => held.is_empty(),
             Amount::Replica => held.iter().all(|it| it.allocation.amount == Amount::Replica),
             Amount::Share(share) => {
-                held.iter().map(|it| it.memory).chain([share.memory]).sum::<Mib>() <= device.memory
+                held.iter().all(|it| it.allocation.is_share())
+                    && held.iter().map(|it| it.memory).chain([share.memory]).sum::<Mib>()
+                        <= device.memory
             }
         };
         has_room.then_some(()).ok_or_else(|| anyhow!("other claims still hold {}", gpu.label()))
-    }
-
-    /// A container mounts one budget, so a second claim's would lift the first one's caps.
-    fn check_one_limiter(&self, name: &ClaimName) -> Result<()> {
-        let pods = self
-            .observed
-            .pods
-            .iter()
-            .flatten()
-            .filter(|pod| pod.request.namespace == name.namespace);
-        for pod in pods {
-            for own in
-                pod.claims.iter().filter(|it| it.claim == name.name && !it.container.is_empty())
-            {
-                let is_other =
-                    |it: &&Allocation| pod.request.holds(it) && it.owner.container == own.container;
-                let mut others =
-                    self.checkpoint.shares().filter(is_other).filter_map(Allocation::claimed);
-                if let Some(other) = others.find(|other| other.uid != name.uid) {
-                    let (container, other) = (&own.container, &other.name);
-                    anyhow::bail!(
-                        "container {container} has a share from claim {other} too; put both requests in one claim"
-                    );
-                }
-            }
-        }
-        Ok(())
     }
 
     /// The claim's CDI spec. `limiter` is what the containers of its shares mount.

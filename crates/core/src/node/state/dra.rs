@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::NodeState;
 use crate::{
     model::{
+        allocation::Allocation,
         cause::{self, Finding},
         gpu::Gpu,
     },
@@ -37,6 +38,18 @@ impl NodeState {
         held.any(|it| it.card == gpu.uuid && !it.is_by_claim())
     }
 
+    /// Whether a claim holds the card in a way that is offered no more, which the scheduler would not count.
+    pub(super) fn is_held_otherwise(&self, gpu: &Gpu, devices: &[SliceDevice]) -> bool {
+        let is_retired = |it: &Allocation| {
+            let is_its = |device: &SliceDevice| {
+                it.claimed().is_some_and(|claimed| claimed.device == device.name)
+                    && (device.takes_shares || !it.is_share())
+            };
+            it.card == gpu.uuid && it.is_by_claim() && !devices.iter().any(is_its)
+        };
+        self.is_held_without_claim(gpu) || self.checkpoint.allocations.iter().any(is_retired)
+    }
+
     /// All that claims could have, sound and free or not.
     pub fn slice_devices(&self) -> Vec<SliceDevice<'_>> {
         let offering = &self.checkpoint.policy.offering;
@@ -66,16 +79,15 @@ impl NodeState {
         let shares = self.observed.dra_shares?;
         let kubelet = &self.observed.kubelet;
         (self.is_examined() && kubelet.has_listed && !kubelet.is_list_partial).then_some(())?;
-        let is_offered = |it: &SliceDevice| {
-            let gpu = it.device.gpu;
-            // The scheduler would not count those shares against a claim for the whole card.
-            let has_lost_sharing = !it.takes_shares && self.checkpoint.is_shared(&gpu.uuid);
-            self.may_offer(gpu) && !self.is_held_without_claim(gpu) && !has_lost_sharing
+        let all = self.slice_devices();
+        let is_offered = |gpu: &&Gpu| {
+            self.observed.count.believed() == 0
+                && self.may_offer(gpu)
+                && !self.is_held_otherwise(gpu, &all)
         };
-        let devices =
-            self.slice_devices().into_iter().filter(|_| self.observed.count.believed() == 0);
+        let offered = Vec::from_iter(self.gpus().iter().filter(is_offered).map(|gpu| &gpu.uuid));
         Some(slice::describe(
-            devices.filter(is_offered).collect(),
+            all.into_iter().filter(|it| offered.contains(&&it.device.gpu.uuid)).collect(),
             inventory,
             &self.observed.machine.cards,
             shares,
@@ -100,7 +112,9 @@ impl NodeState {
 
     pub(super) fn dra_findings(&self) -> Vec<Finding> {
         let devices = self.slice_devices();
-        let lack = match self.observed.dra_shares {
+        let could_share =
+            self.gpus().iter().any(|gpu| self.checkpoint.policy.offering.takes_shares(gpu));
+        let lack = match self.observed.dra_shares.filter(|_| could_share) {
             Some(Shares::Off) => Some("the cluster's feature gate DRAConsumableCapacity is off"),
             Some(Shares::FirstDeviceOnly) if devices.len() > 1 => Some(
                 "the scheduler of Kubernetes 1.34 cannot share the cards of a node that has several",

@@ -168,12 +168,13 @@ impl NodeState {
             offer.is_some() && !is_left_to_dra && (!is_shared || self.is_covered(&gpu.uuid)),
         );
         let (takes_shares, is_changing_hands) = match self.is_dra() {
-            true => (
-                self.slice_devices()
-                    .iter()
-                    .any(|it| it.takes_shares && it.device.gpu.uuid == gpu.uuid),
-                self.is_held_without_claim(gpu),
-            ),
+            true => {
+                let devices = self.slice_devices();
+                (
+                    devices.iter().any(|it| it.takes_shares && it.device.gpu.uuid == gpu.uuid),
+                    self.is_held_otherwise(gpu, &devices),
+                )
+            }
             false => (offering.takes_shares(gpu), is_left_to_dra),
         };
         let status = CardStatus {

@@ -17,7 +17,7 @@ use crate::{
     },
     request::{
         MARKER, Memory, SCHEDULER, Selector, ShareRequest,
-        claim::{COMPUTE, MEMORY},
+        claim::{COMPUTE, IS_SHAREABLE, MEMORY},
         dialect::{self, Ask, Quantities},
         pod::{self, CLAIM_PREFIX, Resources},
         required_plugins,
@@ -62,7 +62,7 @@ pub fn make_claims(pod: &mut Value, nodes: &DraNodes) -> (Templates, Vec<String>
                 env.retain(|variable| variable["name"] != MARKER);
             }
             let runs_alone = list != "containers" && container["restartPolicy"] != "Always";
-            let warning = claims.add(container, share, runs_alone);
+            let warning = claims.add(container, share, list == "containers", runs_alone);
             let name = container["name"].as_str().unwrap_or_default();
             warnings.extend(warning.map(|warning| format!("container {name}: {warning}")));
         }
@@ -81,8 +81,8 @@ pub fn make_claims(pod: &mut Value, nodes: &DraNodes) -> (Templates, Vec<String>
 struct Claims<'a> {
     nodes: &'a DraNodes,
     selector: Selector,
-    /// The pod's name for each, and its template.
-    made: Vec<(String, String)>,
+    /// The template of each, and what it has for an init container to use.
+    made: Vec<(String, Option<ShareRequest>)>,
     templates: Templates,
 }
 
@@ -92,36 +92,46 @@ impl<'a> Claims<'a> {
         Self { nodes, selector, made: Vec::new(), templates: Templates::new() }
     }
 
-    /// Gives the container a claim. One that `runs_alone` takes another's where it can, since a claim
-    /// holds its card for as long as the pod lives. Returns a warning for the user.
+    /// Gives the container a claim. One that `runs_alone` takes a main container's where that is large enough, since
+    /// a claim holds its card for as long as the pod lives. Returns a warning for the user.
     fn add(
         &mut self,
         container: &mut Value,
         share: ShareRequest,
+        is_main: bool,
         runs_alone: bool,
     ) -> Option<String> {
+        let name = |number| json!({ "name": format!("{CLAIM_PREFIX}{number}") });
+        let lends = |(_, other): &(String, Option<ShareRequest>)| {
+            runs_alone && other.is_some_and(|it| covers(it, share))
+        };
+        if let Some(number) = self.made.iter().position(lends) {
+            push(&mut container["resources"]["claims"], name(number));
+            return None;
+        }
         let is_whole = share == all_of(share.cards);
-        let is_shared = !is_whole && !self.nodes.shared_sizes.is_empty();
+        let is_shared = !is_whole
+            && self.nodes.shared_sizes.iter().any(|&size| share.memory.on_card_of(size) <= size);
         let spec = self.spec(share, is_shared);
         let digest = Sha256::digest(spec.to_string());
         let template = digest[..6]
             .iter()
             .fold(CLAIM_PREFIX.to_owned(), |name, byte| format!("{name}{byte:02x}"));
-        let reused = self.made.iter().position(|(_, other)| runs_alone && *other == template);
-        let name = format!("{CLAIM_PREFIX}{}", reused.unwrap_or(self.made.len()));
-        self.made.extend(reused.is_none().then(|| (name.clone(), template.clone())));
+        let adds_up = runs_alone && !self.made.is_empty();
+        push(&mut container["resources"]["claims"], name(self.made.len()));
+        self.made.push((template.clone(), (is_main || runs_alone).then_some(share)));
         self.templates.insert(template, spec);
-        push(&mut container["resources"]["claims"], json!({ "name": name }));
-        (!is_whole && !is_shared).then(|| {
-            "it gets whole cards with no cap, since its nodes offer no shares through DRA [dra-shares-unavailable]".into()
-        })
+        match !is_whole && !is_shared {
+            true => Some("it gets whole cards with no cap, since its nodes offer no such share through DRA [dra-shares-unavailable]".into()),
+            false => adds_up.then(|| "with DRA, it holds its GPU beside the other containers' for as long as the pod lives; give it no more than one of them has".into()),
+        }
     }
 
     fn finish(self, spec: &mut Value) -> Templates {
-        for (name, template) in self.made {
+        for (number, (template, _)) in self.made.into_iter().enumerate() {
             push(
                 &mut spec["resourceClaims"],
-                json!({ "name": name, "resourceClaimTemplateName": template }),
+                json!({ "name": format!("{CLAIM_PREFIX}{number}"), "resourceClaimTemplateName": template }),
             );
         }
         self.templates
@@ -143,7 +153,7 @@ impl<'a> Claims<'a> {
         };
         let request = match share.memory {
             Memory::Mib(mib) if is_shared => {
-                json!({ "name": "gpu", "exactly": ask(Some(Mib(mib)), Some("device.allowMultipleAllocations".into())) })
+                json!({ "name": "gpu", "exactly": ask(Some(Mib(mib)), Some(IS_SHAREABLE.into())) })
             }
             Memory::Mib(mib) => {
                 json!({ "name": "gpu", "exactly": ask(None, Some(format!("{} >= 0", compare(Mib(mib))))) })
@@ -151,7 +161,7 @@ impl<'a> Claims<'a> {
             // A fraction is of whichever card the pod lands on.
             Memory::Milli(_) if is_shared => {
                 let of = |&size: &Mib| {
-                    let test = format!("device.allowMultipleAllocations && {} == 0", compare(size));
+                    let test = format!("{IS_SHAREABLE} && {} == 0", compare(size));
                     let mut ask = ask(Some(share.memory.on_card_of(size)), Some(test));
                     ask["name"] = format!("of-{size}").into();
                     ask
@@ -189,6 +199,15 @@ impl<'a> Claims<'a> {
     }
 }
 
+fn covers(large: ShareRequest, small: ShareRequest) -> bool {
+    let has_memory = match (large.memory, small.memory) {
+        (Memory::Milli(a), Memory::Milli(b)) | (Memory::Mib(a), Memory::Mib(b)) => a >= b,
+        (a, b) => a == b,
+    };
+    large.cards == small.cards
+        && (large == all_of(large.cards) || (has_memory && large.compute >= small.compute))
+}
+
 fn compare(memory: Mib) -> String {
     format!("device.capacity['{DRA_DRIVER}'].{MEMORY}.compareTo(quantity('{memory}Mi'))")
 }
@@ -210,9 +229,10 @@ mod tests {
         let container = |name, limits| json!({ "name": name, "resources": { "limits": limits } });
         let (whole, half) =
             (json!({ "nvidia.com/gpu": "1" }), json!({ "gpuyard.io/gpu-milli": "500" }));
+        let small = json!({ "gpuyard.io/gpu-memory": "1000" });
         let mut pod = json!({ "metadata": {}, "spec": {
             "schedulerName": SCHEDULER,
-            "initContainers": [container("first", &whole)],
+            "initContainers": [container("first", &small)],
             "containers": [container("whole", &whole), container("half", &half), container("plain", &json!({}))],
         } });
         let nodes = DraNodes { shared_sizes: [Mib(14912)].into() };

@@ -118,3 +118,14 @@ fn a_card_is_never_offered_both_ways() {
     node.replan();
     assert_eq!(healthy(&node), 1);
 }
+
+#[test]
+fn a_held_card_gets_replicas_only_once_it_is_idle() {
+    let mut node = dra_node(2, Shares::On);
+    prepare(&mut node, "a", None, &["one"]).unwrap();
+    node.desired.settings.as_mut().unwrap().policy.nodes.offering.time_slicing =
+        from_value(json!({ "resources": [{ "replicas": 2 }] })).unwrap();
+    node.replan();
+    assert_eq!(published(&node), ["gpu-1-replica-0", "gpu-1-replica-1"]);
+    assert!(node.plan.status.cards[1].draining);
+}
