@@ -112,8 +112,17 @@ policy:
     version: 595.91.07
   # Offers the cards through Dynamic Resource Allocation, and not by the device plugin. See docs/dra.md.
   dra: false
-  # none, single or mixed.
+  # none, single, mixed or on-demand. docs/mig.md has the fields under mig.
   migStrategy: none
+  mig:
+    # The instances that the cards are to have, such as all-balanced. Pods on the cards that change are evicted.
+    layout: ""
+    # Lets a node's label nvidia.com/mig.config name its layout.
+    followLabel: false
+    # Only reports what a layout would change.
+    dryRun: false
+    # With on-demand, lets an idle card leave MIG mode for a whole-GPU pod or a share.
+    leaveForWholeCards: false
   # Such as resources: [{replicas: 4}].
   timeSlicing: {}
   # Cards that Kubernetes does not get, and cards that are given only whole.

@@ -205,6 +205,82 @@ spec:
                       - null
                       nullable: true
                       type: string
+                    onDemand:
+                      description: Present on a card that makes MIG instances as pods ask for them.
+                      nullable: true
+                      properties:
+                        foreign:
+                          description: The instances that somebody else has made. They stay, and are not offered.
+                          items:
+                            description: A profile at an offset, in slices of the card's memory.
+                            properties:
+                              memoryMiB:
+                                format: uint64
+                                minimum: 0.0
+                                type: integer
+                              profile:
+                                type: string
+                              size:
+                                format: uint32
+                                maximum: 4294967295.0
+                                minimum: 0.0
+                                type: integer
+                              start:
+                                format: uint32
+                                maximum: 4294967295.0
+                                minimum: 0.0
+                                type: integer
+                            required:
+                            - memoryMiB
+                            - profile
+                            - size
+                            - start
+                            type: object
+                          type: array
+                        mayBeWhole:
+                          description: Whether it can be had whole while it is idle.
+                          type: boolean
+                        profiles:
+                          items:
+                            properties:
+                              id:
+                                description: The driver's number for it.
+                                format: uint32
+                                maximum: 4294967295.0
+                                minimum: 0.0
+                                type: integer
+                              memoryMiB:
+                                format: uint64
+                                minimum: 0.0
+                                type: integer
+                              name:
+                                type: string
+                              size:
+                                description: The slices of the card's memory that it takes.
+                                format: uint32
+                                maximum: 4294967295.0
+                                minimum: 0.0
+                                type: integer
+                              starts:
+                                description: The slices at which it can begin.
+                                items:
+                                  format: uint32
+                                  maximum: 4294967295.0
+                                  minimum: 0.0
+                                  type: integer
+                                type: array
+                            required:
+                            - id
+                            - memoryMiB
+                            - name
+                            - size
+                            - starts
+                            type: object
+                          type: array
+                      required:
+                      - mayBeWhole
+                      - profiles
+                      type: object
                     pci:
                       type: string
                     pieces:
@@ -230,6 +306,9 @@ spec:
                       items:
                         type: string
                       type: array
+                    reshaping:
+                      description: It is withdrawn, to get its declared MIG layout.
+                      type: boolean
                     unshared:
                       description: It takes no new shares.
                       type: boolean
@@ -348,6 +427,41 @@ spec:
                       required:
                       - id
                       - resource
+                      type: object
+                    instance:
+                      description: Present for a MIG instance that is made on demand.
+                      nullable: true
+                      properties:
+                        partition:
+                          description: A profile at an offset, in slices of the card's memory.
+                          properties:
+                            memoryMiB:
+                              format: uint64
+                              minimum: 0.0
+                              type: integer
+                            profile:
+                              type: string
+                            size:
+                              format: uint32
+                              maximum: 4294967295.0
+                              minimum: 0.0
+                              type: integer
+                            start:
+                              format: uint32
+                              maximum: 4294967295.0
+                              minimum: 0.0
+                              type: integer
+                          required:
+                          - memoryMiB
+                          - profile
+                          - size
+                          - start
+                          type: object
+                        podUid:
+                          type: string
+                      required:
+                      - partition
+                      - podUid
                       type: object
                     kind:
                       description: How much of the card is held.

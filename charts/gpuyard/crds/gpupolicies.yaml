@@ -202,6 +202,66 @@ spec:
                 nullable: true
                 pattern: ^(100|[1-9][0-9]?)%$
                 x-kubernetes-int-or-string: true
+              mig:
+                properties:
+                  dryRun:
+                    default: false
+                    description: Only reports what a layout would change.
+                    type: boolean
+                  followLabel:
+                    default: false
+                    description: Lets a node's label nvidia.com/mig.config name its layout.
+                    type: boolean
+                  layout:
+                    default: ""
+                    description: "The instances that the cards are to have: all-PROFILE, all-balanced, all-enabled, all-disabled, or one of layouts."
+                    type: string
+                  layouts:
+                    additionalProperties:
+                      items:
+                        description: The last that names a card counts. A card that none names stays as it is.
+                        properties:
+                          cards:
+                            default: []
+                            description: Named as in excludedCards. Empty means all.
+                            items:
+                              maximum: 1023.0
+                              minimum: 0.0
+                              pattern: \S
+                              x-kubernetes-int-or-string: true
+                            type: array
+                          deviceFilter:
+                            default: []
+                            description: PCI ids, such as 0x233010DE. Empty means any.
+                            items:
+                              type: string
+                            type: array
+                          enabled:
+                            description: Whether the cards are in MIG mode.
+                            type: boolean
+                          instances:
+                            additionalProperties:
+                              format: uint32
+                              maximum: 4294967295.0
+                              minimum: 0.0
+                              type: integer
+                            default: {}
+                            description: How many of each profile.
+                            type: object
+                        required:
+                        - enabled
+                        type: object
+                      type: array
+                    default: {}
+                    description: Layouts of your own, by name.
+                    type: object
+                  leaveForWholeCards:
+                    default: false
+                    description: >-
+                      With the strategy on-demand, lets an idle card leave MIG mode for a whole-GPU
+                      pod or a share.
+                    type: boolean
+                type: object
               migStrategy:
                 default: none
                 description: How the instances of cards in MIG mode are offered.
@@ -209,6 +269,7 @@ spec:
                 - none
                 - single
                 - mixed
+                - on-demand
                 type: string
               pools:
                 default: []
@@ -289,11 +350,16 @@ spec:
                           nullable: true
                           type: string
                       type: object
+                    migLayout:
+                      description: Replaces mig.layout.
+                      nullable: true
+                      type: string
                     migStrategy:
                       enum:
                       - none
                       - single
                       - mixed
+                      - on-demand
                       - null
                       nullable: true
                       type: string

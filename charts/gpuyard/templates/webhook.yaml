@@ -1,6 +1,6 @@
 {{- if include "gpuyard.shares" . }}
 {{- $name := include "gpuyard.controller.name" . }}
-{{- $dialects := "k.matches('^(gpuyard[.]io/gpu-|aliyun[.]com/gpu-mem$|volcano[.]sh/gpu-(mem[.]|core[.])|nvidia[.]com/(gpumem|gpucores|priority$))')" }}
+{{- $dialects := "k.matches('^(gpuyard[.]io/(gpu|mig)-|aliyun[.]com/gpu-mem$|volcano[.]sh/gpu-(mem[.]|core[.])|nvidia[.]com/(gpumem|gpucores|priority$))')" }}
 {{- $queued := "request.kind.kind == 'Job' && request.operation == 'CREATE' && object.metadata.?labels[?'kueue.x-k8s.io/queue-name'].hasValue()" }}
 {{- $rounded := "request.kind.kind == 'Pod' && object.metadata.?annotations[?'gpuyard.io/fractions'].hasValue()" }}
 {{- $fraction := printf "!quantity(m[k]).isInteger() || (%s) || ((request.kind.kind == 'Pod' || (%s)) && quantity(m[k]).isGreaterThan(quantity('1G')))" $rounded $queued }}
@@ -10,7 +10,7 @@ sees if it is up: templates, to refuse nonsense early; whole-GPU Pods, for gpuya
 names, to warn of them; and updates of a Pod's spec, to keep what it made of the Pod.
 */}}
 {{- $needed := printf "k == 'nvidia.com/gpu' ? %s : request.kind.kind == 'Pod' && %s" $fraction $dialects }}
-{{- $optional := "k.matches('^(gpuyard[.]io/|nvidia[.]com/(gpu|priority$)|aliyun[.]com/gpu|volcano[.]sh/v?gpu)')" }}
+{{- $optional := "k.matches('^(gpuyard[.]io/|nvidia[.]com/(gpu|mig-|priority$)|aliyun[.]com/gpu|volcano[.]sh/v?gpu)')" }}
 # The controller fills it.
 apiVersion: v1
 kind: Secret

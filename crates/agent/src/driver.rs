@@ -58,6 +58,19 @@ impl WorkerLock {
     }
 }
 
+/// Lets `work` change the cards, and then asks the driver anew. It gets a function that closes the agent's handles.
+pub(crate) fn change<T>(node: &Node, work: impl FnOnce(&mut dyn FnMut()) -> T) -> T {
+    let mut answer = node.hold.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let outcome = work(&mut || {
+        answer.take().and_then(|answer| answer.worker).into_iter().for_each(Worker::stop)
+    });
+    if let Some(answer) = &mut *answer {
+        answer.good_for = Duration::ZERO;
+    }
+    look(node, kernel::boot_id(&node.config.root).as_ref(), &mut answer);
+    outcome
+}
+
 /// Reports a [`supervise`] that is stuck, as even a read of `/proc` can be with a hung driver.
 /// Returns if it has panicked.
 pub(crate) async fn watchdog(shared: &Shared, mut rounds: watch::Receiver<()>) {
@@ -203,6 +216,7 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
             }
             Err(_) => {}
         }
+        state.observed.reshaping.has_asked_driver = proven.is_ok();
         state.observed.driver = Some(proven.map(|(resources, _)| resources));
     });
     let unloaded =

@@ -19,6 +19,7 @@ mod plugin;
 mod pod_resources;
 mod pods;
 mod publish;
+mod reshape;
 mod runtime;
 mod shares;
 mod state;
@@ -159,6 +160,7 @@ async fn serve(
     });
     let announcements = health::announce(&node);
     let examiner = health::start(&node);
+    let reshaping = reshape::run(&node, examiner.clone());
     node.spawn(move |node| driver::supervise(node, &examiner, &round_done));
     node.spawn(|node| enforce::run(node));
     node.spawn(|node| metrics::sample(node));
@@ -166,18 +168,19 @@ async fn serve(
 
     let allocated = Arc::new(Notify::new());
     tokio::select! {
-        () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
-        () = async { stop.await; shares::drain(&shared).await; publish::withdraw(&shared).await } => Ok(()),
-        never = runtime::serve(shares::Handler { config: config.clone(), shared: shared.clone(), pool: node.pool.clone() }) => match never {},
-        () = async { ledger.keep(&shared).await; leave::leave(&node).await } => Ok(()),
-        never = health::prove(&node) => match never {},
-        never = announcements => match never {},
-        never = metrics::keep_accounts(&node) => match never {},
-        never = health::repair(&node) => match never {},
-        never = plugin::run(&config, &shared, &allocated) => match never {},
-        never = pod_resources::follow(&config, &shared, &allocated) => match never {},
-        never = talk_to_the_api_server(&node, inbox) => match never {},
-    }
+            () = driver::watchdog(&shared, rounds) => Err(anyhow!("the thread that watches the driver has panicked")),
+            () = async { stop.await; shares::drain(&shared).await; publish::withdraw(&shared).await } => Ok(()),
+            never = runtime::serve(shares::Handler { config: config.clone(), shared: shared.clone(), pool: node.pool.clone() }) => match never {},
+            () = async { ledger.keep(&shared).await; leave::leave(&node).await } => Ok(()),
+            never = health::prove(&node) => match never {},
+            never = announcements => match never {},
+            never = metrics::keep_accounts(&node) => match never {},
+            never = health::repair(&node) => match never {},
+    never = reshaping => match never {},
+            never = plugin::run(&config, &shared, &allocated) => match never {},
+            never = pod_resources::follow(&config, &shared, &allocated) => match never {},
+            never = talk_to_the_api_server(&node, inbox) => match never {},
+        }
 }
 
 async fn talk_to_the_api_server(node: &Node, inbox: Inbox) -> Infallible {

@@ -23,7 +23,7 @@ use gpuyard_api::{
 use gpuyard_core::{
     model::policy::Labels,
     node::{
-        labels,
+        labels, layout,
         state::{NodeState, Settings},
     },
 };
@@ -220,7 +220,9 @@ impl Publisher {
         let labels = if state.stands_back() {
             Labels::new()
         } else {
-            state.labels(&state.checkpoint.policy.offering)
+            let mut labels = state.labels(&state.checkpoint.policy.offering);
+            labels.extend(state.layout_state().map(|it| (layout::STATE_LABEL.into(), it.into())));
+            labels
         };
         // The watch lags behind our writes. With its time stamp, each write would call for the next.
         let before = self.labels.as_ref().unwrap_or(node.labels());

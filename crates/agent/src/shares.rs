@@ -85,6 +85,20 @@ impl Handler {
         let (root, staged) = (&self.config.root, self.config.staged_dir());
         let (Self { shared, pool, .. }, until) = (self, Instant::now() + patience);
         if !minors.is_empty() {
+            let is_cut = |state: &NodeState| {
+                state
+                    .gpus()
+                    .iter()
+                    .any(|gpu| minors.contains(&gpu.minor) && state.is_leaving_mig_mode(gpu))
+            };
+            if timeout_at(until, state::until(&mut shared.subscribe(), |state| !is_cut(state)))
+                .await
+                .is_err()
+            {
+                return Err(cause::MIG_CHANGE_PENDING
+                    .found("its card is still leaving MIG mode")
+                    .to_string());
+            }
             let freed =
                 leftovers::wait(root, pool, shared, |gpu| minors.contains(&gpu.minor), until);
             return freed.await.map(|()| None).map_err(|finding| finding.to_string());
@@ -102,8 +116,10 @@ impl Handler {
             copy_of_allocations(root, pod_uid)
                 .save(&Checkpoint { allocations: pod, ..Checkpoint::default() })?;
             stage::complete(root, &edits)?;
-            edits.mounts.extend(limits::prepare(root, &folder(pod_uid, container), &caps)?);
-            limits::ensure_executable(root, &self.config.state_dir, &mut edits.mounts)?;
+            if !caps.is_empty() {
+                edits.mounts.extend(limits::prepare(root, &folder(pod_uid, container), &caps)?);
+                limits::ensure_executable(root, &self.config.state_dir, &mut edits.mounts)?;
+            }
             tracing::debug!(?caps, "gave the container its share");
             anyhow::Ok(edits)
         };

@@ -54,6 +54,10 @@ impl Node {
     }
 
     /// The allocatable amount of a resource, in thousandths.
+    pub fn resources(&self) -> impl Iterator<Item = &str> {
+        self.status.allocatable.keys().map(String::as_str)
+    }
+
     pub fn allocatable_milli(&self, resource: &str) -> Option<u64> {
         quantity::milli(self.status.allocatable.get(resource)?)
     }

@@ -172,6 +172,7 @@ async fn tidy(client: &Client, gpu_node: &GpuNode, keeps_driver: bool) -> kube::
     let ours = listed.filter(|name| {
         shares.contains(&name.as_str())
             || *name == resource::RESERVATION
+            || name.starts_with(resource::INSTANCE_PREFIX)
             || (resource::is_advertised(name) && !is_served_by_another)
     });
     let gone = Map::from_iter(ours.map(|name| (name.clone(), Value::Null)));

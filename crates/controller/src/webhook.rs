@@ -14,7 +14,7 @@ use gpuyard_core::{
         resource::{GPUSHARE_MEMORY, RESERVATION},
     },
     request::{
-        admission::{Rules, admit, make_claims, readmit},
+        admission::{Rules, admit, ask_for_instances, make_claims, readmit},
         kueue::{Counting, QUEUE_LABEL},
         pod::PodSpec,
     },
@@ -148,12 +148,9 @@ async fn rewrite(
                 ))
                 .into())
         }
-        ("Pod", None) if policy.uses_dra() => match admit("Pod", &mut after, rules) {
-            Ok(warnings) => {
-                claim(cluster, request, &mut after).await.map(|more| [warnings, more].concat())
-            }
-            refusal => refusal,
-        },
+        ("Pod", None) if policy.uses_dra() || policy.makes_instances() => {
+            admit_pod(cluster, request, &mut after, rules, policy.makes_instances()).await
+        }
         (kind, _) => admit(kind, &mut after, rules),
     };
     Ok(match outcome.map_err(|error| format!("{error:#}")) {
@@ -169,23 +166,31 @@ async fn rewrite(
     })
 }
 
-/// Makes claims of the limits of a pod whose nodes all have DRA. Returns warnings.
-async fn claim(
+/// As [`admit`], with what depends on the nodes that the pod may use: whether they make MIG instances, and whether all have DRA.
+async fn admit_pod(
     cluster: &Cluster,
     request: &AdmissionRequest<DynamicObject>,
     pod: &mut Value,
+    rules: Rules<'_>,
+    makes_instances: bool,
 ) -> Result<Vec<String>> {
+    let Ok(spec) = PodSpec::deserialize(&pod["spec"]) else { return admit("Pod", pod, rules) };
+    let placement = spec.placement();
     // Only a scheduler allocates claims.
-    let spec = PodSpec::deserialize(&pod["spec"]).ok().filter(|spec| spec.node_name.is_none());
-    let Some(nodes) = spec.and_then(|spec| cluster.tenants().dra_nodes(&spec.placement())) else {
-        return Ok(Vec::new());
-    };
+    let dra_nodes = cluster.tenants().dra_nodes(&placement).filter(|_| spec.node_name.is_none());
+    if makes_instances || dra_nodes.is_some() {
+        ask_for_instances(pod, rules.constraints, |name| {
+            !cluster.tenants().offers(name, &placement)
+        })?;
+    }
+    let admitted = admit("Pod", pod, rules)?;
+    let Some(nodes) = dra_nodes else { return Ok(admitted) };
     let (templates, warnings) = make_claims(pod, &nodes);
     if !request.dry_run {
         dra::make_templates(cluster, request.namespace.as_deref().unwrap_or_default(), templates)
             .await?;
     }
-    Ok(warnings)
+    Ok([admitted, warnings].concat())
 }
 
 fn asks_for(pod: &Value, resource: &str) -> bool {

@@ -12,12 +12,13 @@ use crate::{
         allocation::Steps,
         device::Device,
         gpu::{Gpu, Inventory, MigInstance, MigShape},
+        mig::{Geometry, GpuInstance, InstanceRequest, Partition, Profile},
         pci::PciCard,
         units::Mib,
         version::Version,
     },
     node::{
-        state::{NodeState, RunningPod, Settings},
+        state::{MigStep, NodeState, RunningPod, Settings},
         status::Via,
     },
     request::{
@@ -50,6 +51,7 @@ pub(crate) fn inventory(count: u32) -> Inventory {
         clique: None,
         brand: Some("nvidia".into()),
         mig_instances: Vec::new(),
+        mig: Geometry { profiles: mig_profiles(), ..Geometry::default() },
         compute_mode: Default::default(),
     };
     Inventory {
@@ -59,6 +61,26 @@ pub(crate) fn inventory(count: u32) -> Inventory {
         links: Vec::new(),
         unreadable: Vec::new(),
     }
+}
+
+/// An H100's.
+pub(crate) fn mig_profiles() -> Vec<Profile> {
+    let profile = |name: &str, id, mib, size, starts: &[u32]| Profile {
+        name: name.parse().unwrap(),
+        id,
+        memory: Mib(mib),
+        size,
+        starts: starts.into(),
+    };
+    vec![
+        profile("1g.10gb", 19, 9984, 1, &[0, 1, 2, 3, 4, 5, 6]),
+        profile("2g.20gb", 14, 20096, 2, &[0, 2, 4]),
+        profile("3g.40gb", 9, 40448, 4, &[0, 4]),
+        profile("4g.40gb", 5, 40448, 4, &[0]),
+        profile("7g.80gb", 0, 81152, 8, &[0]),
+        profile("1g.10gb+me", 20, 9984, 1, &[0, 1, 2, 3, 4, 5, 6]),
+        profile("1g.20gb", 15, 20096, 2, &[0, 2, 4, 6]),
+    ]
 }
 
 pub(crate) fn partition(gpu: &mut Gpu, profiles: &[&str]) {
@@ -72,6 +94,56 @@ pub(crate) fn partition(gpu: &mut Gpu, profiles: &[&str]) {
     };
     (gpu.mig_enabled, gpu.mig_instances) =
         (Some(true), (0..).zip(profiles).map(instance).collect());
+}
+
+/// Does to a card what its driver would. Ampere's wait for a reset is left out.
+pub(crate) fn take_mig_step(gpu: &mut Gpu, step: MigStep) {
+    let others = Partition::union(gpu.mig.gpu_instances.iter().map(|it| it.partition));
+    match step {
+        MigStep::SetMode(is_on) => {
+            assert_eq!(others, 0, "instances stand in the way of a change of mode");
+            gpu.mig_enabled = Some(is_on);
+        }
+        MigStep::Reset => {
+            (gpu.mig_enabled, gpu.mig.is_switch_pending) = (gpu.mig_enabled.map(|it| !it), false)
+        }
+        MigStep::Create(partition) => {
+            let id = partition.start;
+            if !gpu.mig.gpu_instances.contains(&GpuInstance { id, partition }) {
+                assert!(
+                    gpu.is_in_mig_mode() && others & partition.mask() == 0,
+                    "no room for {partition}"
+                );
+                gpu.mig.gpu_instances.push(GpuInstance { id, partition });
+            }
+            let (uuid, profile) =
+                (format!("MIG-{}-{id}", gpu.index).into(), partition.profile.to_string());
+            let shape = MigShape { memory: partition.memory, ..MigShape::default() };
+            gpu.mig_instances.push(MigInstance {
+                index: id,
+                uuid,
+                gpu_instance: id,
+                compute_instance: 0,
+                profile,
+                shape,
+            });
+        }
+        MigStep::Destroy(partition) => {
+            gpu.mig.gpu_instances.retain(|it| it.partition != partition);
+            gpu.mig_instances.retain(|mig| mig.gpu_instance != partition.start);
+        }
+    }
+}
+
+/// One container, with that many MIG instances of the profile.
+pub(crate) fn instances(profile: &str, count: u32) -> Request {
+    let mut request = shares(&[0]);
+    request.parts[0].share = ShareRequest {
+        cards: count,
+        memory: Memory::Instance(InstanceRequest::Profile(profile.parse().unwrap())),
+        compute: 0,
+    };
+    request
 }
 
 pub(crate) fn driver(version: &str) -> Driver {
@@ -182,6 +254,7 @@ pub(crate) fn ready_node(count: u32) -> NodeState {
     (node.checkpoint.inventory, node.checkpoint.health.is_examined) = (Some(inventory), true);
     (node.observed.driver, node.observed.runtime) = (Some(Ok(resources)), Some(Ok(Via::Nri)));
     (node.observed.pods, node.observed.kubelet.has_listed) = (Some(Vec::new()), true);
+    node.observed.reshaping.has_asked_driver = true;
     node.desired.settings = Some(Settings::default());
     node.replan();
     node

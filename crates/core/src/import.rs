@@ -3,6 +3,7 @@
 //! Each reader takes out of its document what it understands. What is left has no counterpart.
 
 mod dra;
+mod mig;
 mod operator;
 mod plugin;
 #[cfg(test)]
@@ -25,6 +26,8 @@ pub struct Import {
     configs: Vec<(String, String)>,
     #[serde(skip)]
     config_map: Option<LeftOut>,
+    #[serde(skip)]
+    mig_config_map: Option<LeftOut>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -36,7 +39,7 @@ pub struct LeftOut {
 /// Why a setting is left out, by a setting's start. The first that matches counts.
 const REASONS: &[(&str, &str)] = &[
     ("sharing.mps", "there is no MPS; ask for a share, such as nvidia.com/gpu: 0.5"),
-    ("migManager", "gpuyard offers the MIG instances that exist, and makes none"),
+    ("migManager", "the agent makes the instances"),
     ("driver.upgradePolicy", "a driver change always evicts GPU pods only, within maxUnavailable"),
     ("driver.manager", "the controller does its work"),
     ("toolkit", "containers get their GPUs without it"),
@@ -64,6 +67,16 @@ pub fn import(files: &[(String, String)]) -> Result<Import> {
         };
         read(&mut import).with_context(|| name.clone())?;
     }
+    for (key, text) in
+        Vec::from_iter(import.configs.extract_if(.., |(_, text)| text.contains(mig::KEY)))
+    {
+        documents(&text)
+            .and_then(|all| mig::read(&mut import, &all[0]))
+            .with_context(|| format!("the config {key}"))?;
+    }
+    let has_layouts =
+        import.values.get("policy").is_some_and(|policy| policy["mig"]["layouts"].is_object());
+    import.left_out.extend(import.mig_config_map.take().filter(|_| !has_layouts));
     let missing = import.config_map.take().filter(|_| import.configs.is_empty());
     import.left_out.extend(missing);
     plugin::read_configs(&mut import)?;
@@ -122,6 +135,7 @@ impl Import {
                 format!("the {kind}"),
                 "only a ClusterPolicy and the plugin's ConfigMap are read",
             ),
+            None if has(&[mig::KEY]) => mig::read(self, &document)?,
             None if has(&["flags", "sharing", "imex"]) || document["version"] == "v1" => {
                 let policy = plugin::read(self, document, "")?;
                 self.merge_policy(policy);

@@ -5,6 +5,7 @@ pub mod cause;
 pub mod device;
 pub mod gpu;
 pub mod id;
+pub mod mig;
 pub mod pci;
 pub mod policy;
 pub mod resource;

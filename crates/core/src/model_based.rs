@@ -18,7 +18,7 @@ use self::{
     node::{CARDS, Node},
 };
 use crate::{
-    fixtures::{pod_request, shares},
+    fixtures::{instances, mig_profiles, pod_request, shares},
     model::{allocation::Steps, id::PodUid},
     request::{Memory, Request},
     scheduling::room::picture::Means,
@@ -33,6 +33,9 @@ const STEPS_A_ROUND: u32 = 500;
 enum Step {
     CreateShare,
     CreateWhole,
+    CreateInstance,
+    /// The agent takes a MIG step, or half of one.
+    Reshape,
     EndPod,
     Schedule,
     /// Another scheduler binds a whole-GPU pod by the node's count alone.
@@ -83,6 +86,8 @@ const USUAL: &[(Step, usize)] = &[
 ];
 
 const WHOLE_PODS: &[(Step, usize)] = &[(Step::CreateWhole, 5), (Step::ScheduleForeign, 6)];
+
+const MIG: &[(Step, usize)] = &[(Step::CreateInstance, 10), (Step::Reshape, 24)];
 
 const MAKING_ROOM: &[(Step, usize)] =
     &[(Step::PlanPreemption, 2), (Step::PlanMoves, 8), (Step::Evict, 6)];
@@ -209,6 +214,12 @@ impl World {
                 let (whole, is_foreign) = (random.choice([1, 1, 2])?, random.bool());
                 self.create(Request { whole, ..Request::default() }, is_foreign);
             }
+            Step::CreateInstance => {
+                let profile = random.choice(mig_profiles())?.name.to_string();
+                let request = instances(&profile, random.choice([1, 1, 1, 2])?);
+                self.create(request, false);
+            }
+            Step::Reshape => node.reshape(random.u8(..5) == 0)?,
             Step::EndPod => {
                 let pod = self.any_pod(|_| true)?;
                 self.end(&pod.request.uid);
@@ -314,6 +325,9 @@ fn run(count: u32, weights: &[(Step, usize)], check: impl Fn(&World)) -> u32 {
     let seed = std::env::var("GPUYARD_SEED").map_or(1, |seed| seed.parse().unwrap());
     let steps = weights.iter().flat_map(|&(step, weight)| std::iter::repeat_n(step, weight));
     let (steps, mut world) = (Vec::from_iter(steps), World::new(seed));
+    if steps.iter().any(|step| matches!(step, Step::Reshape)) {
+        world.nodes.iter_mut().for_each(Node::make_instances_on_demand);
+    }
     let (mut taken, mut explained) = (BTreeMap::<String, u32>::new(), 0);
     for number in 1..=count {
         let (step, node) = (*world.random.choice(&steps).unwrap(), world.random.usize(..NODES));
@@ -353,4 +367,12 @@ fn no_whole_pod_is_rejected_because_of_shares() {
 #[test]
 fn making_room_oversells_nothing_and_leaks_no_hold() {
     run(50_000, &[USUAL, WHOLE_PODS, TROUBLE, MAKING_ROOM].concat(), |_| {});
+}
+
+#[test]
+fn no_instance_is_destroyed_under_a_pod_or_left_behind() {
+    // After either, an idle instance is rightly taken for somebody else's.
+    let mut trouble = TROUBLE.to_vec();
+    trouble.retain(|(step, _)| !matches!(step, Step::AgentLosesLedger | Step::ChangePolicy));
+    run(50_000, &[USUAL, WHOLE_PODS, &trouble, MAKING_ROOM, MIG].concat(), |_| {});
 }

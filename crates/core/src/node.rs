@@ -6,6 +6,7 @@ pub mod advertise;
 pub mod checkpoint;
 pub mod checks;
 pub mod labels;
+pub mod layout;
 pub mod redact;
 pub mod resources;
 pub mod slice;

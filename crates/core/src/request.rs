@@ -21,6 +21,7 @@ use std::collections::BTreeMap;
 use crate::model::{
     allocation::{Allocation, Source, Steps},
     id::{PodName, PodUid, Uuid},
+    mig::InstanceRequest,
     resource::WHOLE,
     units::Mib,
 };
@@ -52,14 +53,24 @@ pub enum Memory {
     /// Thousandths of whichever card it lands on.
     Milli(u64),
     Mib(u64),
+    /// A MIG instance of its own. `cards` then counts instances, which may be on one card.
+    Instance(InstanceRequest),
 }
 
 impl Memory {
     pub fn on_card_of(self, sellable: Mib) -> Mib {
         match self {
             Self::Milli(milli) => Mib((sellable.0 * milli / 1000).max(1)),
-            Self::Mib(mib) => Mib(mib),
+            Self::Mib(mib) | Self::Instance(InstanceRequest::AtLeast(Mib(mib))) => Mib(mib),
+            // Only the card's profiles tell it exactly.
+            Self::Instance(InstanceRequest::Profile(name)) => {
+                Mib(u64::from(name.gigabytes) << 10).min(sellable)
+            }
         }
+    }
+
+    pub fn instance(self) -> Option<InstanceRequest> {
+        if let Self::Instance(request) = self { Some(request) } else { None }
     }
 }
 
@@ -89,7 +100,7 @@ pub struct Selector {
     pub not_uuids: Vec<String>,
 }
 
-/// The UUIDs of each container's cards, as a Binding carries them.
+/// The UUIDs of each container's cards, as a Binding carries them. For a MIG instance, `@` and its offset follow.
 pub type BindingPlan = BTreeMap<String, Vec<Uuid>>;
 
 impl Request {

@@ -6,6 +6,7 @@ mod dra;
 pub mod health;
 pub mod join;
 mod limiter;
+mod mig;
 mod packing;
 mod room;
 pub mod scale;
@@ -23,6 +24,7 @@ pub enum Bench {
     Shim,
     Packing,
     Room,
+    Mig,
     Limiter,
     Health,
     Diagnosis,
@@ -66,6 +68,7 @@ pub fn run(only: Option<Bench>) -> Result<()> {
         Bench::Shim => shim::run(),
         Bench::Packing => packing::run(),
         Bench::Room => room::run(),
+        Bench::Mig => mig::run(),
         Bench::Limiter => limiter::run(),
         Bench::Health => health::run(),
         Bench::Diagnosis => diagnosis::run(),

@@ -23,12 +23,14 @@ use testbed::{
 pub use self::faults::loosen_crds;
 use self::{faults::Fault, witness::Life};
 
-const NODES: [&str; 3] = ["node1", "node2", "node3"];
-const CARDS: [&str; 3] = ["t4*3", "t4*3", "t4*1"];
-/// The last node offers its card through DRA, to the kinds of pod whose names start with this.
+const NODES: [&str; 4] = ["node1", "node2", "node3", "node4"];
+const CARDS: [&str; 4] = ["t4*3", "t4*3", "t4*1", "h100*1"];
+/// The kinds of pod whose names start with this go to node3, which offers its card through DRA.
 const DRA: &str = "dra";
+/// Likewise for node4, which makes MIG instances on demand. The profile follows.
+const MIG: &str = "mig-";
 /// Each kind of pod, its replicas and its thousandths of a card. They ask for more than there is.
-const KINDS: [(&str, u32, u64); 7] = [
+const KINDS: [(&str, u32, u64); 10] = [
     ("one", 2, 1000),
     ("two", 1, 2000),
     ("half", 3, 500),
@@ -36,6 +38,9 @@ const KINDS: [(&str, u32, u64); 7] = [
     ("plain", 1, 0),
     ("dra-half", 2, 500),
     ("dra-third", 2, 300),
+    ("mig-1g-10gb", 2, 125),
+    ("mig-2g-20gb", 2, 250),
+    ("mig-3g-40gb", 1, 500),
 ];
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
@@ -49,28 +54,30 @@ pub struct Options {
     pub faults: usize,
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
-    /// Leave out the node with DRA
+    /// Leave out the nodes with DRA and MIG
     #[arg(long)]
-    pub without_dra: bool,
+    pub plain: bool,
 }
 
-pub fn run(name: &str, Options { faults, seed, without_dra }: Options) -> Result<()> {
-    let nodes = &NODES[..NODES.len() - usize::from(without_dra)];
+pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
+    let nodes = if plain { &NODES[..2] } else { &NODES };
     let options = cluster::Options {
-        dra: !without_dra,
+        dra: !plain,
         ..cluster::Options::new(Containerd::V2, &CARDS[..nodes.len()])
     };
     let cluster = Cluster::named(name)?.start(&options)?;
     faults::prepare(&cluster, nodes)?;
-    let pools = json!([{ "name": DRA, "dra": true, "nodeSelector": dra_node() }]);
-    cluster.install_for_shares(&if without_dra {
+    let pools = json!([{ "name": DRA, "dra": true, "nodeSelector": selector(DRA) }, { "name": "mig", "migStrategy": "on-demand", "nodeSelector": selector(MIG) }]);
+    cluster.install_for_shares(&if plain {
         String::new()
     } else {
         format!("--set-json policy.pools={pools}")
     })?;
     loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
-    let kinds = KINDS.into_iter().filter(|kind| !(without_dra && kind.0.starts_with(DRA)));
+    let kinds = KINDS
+        .into_iter()
+        .filter(|kind| !(plain && [DRA, MIG].iter().any(|start| kind.0.starts_with(start))));
     cluster.kubectl().words("apply -f -").feed(
 &json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter(kinds.map(workload)) }).to_string(),
 )?;
@@ -97,9 +104,9 @@ pub fn run(name: &str, Options { faults, seed, without_dra }: Options) -> Result
     cluster.wait_until(
         "gpunodes",
         "{..offered} {..grants[*]}",
-        if without_dra { "3 3" } else { "3 3 1" },
+        if plain { "3 3" } else { "3 3 1 1" },
     )?;
-    if !without_dra {
+    if !plain {
         wait_for("the claims' files to go", || {
             cluster.shell(NODES[2], "! ls /run/gpuyard/claims/* && ! ls /run/cdi/*claim*")
         })?;
@@ -124,19 +131,27 @@ pub fn run(name: &str, Options { faults, seed, without_dra }: Options) -> Result
     Ok(())
 }
 
-fn dra_node() -> Value {
-    json!({ "kubernetes.io/hostname": NODES[2] })
+fn selector(kind: &str) -> Value {
+    match kind {
+        _ if kind.starts_with(DRA) => json!({ "kubernetes.io/hostname": NODES[2] }),
+        _ if kind.starts_with(MIG) => json!({ "kubernetes.io/hostname": NODES[3] }),
+        _ => json!({ "nvidia.com/gpu.product": "Tesla-T4" }),
+    }
 }
 
 fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
+    let limits = match kind.strip_prefix(MIG) {
+        Some(profile) => json!({ format!("gpuyard.io/mig-{}", profile.replace('-', ".")): 1 }),
+        None if milli == 0 => json!({}),
+        None => json!({ "nvidia.com/gpu": format!("{milli}m") }),
+    };
     let container = json!({
         "name": "main", "image": image::WORKLOAD, "command": ["sh", "-c", include_str!("soak/witness.sh")],
-        "resources": { "limits": if milli == 0 { json!({}) } else { json!({ "nvidia.com/gpu": format!("{milli}m") }) } },
+        "resources": { "limits": limits },
         "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "all" }],
         "volumeMounts": [{ "name": "out", "mountPath": "/out" }],
     });
-    let selector = kind.starts_with(DRA).then(dra_node);
-    let spec = json!({ "nodeSelector": selector, "containers": [container], "volumes": [{ "name": "out", "hostPath": { "path": witness::FOLDER } }] });
+    let spec = json!({ "nodeSelector": selector(kind), "containers": [container], "volumes": [{ "name": "out", "hostPath": { "path": witness::FOLDER } }] });
     let (labels, metadata) = (json!({ "app": kind }), json!({ "name": kind }));
     let template = json!({ "metadata": { "labels": labels }, "spec": spec });
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })

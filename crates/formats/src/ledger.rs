@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuyard_core::{
     health,
-    model::{gpu, policy, version::Version},
+    model::{gpu, mig, policy, version::Version},
     node::checkpoint::Checkpoint,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Convert,
-    v1alpha1::{DriverPolicy, ExtraDevice, Fault, Grant, HealthRules, Offering, Sharing},
+    v1alpha1::{
+        DriverPolicy, ExtraDevice, Fault, Grant, HealthRules, Offering, Partition, Profile, Sharing,
+    },
 };
 
 /// New fields take a default; any other change needs a new format and a migration.
@@ -62,6 +64,8 @@ struct Ledger {
     has_edited_runtime: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     has_slice: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    made: BTreeMap<String, BTreeSet<Partition>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -126,6 +130,8 @@ pub struct Gpu {
     brand: Option<String>,
     #[serde(default)]
     mig_instances: Vec<MigInstance>,
+    #[serde(default, skip_serializing_if = "Geometry::is_empty")]
+    mig: Geometry,
     #[serde(default, skip_serializing_if = "ComputeMode::is_default")]
     compute_mode: ComputeMode,
 }
@@ -186,6 +192,29 @@ enum PciePath {
     Board,
 }
 
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Geometry {
+    profiles: Vec<Profile>,
+    gpu_instances: Vec<GpuInstance>,
+    is_switch_pending: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct GpuInstance {
+    id: u32,
+    partition: Partition,
+}
+
+impl Geometry {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+convert!(Geometry = mig::Geometry { profiles, gpu_instances, is_switch_pending });
+convert!(GpuInstance = mig::GpuInstance { id, partition });
+
 impl ComputeMode {
     fn is_default(&self) -> bool {
         *self == Self::Default
@@ -203,7 +232,8 @@ convert!(
         served_in_boot,
         rival: other_plugin,
         has_edited_runtime,
-        has_slice
+        has_slice,
+        made
     }
 );
 convert!(NodePolicy = policy::NodePolicy { extra_devices, sharing, health, offering, driver });
@@ -237,6 +267,7 @@ convert!(
         clique,
         brand,
         mig_instances,
+        mig,
         compute_mode
     }
 );

@@ -2,10 +2,11 @@
 
 mod allocation;
 mod health;
+mod mig;
 mod node;
 mod policy;
 
-pub use self::{allocation::*, health::*, node::*, policy::*};
+pub use self::{allocation::*, health::*, mig::*, node::*, policy::*};
 
 /// Gives each `u32` of a schema its maximum. The API server knows no such format, and would store a larger number.
 pub fn bound_integers(schema: &mut schemars::Schema) {

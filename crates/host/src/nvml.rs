@@ -18,6 +18,7 @@ use nvml_wrapper::{
 mod handles;
 pub(crate) mod health;
 pub(crate) mod meter;
+pub mod mig;
 pub mod raw;
 pub mod usage;
 
@@ -105,6 +106,7 @@ fn gpu(index: u32, device: &Device) -> Result<Gpu, NvmlError> {
         } else {
             Vec::new()
         },
+        mig: mig::geometry(device),
         compute_mode: match device.compute_mode() {
             Ok(NvmlComputeMode::Default) | Err(_) => ComputeMode::Default,
             Ok(NvmlComputeMode::Prohibited) => ComputeMode::Prohibited,

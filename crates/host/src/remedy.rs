@@ -1,4 +1,4 @@
-//! Resets a card or sets its time slice, or reboots the machine.
+//! Resets a card or sets its time slice or its MIG mode, or reboots the machine.
 
 use std::{path::Path, process::Command, time::Duration};
 
@@ -35,7 +35,28 @@ pub fn set_time_slice(root: &Root, staged: &Path, card: &str, slice: TimeSlice) 
 
 /// Nothing may hold the cards, NVML included.
 pub fn reset(root: &Root, driver: &Driver, staged: &Path, addresses: &[&str]) -> Result<()> {
-    let command = nvidia_smi(root, staged, &["-r", "-i", &addresses.join(",")]);
+    run_on_idle_cards(root, driver, staged, &["-r", "-i", &addresses.join(",")])
+}
+
+/// Likewise. On Ampere, the new mode may be left pending until a reset.
+pub fn set_mig_mode(
+    root: &Root,
+    driver: &Driver,
+    staged: &Path,
+    address: &str,
+    is_on: bool,
+) -> Result<()> {
+    run_on_idle_cards(root, driver, staged, &["-i", address, "-mig", if is_on { "1" } else { "0" }])
+}
+
+fn run_on_idle_cards(
+    root: &Root,
+    driver: &Driver,
+    staged: &Path,
+    arguments: &[&str],
+) -> Result<()> {
+    let command = nvidia_smi(root, staged, arguments);
+    let name = if arguments.contains(&"-mig") { "nvidia-smi -mig" } else { "nvidia-smi -r" };
     let run = || programs::run_within(command, RESET_DEADLINE, || {});
     // It asks the persistence daemon and Fabric Manager to let go, and finds them in its own /var/run.
     let sockets = Vec::from_iter(driver.sockets.iter().filter_map(|folder| {
@@ -43,11 +64,11 @@ pub fn reset(root: &Root, driver: &Driver, staged: &Path, addresses: &[&str]) ->
     }));
     let outcome =
         if root.is_this_machine() { run() } else { namespaces::with_run_folder(&sockets, run) };
-    let (status, output) = outcome.context("nvidia-smi -r")?;
+    let (status, output) = outcome.context(name)?;
     // It complains on standard output, with the reason on the second line.
     ensure!(
         status.success(),
-        "nvidia-smi -r ended with {status}: {}",
+        "{name} ended with {status}: {}",
         Vec::from_iter(output.lines().filter(|line| !line.is_empty()).take(2)).join(" ")
     );
     Ok(())

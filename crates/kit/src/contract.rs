@@ -50,7 +50,7 @@ pub(crate) fn observe(index: usize, gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-fn start_nvml() -> Result<Nvml> {
+pub(crate) fn start_nvml() -> Result<Nvml> {
     Ok(Nvml::builder().lib_path(files::NVML.as_ref()).init()?)
 }
 

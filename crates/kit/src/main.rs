@@ -4,6 +4,7 @@ mod bare_root;
 mod commands;
 mod contract;
 mod machine;
+mod mig;
 mod program;
 mod report;
 mod shares;
@@ -32,13 +33,16 @@ const REPORT: &str = "gpuyard-hardware.md";
 /// A call into the driver can hang for ever, and the report must be written all the same.
 const DEADLINE: Duration = Duration::from_secs(450);
 
-/// Try gpuyard on this machine's GPU, and write one report. It changes no setting of the GPU.
+/// Try gpuyard on this machine's GPU, and write one report. It changes no setting of the GPU, unless it is told to.
 #[derive(Parser)]
 #[command(name = "run", version)]
 struct Args {
     /// The folder for the report
     #[arg(default_value = ".")]
     out: PathBuf,
+    /// Only make and destroy MIG instances, on a card that is in MIG mode and has none. Needs root
+    #[arg(long)]
+    make_mig_instances: bool,
     #[arg(long, hide = true)]
     child: Option<String>,
 }
@@ -50,6 +54,7 @@ enum Child {
     Assumption(usize, Gpu),
     Workload(workload::Task),
     BareRoot(bare_root::Plan),
+    Mig(Gpu),
 }
 
 impl Child {
@@ -64,22 +69,23 @@ impl Child {
             Self::Assumption(index, gpu) => contract::observe(index, &gpu),
             Self::Workload(task) => task.run(),
             Self::BareRoot(plan) => plan.enter(),
+            Self::Mig(gpu) => mig::exercise(&gpu),
         }
     }
 }
 
 fn main() -> ExitCode {
-    let Args { out, child } = Args::parse();
+    let Args { out, make_mig_instances, child } = Args::parse();
     let outcome = match child {
         Some(json) => serde_json::from_str(&json).map_err(Into::into).and_then(Child::run),
-        None => run(&out),
+        None => run(&out, make_mig_instances),
     };
     outcome
         .map_err(|error| eprintln!("{error:#}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn run(out: &Path) -> Result<()> {
+fn run(out: &Path, makes_instances: bool) -> Result<()> {
     let (path, mut report) = (out.join(REPORT), Report::default());
     let save = |report: &Report| {
         let write = || {
@@ -95,7 +101,7 @@ fn run(out: &Path) -> Result<()> {
     _ = tempfile::env::override_temp_dir(scratch.path());
 
     let ((sender, entries), start) = (mpsc::channel(), Instant::now());
-    let checks = thread::spawn(move || check(&Recorder::new(sender)));
+    let checks = thread::spawn(move || check(&Recorder::new(sender), makes_instances));
     let ended = loop {
         match entries.recv_timeout(DEADLINE.saturating_sub(start.elapsed())) {
             Ok(entry) => {
@@ -117,7 +123,7 @@ fn run(out: &Path) -> Result<()> {
     Ok(())
 }
 
-fn check(recorder: &Recorder) -> Result<()> {
+fn check(recorder: &Recorder, makes_instances: bool) -> Result<()> {
     let gpuyard = env::current_exe()?.with_file_name("gpuyard");
     // Before all else, since it says the most about a machine where nothing works.
     commands::doctor(&gpuyard, &recorder.section(Section::Commands));
@@ -125,6 +131,10 @@ fn check(recorder: &Recorder) -> Result<()> {
     machine.describe(&recorder.section(Section::Machine));
     commands::compare(&machine, &recorder.section(Section::Commands));
 
+    if makes_instances {
+        mig::check(&machine, &recorder.section(Section::Contract));
+        return Ok(());
+    }
     let gpu = machine.idle_gpu()?;
     commands::selftest(&machine, gpu, &recorder.section(Section::Commands));
     contract::check(&machine, gpu, &recorder.section(Section::Contract));

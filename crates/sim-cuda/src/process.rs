@@ -70,6 +70,8 @@ pub(crate) fn start() -> Done {
             };
             session.gpus = list.split(',').map_while(named).map(|(_, gpu)| gpu.clone()).collect();
         }
+        // A card in MIG mode is of use only through an instance.
+        session.gpus.retain(|gpu| gpu.mig_enabled != Some(true) || !gpu.mig_instances.is_empty());
         if session.gpus.is_empty() { Err(Error::NoDevice) } else { Ok(session) }
     };
     SESSION.get_or_init(|| (std::process::id(), open())).1.as_ref().map_err(|error| *error)?;

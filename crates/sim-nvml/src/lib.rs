@@ -6,6 +6,7 @@
 
 mod device;
 mod health;
+mod instances;
 mod meters;
 mod mig;
 mod system;

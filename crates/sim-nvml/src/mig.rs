@@ -1,4 +1,4 @@
-//! MIG instances that exist already.
+//! MIG devices: the compute instances that exist.
 
 use gpuyard_sim::machine::{Gpu, MigInstance};
 
@@ -19,8 +19,8 @@ pub extern "C" fn nvmlDeviceGetMigMode(
     pending: Option<&mut u32>,
 ) -> Status {
     with_gpu(handle, |_, gpu| {
-        let mode = gpu.mig_enabled.ok_or(Status::NotSupported)?.into();
-        put(current, mode).and(put(pending, mode))
+        let mode = gpu.mig_enabled.ok_or(Status::NotSupported)?;
+        put(current, mode.into()).and(put(pending, (mode != gpu.is_mig_switch_pending).into()))
     })
 }
 

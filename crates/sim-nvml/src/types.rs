@@ -17,6 +17,8 @@ pub enum Status {
     FunctionNotFound = 13,
     GpuLost = 15,
     VersionMismatch = 18,
+    InUse = 19,
+    InsufficientResources = 23,
     ArgumentVersionMismatch = 25,
     Unknown = 999,
 }

@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use gpuyard_sim::{health, kernel, library, live, state::State};
+use gpuyard_sim::{health, kernel, library, live, mig, state::State};
 use nvml_wrapper::Nvml;
 
 fn main() -> ExitCode {
@@ -29,6 +29,9 @@ fn main() -> ExitCode {
         ("nvidia-smi" | "nvml-client", ["-L" | "--list-gpus"]) => nvml(false),
         ("nvidia-smi" | "nvml-client", ["time"]) => time_nvml(),
         ("nvidia-smi", ["-r" | "--gpu-reset", "-i", card]) => reset(card),
+        ("nvidia-smi", ["-i", card, "-mig", mode @ ("0" | "1")]) => {
+            set_mig_mode(card, *mode == "1")
+        }
         (
             "nvidia-smi",
             ["compute-policy", "-i", card, "--set-timeslice", slice @ ("0" | "1" | "2" | "3")],
@@ -100,6 +103,12 @@ fn reset(card: &str) -> Result<()> {
     let program = env::current_exe()?;
     let root = library::machine_of(&program).context("this machine has no simulated GPU")?;
     health::reset(root, card).inspect_err(|error| println!("{error:#}"))
+}
+
+fn set_mig_mode(card: &str, is_on: bool) -> Result<()> {
+    let program = env::current_exe()?;
+    let root = library::machine_of(&program).context("this machine has no simulated GPU")?;
+    mig::set_mode(root, card, is_on).inspect_err(|error| println!("{error:#}"))
 }
 
 /// Only noted, for a test to read. The simulated card has one length of time slice.

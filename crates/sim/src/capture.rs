@@ -108,6 +108,8 @@ fn gpu(index: u32, node: Node) -> Result<Gpu> {
         reserved_mib: mib("fb_memory_usage/reserved")?,
         compute_capability: compute_capability(name, text("product_architecture")),
         mig_enabled: text("mig_mode/current_mig").map(|mode| mode == "Enabled"),
+        gpu_instances: Vec::new(),
+        is_mig_switch_pending: false,
         mig_instances: node
             .descendants()
             .filter(|node| node.has_tag_name("mig_device"))

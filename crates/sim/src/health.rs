@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{library, live, machine::Gpu, put, state::State};
 
 pub const KINDS: &str = "xid=N, sxid=N, needs=reset, needs=reboot, needs=system-reboot, lost, hang, unreadable, ecc, contained, correctable, retired=N, \
-    remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, no-samples, exclusive, prohibited, storm=LINES or clear";
+    remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, no-samples, mig-halfway, exclusive, prohibited, storm=LINES or clear";
 pub(crate) const LOG: &str = "dev/kmsg";
 /// What a reboot does not cure.
 const WEAR: &str = "var/lib/simulator/wear.json";
@@ -47,6 +47,8 @@ pub struct Health {
     pub is_broken: bool,
     /// It tells no process's use of its time.
     pub has_no_samples: bool,
+    /// The next compute instance cannot be made, which leaves its GPU instance bare.
+    pub fails_halfway: bool,
     /// NVML's number for it.
     pub compute_mode: u32,
     /// Since the boot.
@@ -80,7 +82,7 @@ impl Health {
     }
 }
 
-fn find<'a>(state: &'a mut State, name: &str) -> Result<&'a mut Gpu> {
+pub(crate) fn find<'a>(state: &'a mut State, name: &str) -> Result<&'a mut Gpu> {
     let answers = |(index, gpu): &(usize, &mut Gpu)| {
         [index.to_string(), gpu.uuid.clone(), gpu.pci.address()].contains(&name.into())
     };
@@ -183,6 +185,7 @@ pub fn inject(root: &Path, card: &str, kind: &str) -> Result<()> {
         ("thermal", "") => health.slowdowns = THERMAL,
         ("power-brake", "") => health.slowdowns = POWER_BRAKE,
         ("broken", "") => health.is_broken = true,
+        ("mig-halfway", "") => health.fails_halfway = true,
         ("no-samples", "") => health.has_no_samples = true,
         ("exclusive", "") => health.compute_mode = EXCLUSIVE_PROCESS,
         ("prohibited", "") => health.compute_mode = PROHIBITED,
@@ -248,6 +251,7 @@ pub fn reset(root: &Path, cards: &str) -> Result<()> {
             "GPU {address} must be reset together with its NVLink peers"
         );
         gpu.health = Health { xids: gpu.health.xids.clone(), ..gpu.health.after_reset() };
+        gpu.reset_mig();
     }
     state.save(root)
 }

@@ -11,8 +11,8 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use crate::{
     health, install, library, link, live,
-    machine::{Gpu, Machine},
-    make_room, put,
+    machine::{Gpu, Machine, capability_minors},
+    make_room, mig, put,
     state::State,
 };
 
@@ -50,6 +50,7 @@ pub fn power_on(root: &Path, machine: &Machine) -> Result<()> {
     }
     let mut machine = machine.clone();
     health::restore_wear(root, &mut machine.gpus);
+    mig::restore_modes(root, &mut machine.gpus);
     show(root, &State { machine, module: None, uvm_major: None })?;
     Ok(live::create(root)?)
 }
@@ -192,16 +193,16 @@ fn show(root: &Path, state: &State) -> Result<()> {
         make_drm_nodes(root, gpu)?;
     }
     let mut mig_minors = String::from("config 1\nmonitor 2\n");
-    for gpu in &state.machine.gpus {
-        for mig in &gpu.mig_instances {
-            let (name, [own, compute]) = (
-                format!("gpu{}/gi{}", gpu.minor, mig.gpu_instance),
-                mig.capability_minors(gpu.minor),
-            );
-            mig_minors += &format!(
-                "{name}/access {own}\n{name}/ci{}/access {compute}\n",
-                mig.compute_instance
-            );
+    for Gpu { minor, .. } in state.machine.gpus.iter().filter(|gpu| gpu.mig_enabled.is_some()) {
+        for id in 0..15 {
+            mig_minors +=
+                &format!("gpu{minor}/gi{id}/access {}\n", capability_minors(*minor, id, 0)[0]);
+            mig_minors.extend((0..8).map(|part| {
+                format!(
+                    "gpu{minor}/gi{id}/ci{part}/access {}\n",
+                    capability_minors(*minor, id, part)[1]
+                )
+            }));
         }
     }
     put(&root.join("proc/driver/nvidia-caps/mig-minors"), mig_minors)?;

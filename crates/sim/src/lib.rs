@@ -8,6 +8,7 @@ pub mod kernel;
 pub mod library;
 pub mod live;
 pub mod machine;
+pub mod mig;
 pub mod ptx;
 pub mod readings;
 pub mod state;

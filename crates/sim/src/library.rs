@@ -21,6 +21,7 @@ use crate::{
     kernel::CAPS_MAJOR,
     live::Live,
     machine::Gpu,
+    mig,
     state::{self, State},
 };
 
@@ -42,6 +43,7 @@ pub struct Session {
     root: PathBuf,
     /// Never closed: closing it would drop this process's contexts.
     file: &'static File,
+    writer: Option<&'static File>,
     live: Live,
     /// The file's, when it was last read.
     stamp: Option<(SystemTime, u64)>,
@@ -67,8 +69,15 @@ impl Session {
             Box::leak(Box::new(File::open(root.join(state::PATH)).or(Err(Refusal::NoDriver))?));
         let state = State::read(file).or(Err(Refusal::NoDriver))?;
         let live = Live::open(&root).or(Err(Refusal::NoDriver))?;
-        let mut session =
-            Self { gpus: state.machine.gpus.clone(), state, root, file, live, stamp: None };
+        let mut session = Self {
+            gpus: state.machine.gpus.clone(),
+            state,
+            root,
+            file,
+            writer: None,
+            live,
+            stamp: None,
+        };
 
         let module = session.state.module.as_ref().filter(|_| session.may_open("nvidiactl", 195));
         let (module, own) = (module.ok_or(Refusal::NoDriver)?, version_of(&library));
@@ -84,8 +93,7 @@ impl Session {
         for Gpu { mig_instances, minor, .. } in &mut gpus {
             let may_use =
                 |minor| session.may_open(&format!("nvidia-caps/nvidia-cap{minor}"), CAPS_MAJOR);
-            // Root on the host sees them all, since the real library makes their nodes as it needs them.
-            let is_host = session.root.join("proc/driver/nvidia-caps/mig-minors").exists();
+            let is_host = session.is_on_host();
             mig_instances
                 .retain(|mig| is_host || mig.capability_minors(*minor).into_iter().all(may_use));
         }
@@ -99,13 +107,47 @@ impl Session {
         if mem::replace(&mut self.stamp, stamp) != stamp
             && let Ok(State { machine, .. }) = State::read(self.file)
         {
+            let is_on_host = self.is_on_host();
             for now in machine.gpus {
-                self.gpus
-                    .iter_mut()
-                    .filter(|gpu| gpu.minor == now.minor)
-                    .for_each(|gpu| gpu.health = now.health.clone());
+                let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.minor == now.minor) else {
+                    continue;
+                };
+                if is_on_host { *gpu = now } else { gpu.health = now.health }
             }
         }
+    }
+
+    /// Root on the host sees all MIG instances, since the real library makes their nodes as it needs them.
+    fn is_on_host(&self) -> bool {
+        self.root.join("proc/driver/nvidia-caps/mig-minors").exists()
+    }
+
+    /// Changes a card's instances for everyone. The card is saved also when `work` fails.
+    pub fn change<T>(
+        &mut self,
+        minor: u32,
+        work: impl FnOnce(&mut Gpu) -> Result<T, mig::Refusal>,
+    ) -> Result<T, mig::Refusal> {
+        let mut state = State::read(self.file).or(Err(mig::Refusal::Unknown))?;
+        let outcome = work(
+            state
+                .machine
+                .gpus
+                .iter_mut()
+                .find(|gpu| gpu.minor == minor)
+                .ok_or(mig::Refusal::Invalid)?,
+        );
+        // Closing another descriptor of the file would drop this process's locks.
+        if self.writer.is_none() {
+            self.writer = state::open(&self.root).ok().map(|file| &*Box::leak(Box::new(file)));
+        }
+        let saved = state.write(self.writer.ok_or(mig::Refusal::NotSupported)?);
+        self.stamp = None;
+        saved.or(Err(mig::Refusal::Unknown)).and(outcome)
+    }
+
+    pub fn is_instance_in_use(&self, gpu: &Gpu, id: u32) -> bool {
+        holder(self.file, gpu, instance_seat(id)).is_some()
     }
 
     /// From now on, this process stands in the way of the card's reset.
@@ -136,6 +178,15 @@ impl Session {
     pub fn take_seat(&self, gpu: &Gpu, card: &mut Card) -> Option<usize> {
         let seat = (0..MAX_SEATS).find(|&seat| holder(self.file, gpu, seat).is_none())?;
         lock_call(self.file, libc::F_SETLK, libc::F_RDLCK, gpu, seat).ok()?;
+        if let Some(mig) = gpu.mig_instances.first() {
+            _ = lock_call(
+                self.file,
+                libc::F_SETLK,
+                libc::F_RDLCK,
+                gpu,
+                instance_seat(mig.gpu_instance),
+            );
+        }
         (card.seats[seat], card.seats_used) = (Seat::default(), card.seats_used.max(seat + 1));
         Some(seat)
     }
@@ -157,6 +208,11 @@ impl Session {
         });
         living.collect()
     }
+}
+
+/// Every process on that GPU instance holds this one too.
+fn instance_seat(id: u32) -> usize {
+    MAX_SEATS + 1 + id as usize
 }
 
 fn holder(file: &File, gpu: &Gpu, seat: usize) -> Option<u32> {

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{capture, health::Health, readings::Readings};
+use crate::{capture, health::Health, mig::GpuInstance, readings::Readings};
 
 pub const DEFAULT_DRIVER: &str = "580.178.04";
 pub const MAX_GPUS: u32 = 32;
@@ -38,6 +38,8 @@ pub struct Gpu {
     /// Absent on a card that has no MIG.
     pub mig_enabled: Option<bool>,
     pub mig_instances: Vec<MigInstance>,
+    pub gpu_instances: Vec<GpuInstance>,
+    pub is_mig_switch_pending: bool,
     /// NVML's number for it.
     pub brand: u32,
     /// All of them lead to NVSwitches.
@@ -73,9 +75,17 @@ impl Gpu {
 impl MigInstance {
     /// The minors of its two capability nodes. The driver numbers every possible instance of every card.
     pub fn capability_minors(&self, card_minor: u32) -> [u32; 2] {
-        let gpu_instance = 3 + card_minor * 135 + self.gpu_instance * 9;
-        [gpu_instance, gpu_instance + 1 + self.compute_instance]
+        capability_minors(card_minor, self.gpu_instance, self.compute_instance)
     }
+}
+
+pub(crate) fn capability_minors(
+    card_minor: u32,
+    gpu_instance: u32,
+    compute_instance: u32,
+) -> [u32; 2] {
+    let first = 3 + card_minor * 135 + gpu_instance * 9;
+    [first, first + 1 + compute_instance]
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -120,8 +130,10 @@ impl Machine {
             bytes.len() as u64 <= MAX_CAPTURE_BYTES,
             "{path} is larger than 32 MiB, which no capture is"
         );
-        capture::parse(&bytes)
-            .with_context(|| format!("{path} is not the output of `nvidia-smi -q -x`"))
+        let mut machine = capture::parse(&bytes)
+            .with_context(|| format!("{path} is not the output of `nvidia-smi -q -x`"))?;
+        machine.gpus.iter_mut().for_each(Gpu::place_captured_instances);
+        Ok(machine)
     }
 }
 

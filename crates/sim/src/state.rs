@@ -6,7 +6,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     os::unix::fs::FileExt,
     path::Path,
 };
@@ -43,11 +43,18 @@ impl State {
     }
 
     pub fn save(&self, root: &Path) -> Result<()> {
-        let path = root.join(PATH);
-        fs::create_dir_all(path.parent().context("no folder")?)?;
-        let mut file = File::options().write(true).create(true).truncate(false).open(path)?;
+        fs::create_dir_all(root.join(PATH).parent().context("no folder")?)?;
+        self.write(&open(root)?)
+    }
+
+    pub(crate) fn write(&self, file: &File) -> Result<()> {
         file.lock()?;
         file.set_len(0)?;
-        Ok(file.write_all(&serde_json::to_vec(self)?)?)
+        file.write_all_at(&serde_json::to_vec(self)?, 0)?;
+        Ok(file.unlock()?)
     }
+}
+
+pub(crate) fn open(root: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(false).open(root.join(PATH))
 }

@@ -83,6 +83,14 @@ impl Claims {
             state.record_claim(&name.uid, setup.allocations.clone());
             Ok::<_, Finding>(setup)
         })?;
+        let shapeless = |state: &NodeState| {
+            setup.allocations.iter().find_map(|it| state.shaped_device(it).err())
+        };
+        // A claim's instances are made only once its pod is known.
+        let is_shaped = |state: &NodeState| shapeless(state).is_none();
+        _ = timeout_at(start + PATIENCE * 3, state::until(&mut shared.subscribe(), is_shaped))
+            .await;
+        shared.read(shapeless).map_or(Ok(()), |why| Err(refusal(anyhow::anyhow!(why))))?;
         let is_its = |gpu: &Gpu| setup.allocations.iter().any(|it| it.card == gpu.uuid);
         leftovers::wait(&config.root, pool, shared, is_its, start + PATIENCE * 2).await?;
         self.write_files(&name.uid, &setup).map_err(refusal)?;

@@ -1,13 +1,16 @@
-//! Keeps the node's ResourceSlice. It writes only when what stands there is wrong.
+//! Keeps the node's ResourceSlices. It writes only when what stands there is wrong.
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use gpuyard_api::{AGENT_MANAGER, dra::ResourceSlice};
 use gpuyard_core::{
     model::{cause, resource::DRA_DRIVER},
-    node::{slice::Shares, state::NodeState},
+    node::{
+        slice::{Counters, Shares},
+        state::NodeState,
+    },
 };
 use kube::{
     Api, Client, ResourceExt,
@@ -34,11 +37,13 @@ struct Keeper<'a> {
     client: Client,
     node: &'a Node,
     name: String,
-    stored: Option<ResourceSlice>,
-    /// The devices that we last sent, and what the API server made of them.
-    written: (Value, Value),
+    /// In the order of their numbers.
+    stored: Vec<Arc<ResourceSlice>>,
+    /// What we last sent, and what the API server made of it.
+    written: (Vec<Value>, Vec<Value>),
     /// Since when a node that has left DRA has had no slice.
     gone_since: Option<Instant>,
+    has_written: bool,
 }
 
 /// `may_serve` is set while it is known that no other driver of our name runs here.
@@ -54,19 +59,24 @@ pub(super) async fn keep(
     let mut events =
         pin!(watcher(Api::all(client.clone()), selection).default_backoff().reflect(writer));
     let name = format!("{node_name}-{DRA_DRIVER}");
-    let mut keeper =
-        Keeper { client, node, name, stored: None, written: Default::default(), gone_since: None };
+    let mut keeper = Keeper {
+        client,
+        node,
+        name,
+        stored: Vec::new(),
+        written: Default::default(),
+        gone_since: None,
+        has_written: false,
+    };
     let (mut changes, mut is_listed, mut obstacle, mut has_failed) =
         (shared.subscribe(), false, None, false);
+    let mut needs_look = false;
     loop {
         tokio::select! {
+            () = std::future::ready(()), if needs_look => {}
             Some(event) = events.next() => match event {
                 Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => {}
-                Ok(_) => {
-                    let (own, others): (Vec<_>, Vec<_>) = store.state().into_iter().partition(|it| it.name_any() == keeper.name);
-                    (is_listed, keeper.stored) = (true, own.first().map(|it| (**it).clone()));
-                    obstacle = others.first().map(|it| format!("another driver has published the ResourceSlice {}", it.name_any()));
-                }
+                Ok(_) => needs_look = true,
                 Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 404 => {
                     (is_listed, obstacle) = (true, Some("the cluster does not serve resource.k8s.io/v1".into()));
                 }
@@ -74,6 +84,15 @@ pub(super) async fn keep(
             },
             _ = changes.changed() => {}
             () = sleep(RETRY), if has_failed || keeper.gone_since.is_some() => {}
+        }
+        if std::mem::take(&mut needs_look) {
+            let (mut own, others): (Vec<_>, Vec<_>) =
+                store.state().into_iter().partition(|it| keeper.number_of(it).is_some());
+            own.sort_by_key(|it| keeper.number_of(it));
+            (is_listed, keeper.stored) = (true, own);
+            obstacle = others.first().map(|it| {
+                format!("another driver has published the ResourceSlice {}", it.name_any())
+            });
         }
         if !is_listed {
             continue;
@@ -84,6 +103,12 @@ pub(super) async fn keep(
         has_failed = failure.is_some();
         let evidence = obstacle.clone().or(failure).filter(|_| shared.read(NodeState::is_dra));
         shared.report(&cause::DRA_UNAVAILABLE, evidence);
+        // The watch tells of the slices one by one, and a pool that is half told of looks wrong.
+        if std::mem::take(&mut keeper.has_written) {
+            sleep(BETWEEN_WRITES).await;
+            while let Some(Some(_)) = events.next().now_or_never() {}
+            needs_look = true;
+        }
         if has_failed {
             sleep(RETRY).await;
         }
@@ -99,56 +124,80 @@ impl Keeper<'_> {
                 && state.observed.dra_shares.is_none()
         };
         if is_welcome && shared.read(is_unasked) {
-            self.ask_for_shares().await?;
+            self.ask_for_features().await?;
         }
-        let wanted = if is_welcome { shared.read(NodeState::slice) } else { Some(Vec::new()) };
-        match wanted {
-            None => {}
-            Some(devices) if devices.is_empty() => self.withdraw().await?,
-            Some(devices) => self.publish(devices.into()).await?,
+        let wanted = if is_welcome { shared.read(NodeState::slices) } else { Some(Vec::new()) };
+        if let Some(wanted) = wanted {
+            self.publish(wanted).await?;
         }
         self.hand_over();
         Ok(())
     }
 
-    async fn publish(&mut self, devices: Value) -> Result<()> {
-        let stands = |stored: &ResourceSlice| {
-            let found = &stored.spec["devices"];
-            *found == devices || (self.written.0 == devices && self.written.1 == *found)
+    /// The first slice has the plain name, and each other a number after it.
+    fn number_of(&self, slice: &ResourceSlice) -> Option<usize> {
+        match slice.metadata.name.as_ref()?.strip_prefix(&self.name)? {
+            "" => Some(0),
+            rest => rest.strip_prefix('.')?.parse().ok(),
+        }
+    }
+
+    fn contents(&self) -> Vec<Value> {
+        let content = |slice: &Arc<ResourceSlice>| {
+            Value::from_iter(
+                ["devices", "sharedCounters"]
+                    .into_iter()
+                    .filter_map(|key| Some((key, slice.spec.get(key)?.clone()))),
+            )
         };
-        // A kubelet deletes the slice when it starts, which is also when a cluster gets new features.
-        if self.stored.as_ref().is_some_and(stands)
-            || (self.stored.is_none() && self.ask_for_shares().await?)
+        self.stored.iter().map(content).collect()
+    }
+
+    /// A scheduler uses a pool only when it has all slices of one generation, so any change rewrites them all.
+    async fn publish(&mut self, wanted: Vec<Value>) -> Result<()> {
+        let (found, pools) =
+            (self.contents(), Vec::from_iter(self.stored.iter().map(|it| &it.spec["pool"])));
+        let is_complete =
+            pools.iter().all(|pool| *pool == pools[0] && pool["resourceSliceCount"] == pools.len());
+        if is_complete && (found == wanted || (self.written.0 == wanted && self.written.1 == found))
         {
             return Ok(());
         }
-        let generation = self.stored.as_ref().and_then(|it| it.spec["pool"]["generation"].as_u64());
-        let params = PatchParams::apply(AGENT_MANAGER).force();
-        let stored = self.apply(&self.name, &params, generation.unwrap_or(0) + 1, &devices).await?;
-        self.written = (devices, stored.spec["devices"].clone());
-        self.stored = Some(stored);
-        sleep(BETWEEN_WRITES).await;
-        Ok(())
-    }
-
-    async fn withdraw(&mut self) -> Result<()> {
-        if self.stored.is_some() {
+        // A kubelet deletes the slices when it starts, which is also when a cluster gets new features.
+        if found.is_empty() && self.ask_for_features().await? {
+            return Ok(());
+        }
+        let generation =
+            pools.iter().filter_map(|pool| pool["generation"].as_u64()).max().unwrap_or(0) + 1;
+        let (params, mut written) = (PatchParams::apply(AGENT_MANAGER).force(), Vec::new());
+        for (number, content) in wanted.iter().enumerate() {
+            let name =
+                if number == 0 { self.name.clone() } else { format!("{}.{number}", self.name) };
+            written.push(
+                self.apply(&name, &params, (generation, wanted.len()), content.clone())
+                    .await?
+                    .into(),
+            );
+        }
+        for surplus in self.stored.iter().filter(|it| self.number_of(it) >= Some(wanted.len())) {
             match Api::<ResourceSlice>::all(self.client.clone())
-                .delete(&self.name, &DeleteParams::default())
+                .delete(&surplus.name_any(), &DeleteParams::default())
                 .await
             {
                 Err(kube::Error::Api(status)) if status.code == 404 => {}
-                outcome => _ = outcome.context("cannot delete the ResourceSlice")?,
+                outcome => _ = outcome.context("cannot delete a ResourceSlice")?,
             }
         }
-        self.stored = None;
+        self.stored = written;
+        self.written = (wanted, self.contents());
+        self.has_written = true;
         Ok(())
     }
 
     /// Gives the cards back to the device plugin, once no claim can be on its way.
     fn hand_over(&mut self) {
         self.node.shared.update_if(|state| {
-            if state.is_dra() || !state.checkpoint.has_slice || self.stored.is_some() {
+            if state.is_dra() || !state.checkpoint.has_slice || !self.stored.is_empty() {
                 self.gone_since = None;
                 return false;
             }
@@ -159,43 +208,64 @@ impl Keeper<'_> {
         });
     }
 
-    /// The API server drops a field whose gate is off, so a dry run tells. Returns whether that was news.
-    async fn ask_for_shares(&self) -> Result<bool> {
-        let probe = json!([{ "name": "probe", "allowMultipleAllocations": true }]);
-        let params = PatchParams::apply(AGENT_MANAGER).dry_run();
-        let kept = self.apply(&format!("{}-probe", self.name), &params, 1, &probe).await?;
+    /// The API server drops a field whose gate is off, so dry runs tell. Returns whether that was news.
+    async fn ask_for_features(&self) -> Result<bool> {
+        let (name, params) =
+            (format!("{}-probe", self.name), PatchParams::apply(AGENT_MANAGER).dry_run());
+        let is_kept = async |key: &str, probe: Value| {
+            anyhow::Ok(
+                self.apply(&name, &params, (1, 1), json!({ key: probe })).await?.spec[key] == probe,
+            )
+        };
+        let has_shares =
+            is_kept("devices", json!([{ "name": "probe", "allowMultipleAllocations": true }]))
+                .await?;
+        let has_counters = is_kept(
+            "sharedCounters",
+            json!([{ "name": "probe", "counters": { "probe": { "value": "1" } } }]),
+        )
+        .await?;
         let version =
             self.client.apiserver_version().await.context("cannot read the cluster's version")?;
         // Some clouds write "34+".
         let minor = version.minor.trim_end_matches('+').parse().unwrap_or(0);
-        let shares = Some(Shares::of_cluster(kept.spec["devices"] == probe, minor));
-        let is_news = self.node.shared.read(|state| state.observed.dra_shares != shares);
-        self.node.shared.set(|state| &mut state.observed.dra_shares, shares);
+        let found = (
+            Some(Shares::of_cluster(has_shares, minor)),
+            Counters::of_cluster(has_counters, minor),
+        );
+        let is_news = self
+            .node
+            .shared
+            .read(|state| (state.observed.dra_shares, state.observed.dra_counters) != found);
+        if is_news {
+            self.node
+                .shared
+                .update(|state| (state.observed.dra_shares, state.observed.dra_counters) = found);
+        }
         Ok(is_news)
     }
 
+    /// `pool` is the generation, and the number of slices.
     async fn apply(
         &self,
         name: &str,
         params: &PatchParams,
-        generation: u64,
-        devices: &Value,
+        pool: (u64, usize),
+        mut spec: Value,
     ) -> Result<ResourceSlice> {
         let (node, uid) = (
-            &self.node.config.node_name,
+            &*self.node.config.node_name,
             self.node.shared.read(|state| state.observed.node_uid.clone()),
         );
         let owner = json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": true });
-        let pool = json!({ "name": node, "generation": generation, "resourceSliceCount": 1 });
-        let slice = json!({
-            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice",
-            "metadata": { "name": name, "ownerReferences": [owner] },
-            "spec": { "driver": DRA_DRIVER, "nodeName": node, "pool": pool, "devices": devices },
-        });
+        (spec["driver"], spec["nodeName"]) = (DRA_DRIVER.into(), node.into());
+        spec["pool"] = json!({ "name": node, "generation": pool.0, "resourceSliceCount": pool.1 });
+        let metadata = json!({ "name": name, "ownerReferences": [owner] });
+        let slice = json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec });
         let slices = Api::all(self.client.clone());
         slices
             .patch(name, params, &Patch::Apply(slice))
             .await
-            .context("cannot write the ResourceSlice")
+            .context("cannot write a ResourceSlice")
     }
 }

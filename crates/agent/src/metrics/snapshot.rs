@@ -87,7 +87,7 @@ fn card<'a>(
             allocation,
             gpus: status
                 .map_or(0.0, |card| card.part_of(&state.checkpoint.allocations, &allocation.owner)),
-            granted: match (allocation.share(), gpu.instance(&allocation.device)) {
+            granted: match (allocation.share(), allocation.instance_on(gpu)) {
                 (Some(share), _) => share.memory,
                 (_, Some(mig)) => mig.shape.memory,
                 _ => gpu.sellable(),

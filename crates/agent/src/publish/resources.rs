@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use gpuyard_api::{GPU_RESOURCE, node::Node};
-use gpuyard_core::node::{resources, state::NodeState};
+use gpuyard_core::{
+    model::{gpu::Gpu, resource::INSTANCE_PREFIX},
+    node::{resources, state::NodeState},
+};
 use serde_json::{Value, json};
 
 /// The devices that are listed, and those of them that pods may be sent to, by resource.
@@ -63,19 +66,42 @@ pub(super) fn patch(
     }
 
     // A kubelet that restarts fails running pods if a total is 0 or has shrunk, but not if it is absent.
-    let has_shares =
-        state.checkpoint.allocations.iter().any(|it| it.is_share() || it.is_by_claim());
-    let takes_shares =
-        |gpu: &&_| !state.stands_back() && state.checkpoint.policy.offering.takes_shares(gpu);
+    let has_shares = state.checkpoint.allocations.iter().any(|it| !it.is_by_kubelet());
+    let takes_shares = |gpu: &&_| !state.stands_back() && state.takes_shares(gpu);
     // A pod whose limits have become claims keeps them, and each device must be able to take one.
     let (gpus, is_served) = match state.is_dra() {
-        true => (Vec::from_iter(state.slice_devices().iter().map(|it| it.device.gpu)), Some(true)),
+        true => (
+            Vec::from_iter(
+                state
+                    .slice_devices()
+                    .iter()
+                    .filter(|it| it.partition.is_none())
+                    .map(|it| it.device.gpu),
+            ),
+            Some(true),
+        ),
         false => (
             Vec::from_iter(state.gpus().iter().filter(takes_shares)),
             state.sharing().map(|via| via.is_ok()),
         ),
     };
-    for (name, total) in resources::totals(&gpus, state.checkpoint.policy.sharing.gpushare_unit) {
+    let makes_instances = |gpu: &&Gpu| {
+        !state.stands_back()
+            && (state.on_demand(gpu).is_some() || (state.is_dra() && gpu.is_in_mig_mode()))
+    };
+    let mut totals = BTreeMap::from_iter(
+        node.resources()
+            .filter(|name| name.starts_with(INSTANCE_PREFIX))
+            .map(|name| (name.to_owned(), 0)),
+    );
+    totals.extend(resources::instance_totals(&Vec::from_iter(
+        state.gpus().iter().filter(makes_instances),
+    )));
+    totals.extend(
+        resources::totals(&gpus, state.checkpoint.policy.sharing.gpushare_unit)
+            .map(|(name, total)| (name.into(), total)),
+    );
+    for (name, &total) in &totals {
         let wanted = match is_served {
             Some(true) if has_shares => Some(total.max(current(name).unwrap_or(0))),
             Some(true) => Some(total),

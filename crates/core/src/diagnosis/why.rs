@@ -1,6 +1,6 @@
 //! Why a pod gets no node, or not what it has asked for on its node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     model::{
@@ -117,6 +117,7 @@ impl Candidate {
             &cause::GPU_ISOLATED_BY_ADMIN,
             &cause::GPU_AWAITS_PEER_RESET,
             &cause::MIG_MODE_NOT_OFFERED,
+            &cause::MIG_CHANGE_PENDING,
             &cause::DRIVER_BEING_INSTALLED,
             &cause::ANOTHER_DEVICE_PLUGIN,
         ];
@@ -216,6 +217,15 @@ pub fn unallocated(refusal: &str, nodes: &[Candidate]) -> Vec<Finding> {
 fn too_large(request: &Request, nodes: &[Candidate]) -> Finding {
     let emptied = nodes.iter().map(|node| node.capacity(request, ALL));
     cause::REQUEST_FITS_NO_NODE.found(match request.whole {
+0 if request.parts.iter().any(|part| part.share.memory.instance().is_some()) => {
+let cards = nodes.iter().flat_map(|node| &node.status.cards).filter_map(|card| card.on_demand.as_ref());
+let profiles = BTreeMap::from_iter(cards.flat_map(|it| &it.profiles).map(|it| (it.name, it.memory)));
+let list = Vec::from_iter(profiles.iter().map(|(name, memory)| format!("{name} ({memory} MiB)")));
+match list.is_empty() {
+true => "no node makes MIG instances on demand; set the GpuPolicy's migStrategy to on-demand".into(),
+false => format!("no node can make all of its MIG instances; the profiles are {}", list.join(", ")),
+}
+}
         0 => {
             let largest = emptied.map(|it| it.largest_free(&request.selector)).max().unwrap_or_default();
             format!("no node has cards enough for its share(s), and the largest share that one could give it is {largest} MiB")
@@ -253,6 +263,9 @@ fn crowded(request: &Request, nodes: &[&Candidate]) -> Finding {
         cause::ALL_GPUS_IN_USE
             .found(format!("{what}the cards that it could use are held by {names}"))
     };
+    if request.parts.iter().any(|part| part.share.memory.instance().is_some()) {
+        return in_use("no card has free slices where its MIG profile can begin; ");
+    }
     let (Some(part), 0) = (request.parts.first(), request.whole) else {
         let (whole, free) =
             (request.whole, capacities.iter().map(FreeCapacity::free_milli).sum::<f64>() / 1000.0);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use super::{Import, LeftOut, plugin::mig_strategy, take, text};
+use super::{Import, LeftOut, mig, plugin::mig_strategy, take, text};
 use crate::model::policy::NVIDIAS_IMAGES;
 
 /// Any of these marks such a document.
@@ -74,6 +74,9 @@ pub(super) fn read(import: &mut Import, mut spec: Value) -> Result<()> {
         import.set("driverRoot", text(&root));
     }
     read_driver(import, &mut spec);
+    if !is_plugins {
+        mig::read_manager(import, &mut spec);
+    }
 
     for (section, data) in [("devicePlugin.config", "data"), ("config", "map")] {
         let Some(config) = take(&mut spec, section) else { continue };

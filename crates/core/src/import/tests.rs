@@ -65,12 +65,7 @@ fn a_config_map_becomes_pools() {
     assert_eq!(policy["pools"][0]["timeSlicing"]["resources"][0]["replicas"], 4);
     assert_eq!(
         settings(&import),
-        [
-            "driver.licensingConfig",
-            "migManager",
-            "sliced: flags.failOnInitError",
-            "mps: sharing.mps"
-        ]
+        ["driver.licensingConfig", "sliced: flags.failOnInitError", "mps: sharing.mps"]
     );
     assert!(settings(&of(&[CLUSTER_POLICY]).unwrap()).contains(&"devicePlugin.config.name"));
 }
@@ -89,6 +84,23 @@ fn the_dra_drivers_values_turn_dra_on() {
         (json!(import.values), settings(&import).len()),
         (json!({ "policy": { "dra": false } }), 0)
     );
+}
+
+#[test]
+fn mig_parteds_configs_become_layouts() {
+    let file = "version: v1\nmig-configs:\n  all-1g.5gb:\n  - {devices: [0], device-filter: 0x20B010DE, mig-enabled: true, mig-devices: {1g.5gb: 7}}\n  - {devices: all, mig-enabled: false}";
+    let rules = json!([{ "enabled": true, "cards": [0], "deviceFilter": ["0x20B010DE"], "instances": { "1g.5gb": 7 } }, { "enabled": false }]);
+    let config_map = json!({ "kind": "ConfigMap", "data": { "config.yaml": file } }).to_string();
+    let values = "migManager: {config: {name: own}}";
+    for files in [&[file][..], &[values, &config_map]] {
+        let import = of(files).unwrap();
+        assert_eq!(
+            import.values["policy"]["mig"],
+            json!({ "layouts": { "all-1g.5gb": rules }, "followLabel": true })
+        );
+        assert_eq!(import.left_out, []);
+    }
+    assert_eq!(settings(&of(&[values]).unwrap()), ["migManager.config.name"]);
 }
 
 #[test]

@@ -38,7 +38,7 @@ struct GpuNodeSummary {
     pool: Option<String>,
     generation: Option<i64>,
     has_pods: bool,
-    /// Kept only where it has a fault or an overrun.
+    /// Kept only where it has a fault, an overrun, or a MIG layout to come.
     troubled: Option<Box<TroubledNode>>,
 }
 
@@ -113,7 +113,9 @@ impl ClusterState {
         node: Option<(&NodeSpec, &NodeStatus, Option<String>)>,
     ) -> bool {
         let summary = node.map(|(spec, status, resource_version)| {
-            let is_troubled = !faulty_gpus(spec, status).is_empty() || !status.overruns.is_empty();
+            let is_troubled = !faulty_gpus(spec, status).is_empty()
+                || !status.overruns.is_empty()
+                || status.cards.iter().any(|card| card.reshaping);
             let whole =
                 || TroubledNode { spec: spec.clone(), status: status.clone(), resource_version };
             GpuNodeSummary {
@@ -141,8 +143,10 @@ impl ClusterState {
             .iter()
             .filter_map(|(name, node)| Some((name, node.troubled.as_deref()?)));
         let mut repairs = BTreeMap::from_iter(troubled.clone().filter_map(|(name, node)| {
-            let allowed = rules.policy.for_pool(node.status.pool.as_deref()).health.remediation;
-            let need = repair::need(&faulty_gpus(&node.spec, &node.status), allowed);
+            let own = rules.policy.for_pool(node.status.pool.as_deref());
+            let need = repair::need(&faulty_gpus(&node.spec, &node.status), own.health.remediation);
+            let need =
+                need.or_else(|| reshaping(&node.status).filter(|_| own.offering.mig.may_drain()));
             Some((name.clone(), need?))
         }));
         // A repair needs a driver, so a change that has begun goes first. One that has not, waits.
@@ -228,6 +232,21 @@ impl ClusterState {
         }
         (progress, recipes)
     }
+}
+
+/// The agent reshapes an idle card by itself. A node keeps its slot until that is done, so a layout that fails stops the rest.
+fn reshaping(status: &NodeStatus) -> Option<Need> {
+    let mut cards = status
+        .cards
+        .iter()
+        .filter(|card| card.reshaping && card.fault.is_none())
+        .map(|card| &card.uuid)
+        .peekable();
+    cards.peek()?;
+    let held = Vec::from_iter(
+        cards.filter(|card| status.allocations.iter().any(|it| it.card == **card)).cloned(),
+    );
+    Some(if held.is_empty() { Need::Outcome } else { Need::Evict(held) })
 }
 
 fn faulty_gpus<'a>(spec: &'a NodeSpec, status: &'a NodeStatus) -> Vec<FaultyGpu<'a>> {

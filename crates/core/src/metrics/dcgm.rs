@@ -83,7 +83,9 @@ fn labels(
 ) -> Labels {
     let holder =
         containers.iter().map(|container| container.allocation).find(|allocation| match mig {
-            Some(mig) => allocation.device == mig.uuid && allocation.kind() == Offer::Mig,
+            Some(mig) => {
+                allocation.instance_on(gpu) == Some(mig) && allocation.kind() == Offer::Mig
+            }
             None => allocation.kind() == Offer::Whole,
         });
     Labels::default()

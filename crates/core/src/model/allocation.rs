@@ -2,7 +2,9 @@
 
 use super::{
     device::{AdvertisedDevice, Offer},
+    gpu::{Gpu, MigInstance},
     id::{PodUid, Uuid},
+    mig::Partition,
     units::Mib,
 };
 
@@ -30,6 +32,8 @@ pub enum Amount {
     Share(Share),
     /// A replica reserves neither memory nor time.
     Replica,
+    /// A MIG instance that the agent makes for it. The device is the card, since a reboot can change the instance's UUID.
+    Instance(Partition),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,6 +95,15 @@ impl Allocation {
         self.share().is_some()
     }
 
+    pub fn partition(&self) -> Option<Partition> {
+        if let Amount::Instance(partition) = self.amount { Some(partition) } else { None }
+    }
+
+    /// The MIG instance that it holds of its card, if that exists.
+    pub fn instance_on<'a>(&self, gpu: &'a Gpu) -> Option<&'a MigInstance> {
+        self.partition().map_or_else(|| gpu.instance(&self.device), |it| gpu.instance_at(&it))
+    }
+
     pub fn pod_uid(&self) -> Option<&PodUid> {
         match &self.source {
             Source::Kubelet(_) => None,
@@ -129,7 +142,7 @@ impl Allocation {
             Amount::Share(_) => Offer::Shared,
             Amount::Replica => Offer::TimeSliced,
             Amount::All if self.device == self.card => Offer::Whole,
-            Amount::All => Offer::Mig,
+            Amount::All | Amount::Instance(_) => Offer::Mig,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{gpu::DeviceRef, id::Uuid, resource::WHOLE, units::Mib};
+use super::{gpu::DeviceRef, id::Uuid, mig::Slices, resource::WHOLE, units::Mib};
 
 /// A card or a MIG instance, with its real memory and the ways in which pods can have it.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -22,6 +22,8 @@ pub struct Device {
     pub is_reserved: bool,
     /// How often it counts as `nvidia.com/gpu`: once, once for each replica, or not at all.
     pub units: u32,
+    /// Present on a card that makes MIG instances on demand.
+    pub slices: Option<Slices>,
 }
 
 impl Device {

@@ -2,7 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{id::Uuid, units::Mib, version::Version};
+use super::{
+    id::Uuid,
+    mig::{Geometry, Partition},
+    units::Mib,
+    version::Version,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Inventory {
@@ -37,6 +42,7 @@ pub struct Gpu {
     /// The brand, as `NVIDIA_REQUIRE_*` spells it: `tesla`, `geforce`, `nvidiartx`.
     pub brand: Option<String>,
     pub mig_instances: Vec<MigInstance>,
+    pub mig: Geometry,
     pub compute_mode: ComputeMode,
 }
 
@@ -113,6 +119,12 @@ impl Gpu {
 
     pub fn instance(&self, uuid: &str) -> Option<&MigInstance> {
         self.mig_instances.iter().find(|mig| *mig.uuid == *uuid)
+    }
+
+    /// The instance that has been made there, once CUDA can use it.
+    pub fn instance_at(&self, partition: &Partition) -> Option<&MigInstance> {
+        let id = self.mig.gpu_instances.iter().find(|it| it.partition == *partition)?.id;
+        self.mig_instances.iter().find(|mig| mig.gpu_instance == id)
     }
 
     /// Before Hopper, a card does not tell whether its NVSwitch fabric is up.

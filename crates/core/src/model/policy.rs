@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 pub use self::{
     driver::{DriverChanges, DriverPolicy, ModuleType, NVIDIAS_IMAGES},
-    offering::{CardName, MigStrategy, Offering, Replicas, TimeSlicing},
+    offering::{CardName, LayoutRule, MigPolicy, MigStrategy, Offering, Replicas, TimeSlicing},
     pool::{HealthChanges, Pool},
 };
 
@@ -29,6 +29,15 @@ pub struct Policy {
 impl Policy {
     pub fn uses_dra(&self) -> bool {
         self.nodes.offering.dra || self.pools.iter().any(|pool| pool.dra == Some(true))
+    }
+
+    pub fn makes_instances(&self) -> bool {
+        let mut all = self
+            .pools
+            .iter()
+            .filter_map(|pool| pool.mig_strategy)
+            .chain([self.nodes.offering.mig_strategy]);
+        all.any(|strategy| strategy == MigStrategy::OnDemand)
     }
 
     pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {

@@ -1,13 +1,17 @@
 //! One node: the agent's real state, its disk, and a kubelet that records what containers were given.
 
-use std::{collections::BTreeMap, path::Path, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    time::Instant,
+};
 
 use fastrand::Rng;
 use serde_json::json;
 
 use super::node_name;
 use crate::{
-    fixtures::ready_node,
+    fixtures::{ready_node, take_mig_step},
     health::{RepairAction, Symptom},
     model::{
         allocation::{Allocation, Owner, floor},
@@ -15,12 +19,14 @@ use crate::{
         device::{AdvertisedDevice, Offer},
         gpu::Gpu,
         id::{PodUid, Uuid},
+        mig::Partition,
+        policy::MigStrategy,
         resource::WHOLE,
         units::Mib,
     },
     node::{
         checkpoint::Checkpoint,
-        state::{NodeState, RunningPod, Saved, Settings},
+        state::{MigStep, NodeState, RunningPod, Saved, Settings},
         status::NodeSpec,
     },
     request::PodRequest,
@@ -36,6 +42,9 @@ pub(super) struct Node {
     /// The healthy devices, as the kubelet last heard of them.
     healthy: Vec<AdvertisedDevice>,
     admitted: BTreeMap<PodUid, Admitted>,
+    /// The cards as they are, which the ledger may not know yet.
+    cards: Vec<Gpu>,
+    is_on_demand: bool,
 }
 
 #[derive(Clone)]
@@ -71,8 +80,15 @@ impl Node {
         agent.observed.agent = format!("agent-{}", node_name(number)).into();
         agent.replan();
         let (ledger, settings) = (agent.checkpoint.clone(), Settings::default());
-        let mut node =
-            Self { agent, ledger, settings, healthy: Vec::new(), admitted: BTreeMap::new() };
+        let mut node = Self {
+            cards: agent.gpus().to_vec(),
+            is_on_demand: false,
+            agent,
+            ledger,
+            settings,
+            healthy: Vec::new(),
+            admitted: BTreeMap::new(),
+        };
         node.tell_kubelet();
         node
     }
@@ -128,6 +144,7 @@ impl Node {
             let new = &mut agent.observed;
             (new.agent, new.driver, new.runtime) = (old.agent, old.driver, old.runtime);
         });
+        self.ask_driver();
         self.update(|agent| agent.obey(NodeSpec::default(), published));
         self.apply(self.settings.clone());
         self.healthy.clear();
@@ -137,8 +154,45 @@ impl Node {
 
     fn apply(&mut self, mut settings: Settings) {
         settings.policy.scheduling.whole_gpus = true;
+        if self.is_on_demand {
+            let offering = &mut settings.policy.nodes.offering;
+            (offering.mig_strategy, offering.mig.leave_for_whole_cards) =
+                (MigStrategy::OnDemand, true);
+        }
         self.settings = settings.clone();
         self.update(|agent| agent.desired.settings = Some(settings));
+    }
+
+    pub(super) fn make_instances_on_demand(&mut self) {
+        self.is_on_demand = true;
+        self.apply(Settings::default());
+    }
+
+    fn ask_driver(&mut self) {
+        self.agent.checkpoint.inventory.as_mut().unwrap().gpus.clone_from(&self.cards);
+        self.update(|agent| agent.observed.reshaping.has_asked_driver = true);
+    }
+
+    /// The instances of the containers that have started, by pod.
+    fn instances_on(&self, card: &Uuid) -> Vec<BTreeSet<Partition>> {
+        let own = |pod: &Admitted| {
+            let started = pod.served.iter().filter(|it| {
+                pod.request.containers[..pod.caps.len()].contains(&it.owner.container)
+            });
+            started.filter(|it| it.card == *card).filter_map(Allocation::partition).collect()
+        };
+        self.admitted.values().map(own).collect()
+    }
+
+    pub(super) fn reshape(&mut self, fails_halfway: bool) -> Option<()> {
+        let (uuid, step) = self.agent.plan.mig.first()?.clone();
+        let gpu = self.cards.iter_mut().find(|gpu| gpu.uuid == uuid)?;
+        take_mig_step(gpu, step);
+        if fails_halfway && matches!(step, MigStep::Create(_)) {
+            gpu.mig_instances.pop();
+        }
+        self.ask_driver();
+        Some(())
     }
 
     pub(super) fn change_policy(&mut self, random: &mut Rng) {
@@ -219,7 +273,14 @@ impl Node {
     }
 
     pub(super) fn check_containers(&self) -> Result<(), String> {
-        for gpu in self.agent.gpus() {
+        for gpu in &self.cards {
+            let used = Vec::from_iter(self.instances_on(&gpu.uuid).into_iter().flatten());
+            let masks = used.iter().map(|it| u64::from(it.mask())).sum::<u64>();
+            if masks != u64::from(Partition::union(used.clone()))
+                || used.iter().any(|it| gpu.instance_at(it).is_none())
+            {
+                return Err(format!("pods use {used:?} of {gpu:?}"));
+            }
             let peaks = self.admitted.values().map(|pod| pod.peak(gpu));
             let (mib, compute) = peaks.fold((0, 0), |sum, peak| (sum.0 + peak.0, sum.1 + peak.1));
             let devices = self.admitted.values().flat_map(|pod| &pod.devices);
@@ -229,7 +290,10 @@ impl Node {
                 [_] => mib == 0,
                 _ => mib == 0 && devices.iter().all(|device| device.kind() == Offer::TimeSliced),
             };
-            if !is_sound {
+            if !is_sound
+                || (gpu.is_in_mig_mode() && mib > 0)
+                || !(used.is_empty() || devices.is_empty())
+            {
                 let card = &gpu.uuid;
                 return Err(format!(
                     "{card} has {devices:?}, and shares of {mib} MiB and {compute}%"

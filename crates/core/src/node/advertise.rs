@@ -10,7 +10,7 @@ use crate::{
         device::{AdvertisedDevice, Offer, target},
         gpu::{Gpu, Inventory, MigInstance},
         policy::{MigStrategy, Offering},
-        resource::WHOLE,
+        resource::{MIG_PREFIX, WHOLE},
     },
     scheduling::topology::closest,
 };
@@ -18,7 +18,9 @@ use crate::{
 /// An instance's resource, before any time-slicing.
 pub fn mig_resource(mig: &MigInstance, strategy: MigStrategy) -> String {
     match strategy {
-        MigStrategy::Mixed => format!("nvidia.com/mig-{}", mig.profile.replace('+', ".")),
+        MigStrategy::Mixed | MigStrategy::OnDemand => {
+            format!("{MIG_PREFIX}{}", mig.profile.replace('+', "."))
+        }
         _ => WHOLE.into(),
     }
 }
@@ -47,6 +49,9 @@ pub fn planned(
         _ if offering.excludes(gpu) => Err(cause::GPU_EXCLUDED_BY_POLICY
             .found(format!("{label} is among the policy's excludedCards"))),
         _ if !gpu.is_in_mig_mode() => Ok(copies(&gpu.uuid, WHOLE.into())),
+        _ if instances.is_empty() && offering.mig_strategy == MigStrategy::OnDemand => {
+            Ok(Vec::new())
+        }
         MigStrategy::None => {
             Err(cause::MIG_MODE_NOT_OFFERED.found(format!("{label} is in MIG mode")))
         }

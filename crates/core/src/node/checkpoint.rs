@@ -1,8 +1,13 @@
 //! What a node remembers across restarts: its cards, and who holds them. On disk it is the ledger.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::{
     health::{Fault, Health, RepairAction},
-    model::{allocation::Allocation, gpu::Inventory, id::Uuid, pci::PciCard, policy::NodePolicy},
+    model::{
+        allocation::Allocation, gpu::Inventory, id::Uuid, mig::Partition, pci::PciCard,
+        policy::NodePolicy,
+    },
 };
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -25,6 +30,8 @@ pub struct Checkpoint {
     pub has_edited_runtime: bool,
     /// Whether a scheduler may still allocate the cards to claims, which keeps them from the device plugin.
     pub has_slice: bool,
+    /// The MIG instances that the agent has made on demand, or is about to make, by card. It destroys no other.
+    pub made: BTreeMap<Uuid, BTreeSet<Partition>>,
 }
 
 impl Checkpoint {
@@ -78,6 +85,13 @@ impl Checkpoint {
 
     pub fn is_shared(&self, card: &str) -> bool {
         self.shares().any(|share| *share.card == *card)
+    }
+
+    /// Whether pods have parts of it that the kubelet knows nothing of: shares, or instances that were made for them.
+    pub fn is_divided(&self, card: &str) -> bool {
+        self.allocations
+            .iter()
+            .any(|it| *it.card == *card && (it.is_share() || it.partition().is_some()))
     }
 
     pub fn is_held(&self, card: &Uuid) -> bool {

@@ -30,7 +30,10 @@ pub fn node_labels(
     let Some(inventory) = inventory else { return labels };
     // The labels have room for one model: a mixed node gets its commonest.
     let gpus = Vec::from_iter(inventory.gpus.iter().filter(|gpu| !offering.excludes(gpu)));
-    let is_cut = |gpu: &Gpu| gpu.is_in_mig_mode() && offering.mig_strategy != MigStrategy::None;
+    let is_cut = |gpu: &Gpu| {
+        gpu.is_in_mig_mode()
+            && matches!(offering.mig_strategy, MigStrategy::Single | MigStrategy::Mixed)
+    };
     let count = |model: &Gpu| {
         gpus.iter().filter(|gpu| gpu.name == model.name && is_cut(gpu) == is_cut(model)).count()
     };

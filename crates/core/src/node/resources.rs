@@ -7,7 +7,10 @@ use crate::{
         allocation::Allocation,
         gpu::{DeviceRef, Gpu},
         policy::Unit,
-        resource::{CARDS, COMPUTE, GPUSHARE_COUNT, GPUSHARE_MEMORY, MEMORY, MILLI},
+        resource::{
+            CARDS, COMPUTE, GPUSHARE_COUNT, GPUSHARE_MEMORY, INSTANCE_MEMORY, INSTANCE_PREFIX,
+            MEMORY, MILLI,
+        },
         units::Mib,
     },
     request::{GPUSHARE_PREFIX, GRANTED, MARKER},
@@ -26,6 +29,19 @@ pub fn totals(gpus: &[&Gpu], unit: Unit) -> [(&'static str, u64); 6] {
         (GPUSHARE_MEMORY, memory(unit)),
         (GPUSHARE_COUNT, count),
     ]
+}
+
+/// Likewise, for the cards that make MIG instances on demand.
+pub fn instance_totals(gpus: &[&Gpu]) -> BTreeMap<String, u64> {
+    let mut totals = BTreeMap::new();
+    for gpu in gpus {
+        *totals.entry(INSTANCE_MEMORY.into()).or_default() += gpu.memory.unwrap_or_default().0;
+        for profile in &gpu.mig.profiles {
+            *totals.entry(format!("{INSTANCE_PREFIX}{}", profile.name.dotted())).or_default() +=
+                u64::from(profile.most());
+        }
+    }
+    totals
 }
 
 /// gpushare's, from which programs work out their part of the card. `pod` has all the pod's shares.

@@ -1,19 +1,23 @@
 //! The node's ResourceSlice, in the names of NVIDIA's DRA driver.
 
+use std::cmp::Reverse;
+
 use serde_json::{Value, json};
 
 use crate::{
     model::{
         device::{AdvertisedDevice, Offer},
         gpu::{DeviceRef, Gpu, Inventory},
+        mig::{MEDIA, Partition, Profile, Slices},
         pci::PciCard,
         units::Mib,
         version::Version,
     },
+    node::status::OnDemand,
     request::claim::{COMPUTE, MEMORY},
 };
 
-/// The most devices of one slice. A node has only one, since the allocator keeps no order between slices.
+/// The most devices of one slice. All that exist go in one, since the allocator keeps no order between slices.
 pub const MAX_DEVICES: usize = 128;
 const STANDARD: &str = "resource.kubernetes.io";
 
@@ -39,6 +43,26 @@ impl Shares {
     }
 }
 
+/// Where the cluster wants the counters by which it keeps the partitions of one card apart.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Counters {
+    /// The feature gate is off.
+    #[default]
+    Off,
+    WithDevices,
+    InOwnSlice,
+}
+
+impl Counters {
+    pub fn of_cluster(is_gate_on: bool, minor: u32) -> Self {
+        match minor {
+            _ if !is_gate_on => Self::Off,
+            ..35 => Self::WithDevices,
+            _ => Self::InOwnSlice,
+        }
+    }
+}
+
 /// A card, a MIG instance, or a replica of either.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SliceDevice<'a> {
@@ -46,23 +70,67 @@ pub struct SliceDevice<'a> {
     pub device: DeviceRef<'a>,
     pub replica: Option<u32>,
     pub takes_shares: bool,
+    /// The instance that is made when a claim for it is prepared.
+    pub partition: Option<Partition>,
+    /// Whether its card makes instances on demand.
+    pub is_partitionable: bool,
 }
 
 impl<'a> SliceDevice<'a> {
     pub(super) fn new(gpu: &'a Gpu, planned: &AdvertisedDevice, takes_shares: bool) -> Self {
         let (mig, mut name) = (gpu.instance(planned.target()), format!("gpu-{}", gpu.minor));
         if let Some(mig) = mig {
-            let profile = mig.profile.replace('.', "").replace('+', "-");
+            let profile = spelling(&mig.profile);
             name += &format!("-mig-{profile}-{}-{}", mig.gpu_instance, mig.compute_instance);
         }
         let replica = planned.id.split_once("::").and_then(|(_, number)| number.parse().ok());
         name.extend(replica.map(|number| format!("-replica-{number}")));
         let takes_shares = takes_shares && planned.kind() == Offer::Whole;
-        Self { name, device: DeviceRef { gpu, mig }, replica, takes_shares }
+        Self {
+            name,
+            device: DeviceRef { gpu, mig },
+            replica,
+            takes_shares,
+            partition: None,
+            is_partitionable: false,
+        }
+    }
+
+    /// The card whole if it may be, and each instance that can be made on it.
+    pub(super) fn on_demand(gpu: &'a Gpu, card: &OnDemand) -> Vec<Self> {
+        let whole = Self {
+            is_partitionable: true,
+            ..Self::new(gpu, &AdvertisedDevice::whole(&gpu.uuid), false)
+        };
+        let slices = Slices {
+            profiles: card.profiles.clone().into(),
+            taken: Partition::union(card.foreign.clone()),
+        };
+        let mut all = Vec::from_iter(
+            card.profiles
+                .iter()
+                .flat_map(|profile| slices.free(profile).map(|it| (profile.id, it))),
+        );
+        all.sort_by_key(|(_, it)| {
+            (it.size, it.profile, Reverse((slices.room_beside(it), it.start)))
+        });
+        let instances = all.into_iter().map(|(id, it)| Self {
+            name: format!(
+                "{}-mig-{}-{id}-{}",
+                whole.name,
+                spelling(&it.profile.to_string()),
+                it.start
+            ),
+            partition: Some(it),
+            ..whole.clone()
+        });
+        instances.chain(card.may_be_whole.then(|| whole.clone())).collect()
     }
 
     fn memory(&self) -> Mib {
-        self.device.mig.map_or(self.device.gpu.sellable(), |mig| mig.shape.memory)
+        let instance =
+            self.device.mig.map(|mig| mig.shape.memory).or(self.partition.map(|it| it.memory));
+        instance.unwrap_or(self.device.gpu.sellable())
     }
 
     fn describe(&self, inventory: &Inventory, bus: &[PciCard]) -> Value {
@@ -74,11 +142,17 @@ impl<'a> SliceDevice<'a> {
             let [major, minor, patch] = [0, 1, 2].map(|at| version.map(|it| it.number(at)));
             Some(json!({ "version": format!("{}.{}.{}", major?, minor?, patch?) }))
         };
+        let profile =
+            mig.map(|mig| mig.profile.clone()).or(self.partition.map(|it| it.profile.to_string()));
         let attributes = [
-            ("type", text(Some(if mig.is_some() { "mig" } else { "gpu" }))),
-            ("uuid", text(Some(mig.map_or(&gpu.uuid, |mig| &mig.uuid)))),
-            ("parentUUID", text(mig.map(|_| &*gpu.uuid))),
-            ("profile", text(mig.map(|mig| &*mig.profile))),
+            ("type", text(Some(if profile.is_some() { "mig" } else { "gpu" }))),
+            (
+                "uuid",
+                text(Some(mig.map_or(&gpu.uuid, |mig| &mig.uuid)))
+                    .filter(|_| self.partition.is_none()),
+            ),
+            ("parentUUID", text(profile.as_ref().map(|_| &*gpu.uuid))),
+            ("profile", text(profile.as_deref())),
             ("index", number(Some(mig.map_or(gpu.index, |mig| mig.index)))),
             ("productName", text(Some(&gpu.name))),
             ("brand", text(Some(brand(gpu)))),
@@ -96,6 +170,10 @@ impl<'a> SliceDevice<'a> {
         if self.takes_shares {
             device["allowMultipleAllocations"] = true.into();
         }
+        if self.is_partitionable {
+            let (name, counters) = counter_set(gpu, self.partition.map(|it| it.mask()));
+            device["consumesCounters"] = json!([{ "counterSet": name, "counters": counters }]);
+        }
         device
     }
 
@@ -110,7 +188,7 @@ impl<'a> SliceDevice<'a> {
             });
         }
         let Some(shape) = mig.map(|mig| &mig.shape) else {
-            return json!({ MEMORY: { "value": quantity(gpu.memory.unwrap_or_default()) } });
+            return json!({ MEMORY: { "value": quantity(self.partition.map(|it| it.memory).or(gpu.memory).unwrap_or_default()) } });
         };
         let engines = [
             ("multiprocessors", shape.multiprocessors),
@@ -126,14 +204,19 @@ impl<'a> SliceDevice<'a> {
     }
 }
 
-/// The slice's `devices`. The allocator takes the first that fits, so the smallest come first, and those
-/// that lie close follow each other. Replicas take turns, so that they spread over the cards.
+/// What each of the node's slices has of devices and counters. A card that makes instances gets a slice of its own.
+///
+/// The allocator takes the first device that fits, so the smallest come first, and those that lie close follow
+/// each other. Replicas take turns, so that they spread over the cards.
 pub(super) fn describe(
-    mut devices: Vec<SliceDevice>,
+    devices: Vec<SliceDevice>,
     inventory: &Inventory,
     bus: &[PciCard],
     shares: Shares,
+    counters: Counters,
 ) -> Vec<Value> {
+    let (partitionable, mut devices): (Vec<_>, Vec<_>) =
+        devices.into_iter().partition(|it| it.is_partitionable);
     devices.sort_by_key(|it| {
         let gpu = it.device.gpu;
         (it.replica, it.memory(), nvlink_group(inventory, gpu), &gpu.pci)
@@ -142,7 +225,40 @@ pub(super) fn describe(
     let needs_stop = shares == Shares::FirstDeviceOnly && devices.iter().any(|it| it.takes_shares);
     let stop = needs_stop
         .then(|| json!({ "name": "end-of-slice", "attributes": { "type": { "string": "none" } } }));
-    devices.iter().take(MAX_DEVICES).map(|it| it.describe(inventory, bus)).chain(stop).collect()
+    let list = |devices: &[SliceDevice]| {
+        Vec::from_iter(devices.iter().take(MAX_DEVICES).map(|it| it.describe(inventory, bus)))
+    };
+    let existing = Vec::from_iter(list(&devices).into_iter().chain(stop));
+    let mut slices = Vec::from_iter((!existing.is_empty()).then(|| json!({ "devices": existing })));
+    for own in partitionable.chunk_by(|a, b| a.device.gpu.uuid == b.device.gpu.uuid) {
+        let (name, all) = counter_set(own[0].device.gpu, None);
+        let sets = json!([{ "name": name, "counters": all }]);
+        match counters {
+            Counters::InOwnSlice => {
+                slices.extend([json!({ "sharedCounters": sets }), json!({ "devices": list(own) })])
+            }
+            _ => slices.push(json!({ "sharedCounters": sets, "devices": list(own) })),
+        }
+    }
+    slices
+}
+
+/// The name of the card's set, and a counter for each bit of the mask. With none, it gives all.
+fn counter_set(gpu: &Gpu, mask: Option<u32>) -> (String, Value) {
+    let mask = mask
+        .unwrap_or_else(|| Partition::union(gpu.mig.profiles.iter().flat_map(Profile::partitions)));
+    let name = |bit: u32| {
+        if 1 << bit == MEDIA { "media-engines".into() } else { format!("memory-slice-{bit}") }
+    };
+    let counters = (0..u32::BITS)
+        .filter(|bit| mask >> bit & 1 == 1)
+        .map(|bit| (name(bit), json!({ "value": "1" })));
+    (format!("gpu-{}-counter-set", gpu.minor), counters.collect())
+}
+
+/// A profile, as a device's name can have it.
+fn spelling(profile: &str) -> String {
+    profile.replace('.', "").replace('+', "-")
 }
 
 /// As the API server writes it, so that a stored slice equals the one that was sent.

@@ -5,6 +5,7 @@ mod count;
 mod dra;
 mod installation;
 mod kubelet;
+mod mig;
 mod owners;
 mod plan;
 mod repair;
@@ -17,7 +18,7 @@ use super::{
     advertise,
     checkpoint::Checkpoint,
     labels,
-    slice::Shares,
+    slice::{Counters, Shares},
     sockets::KubeletFolders,
     status::{CardStatus, NodeSpec, Via},
 };
@@ -27,8 +28,10 @@ use crate::{
     model::{
         allocation::Allocation,
         cause::{self, Finding},
+        device::AdvertisedDevice,
         gpu::Gpu,
         id::{PodUid, Uuid},
+        mig::Partition,
         pci::PciCard,
         policy::{Labels, Offering, Policy},
         units::Mib,
@@ -40,6 +43,7 @@ pub use self::{
     claims::{ClaimName, ClaimSetup},
     count::WholeCount,
     kubelet::{AllocateError, RECORDED_WITHIN},
+    mig::{MigStep, Reshaping},
     owners::ProcessOwner,
     plan::{Advertised, Plan},
     repair::RepairStep,
@@ -71,6 +75,8 @@ pub struct Observed {
     pub kubelet: Kubelet,
     /// Absent until the API server has been asked, which only a node with DRA does.
     pub dra_shares: Option<Shares>,
+    pub dra_counters: Counters,
+    pub reshaping: Reshaping,
     /// The Node's allocatable `nvidia.com/gpu`.
     pub count: WholeCount,
     /// The node's pods that have not ended, once the API server has listed them.
@@ -148,6 +154,7 @@ pub struct CardWarnings {
 pub struct Saved {
     pub allocations: Vec<Allocation>,
     pub faults: BTreeMap<Uuid, Fault>,
+    pub made: BTreeMap<Uuid, BTreeSet<Partition>>,
 }
 
 /// What the admin, the controller and the agent's own process want.
@@ -181,13 +188,14 @@ impl Saved {
         Self {
             allocations: checkpoint.allocations.clone(),
             faults: checkpoint.health.faults.clone(),
+            made: checkpoint.made.clone(),
         }
     }
 }
 
 impl NodeState {
     pub fn new(checkpoint: Checkpoint) -> Self {
-        let saved = Saved { allocations: checkpoint.allocations.clone(), ..Saved::default() };
+        let saved = Saved { faults: BTreeMap::new(), ..Saved::of(&checkpoint) };
         Self { observed: Observed { saved, ..Observed::default() }, checkpoint, ..Self::default() }
     }
 
@@ -242,8 +250,24 @@ impl NodeState {
 
     /// Whether the policy has a use for the card.
     fn is_wanted(&self, gpu: &Gpu) -> bool {
-        !self.stands_back()
-            && advertise::planned(gpu, self.gpus(), &self.checkpoint.policy.offering).is_ok()
+        !self.stands_back() && self.planned(gpu).is_ok()
+    }
+
+    /// What the policy wants listed of the card. Of one that makes instances on demand, that is the whole at most.
+    fn planned(&self, gpu: &Gpu) -> Result<Vec<AdvertisedDevice>, Finding> {
+        match self.on_demand(gpu) {
+            Some(card) => {
+                Ok(Vec::from_iter(card.may_be_whole.then(|| AdvertisedDevice::whole(&gpu.uuid))))
+            }
+            None => advertise::planned(gpu, self.gpus(), &self.checkpoint.policy.offering),
+        }
+    }
+
+    pub fn takes_shares(&self, gpu: &Gpu) -> bool {
+        self.on_demand(gpu).map_or_else(
+            || self.checkpoint.policy.offering.takes_shares(gpu),
+            |card| card.may_be_whole,
+        )
     }
 
     fn is_excluded(&self, gpu: &Gpu) -> bool {

@@ -10,7 +10,8 @@ use crate::{
         cause::Finding,
         device::{Device, Offer},
         id::{PodUid, Uuid},
-        resource::WHOLE,
+        mig::{Partition, Profile, Slices},
+        resource::{MIG_PREFIX, WHOLE},
         units::Mib,
         version::Version,
     },
@@ -70,6 +71,19 @@ pub struct CardStatus {
     pub excluded: bool,
     pub reset_with: Vec<Uuid>,
     pub reserved_by: Option<String>,
+    pub on_demand: Option<OnDemand>,
+    /// It is withdrawn, to get its declared MIG layout.
+    pub reshaping: bool,
+}
+
+/// A card that makes MIG instances as pods ask for them.
+#[derive(Debug, Clone, PartialEq)]
+pub struct OnDemand {
+    pub profiles: Vec<Profile>,
+    /// The instances that somebody else has made, which stay.
+    pub foreign: Vec<Partition>,
+    /// Whether it can be had whole while it is idle.
+    pub may_be_whole: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -122,6 +136,11 @@ impl CardStatus {
             (true, _) => Device {
                 foreign: self.foreign.unwrap_or_default(),
                 takes_shares: !self.unshared,
+                units: self.on_demand.as_ref().is_none_or(|it| it.may_be_whole).into(),
+                slices: self.on_demand.as_ref().map(|it| Slices {
+                    profiles: it.profiles.clone().into(),
+                    taken: Partition::union(it.foreign.clone()),
+                }),
                 ..card
             },
             (false, true) => Device { units, ..divided.clone() },
@@ -160,16 +179,27 @@ impl NodeStatus {
             is_shared: card.offer == Some(Offer::Shared) && !self.dra,
             reserved_by: card.reserved_by.clone(),
         });
-        Report { uid, cards: cards.collect(), warned_at: self.idle_pods.clone(), is_dra: self.dra }
+        let listed =
+            self.cards.iter().filter(|_| !self.dra).flat_map(|card| card.advertised.keys());
+        let instances = listed.filter(|name| name.starts_with(MIG_PREFIX)).cloned().collect();
+        Report {
+            uid,
+            cards: cards.collect(),
+            warned_at: self.idle_pods.clone(),
+            is_dra: self.dra,
+            instances,
+        }
     }
 
-    /// The cards that shares can land on. With DRA, a claim for a share can also get a card that takes none.
+    /// The cards that shares can land on, or on which instances can be made. With DRA, a claim for a share can also get a card that takes none.
     pub fn shareable_cards(&self) -> Vec<Device> {
         let cards = self.cards.iter().filter(|card| !card.excluded);
         cards
             .flat_map(|card| card.devices(&[]))
             .filter(|device| {
-                device.takes_shares || (self.dra && device.parent.is_none() && device.units > 0)
+                device.takes_shares
+                    || device.slices.is_some()
+                    || (self.dra && device.parent.is_none() && device.units > 0)
             })
             .collect()
     }

@@ -1,6 +1,7 @@
 //! What the webhook makes of a Pod, or of a workload with a pod template.
 
 mod claims;
+mod instances;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -24,6 +25,7 @@ use crate::model::{
 };
 
 pub use self::claims::{DraNodes, Templates, make_claims};
+pub use self::instances::ask_for_instances;
 pub use super::SCHEDULER;
 
 /// The most cards on which the limiter holds a container.
@@ -157,6 +159,7 @@ pub fn readmit(pod: &mut Value, stored: &Value, unit: Unit) -> Result<()> {
     for container in containers(spec) {
         let mut before = LISTS.iter().filter_map(|list| stored[list].as_array()).flatten();
         let Some(before) = before.find(|it| it["name"] == container["name"]) else { continue };
+        instances::rename(container, |_, own| !before["resources"]["limits"][own].is_null());
         // A patch of the limits leaves the stored requests as they were.
         let ask = |container: &Value| {
             let limits = Quantities::deserialize(&container["resources"]["limits"]).ok()?;
@@ -233,8 +236,9 @@ fn read(container: &Value, metadata: &Value, unit: Unit) -> Result<Option<(Ask, 
     let is_default = notes
         .filter(|it| it.ends_with(&note) && it.contains(" limit for "))
         .any(|it| it.split([' ', ',']).any(|word| word == WHOLE));
-    let has_share =
-        limits.keys().any(|name| name != WHOLE && dialect::RESOURCES.contains(&&**name));
+    let has_share = limits.keys().any(|name| {
+        name != WHOLE && (dialect::RESOURCES.contains(&&**name) || dialect::is_instance(name))
+    });
     if is_default && has_share {
         limits.remove(WHOLE);
         requests.remove(WHOLE);
@@ -269,10 +273,7 @@ fn set_limits(container: &mut Value, share: ShareRequest, extra: &Quantities) {
             name == GPUSHARE_MEMORY || !dialect::RESOURCES.contains(&name.as_str())
         });
         map.extend(
-            share
-                .resources()
-                .into_iter()
-                .map(|(name, amount)| (name.into(), amount.to_string().into())),
+            share.resources().into_iter().map(|(name, amount)| (name, amount.to_string().into())),
         );
         map.extend(extra.iter().map(|(name, amount)| (name.clone(), amount.as_str().into())));
     }

@@ -6,8 +6,13 @@ use anyhow::{Result, anyhow, bail};
 
 use super::{Memory, ShareRequest, quantity};
 use crate::model::{
+    mig::{InstanceRequest, ProfileName},
     policy::Unit,
-    resource::{CARDS, COMPUTE, GPUSHARE_MEMORY, MEMORY, MILLI, WHOLE, is_advertised},
+    resource::{
+        CARDS, COMPUTE, GPUSHARE_MEMORY, INSTANCE_MEMORY, INSTANCE_PREFIX, MEMORY, MILLI, WHOLE,
+        is_advertised,
+    },
+    units::Mib,
 };
 
 const CCE_MEMORY: &str = "volcano.sh/gpu-mem.128Mi";
@@ -59,6 +64,44 @@ pub fn is_unknown(name: &str) -> bool {
     families.iter().any(|start| name.starts_with(start))
         && !RESOURCES.contains(&name)
         && !is_advertised(name)
+        && !is_instance(name)
+}
+
+/// Whether the name asks for a MIG instance to be made.
+pub fn is_instance(name: &str) -> bool {
+    name == INSTANCE_MEMORY
+        || name.strip_prefix(INSTANCE_PREFIX).is_some_and(|it| it.parse::<ProfileName>().is_ok())
+}
+
+/// Nothing for a container that asks for no instance.
+fn read_instances(limits: &Quantities) -> Result<Option<ShareRequest>> {
+    let mut asked = limits.iter().filter(|(_, text)| quantity::milli(text) != Some(0));
+    let Some((name, text)) = asked.clone().find(|(name, _)| is_instance(name)) else {
+        return Ok(None);
+    };
+    if let Some((other, _)) =
+        asked.find(|(it, _)| *it != name && (is_instance(it) || RESOURCES.contains(&it.as_str())))
+    {
+        bail!(
+            "{name} asks for a MIG instance, which does not go with {other} in one container; keep one of them"
+        );
+    }
+    let Some(amount) =
+        quantity::milli(text).filter(|milli| milli % 1000 == 0).map(|milli| milli / 1000)
+    else {
+        bail!("{name} is {text}, but must be a whole number, 0 or more");
+    };
+    let (cards, request) = match name[INSTANCE_PREFIX.len()..].parse() {
+        Ok(_) if amount > MAX_CARDS => {
+            bail!("a container can have at most {MAX_CARDS} MIG instances, not {amount}")
+        }
+        Ok(profile) => (amount as u32, InstanceRequest::Profile(profile)),
+        Err(_) if amount > MAX_MIB => bail!(
+            "{name} comes to {amount} MiB, which no card has; write it as a plain number, with no unit"
+        ),
+        Err(_) => (1, InstanceRequest::AtLeast(Mib(amount))),
+    };
+    Ok(Some(ShareRequest { cards, memory: Memory::Instance(request), compute: 0 }))
 }
 
 /// `nvidia.com/gpu`, in thousandths.
@@ -77,6 +120,9 @@ pub fn read(
     unit: Unit,
     cce_cards: Option<&str>,
 ) -> Result<Ask> {
+    if let Some(instances) = read_instances(limits)? {
+        return Ok(Ask::Share(instances));
+    }
     let mut given = BTreeMap::new();
     for name in RESOURCES {
         let parse = |text: &String| {
@@ -198,18 +244,25 @@ fn agreed<T: PartialEq, const N: usize>(
 
 impl ShareRequest {
     /// The limits that an admitted Pod has for it.
-    pub fn resources(self) -> Vec<(&'static str, u64)> {
+    pub fn resources(self) -> Vec<(String, u64)> {
         let cards = u64::from(self.cards);
         let memory = match self.memory {
             Memory::Milli(milli) => (MILLI, milli * cards),
             Memory::Mib(mib) => (MEMORY, mib * cards),
+            Memory::Instance(InstanceRequest::AtLeast(Mib(mib))) => (INSTANCE_MEMORY, mib),
+            Memory::Instance(InstanceRequest::Profile(name)) => {
+                return vec![(format!("{INSTANCE_PREFIX}{}", name.dotted()), cards)];
+            }
         };
         let all = [
             memory,
             (COMPUTE, u64::from(self.compute) * cards),
             (CARDS, if cards > 1 { cards } else { 0 }),
         ];
-        all.into_iter().filter(|&(_, amount)| amount > 0).collect()
+        all.into_iter()
+            .filter(|&(_, amount)| amount > 0)
+            .map(|(name, amount)| (name.into(), amount))
+            .collect()
     }
 }
 
@@ -305,7 +358,7 @@ mod tests {
         #[test]
         fn the_admitted_form_means_the_same(limits in btree_map(select(&RESOURCES[..]).prop_map(String::from), "[0-9]{1,2}|[0-9]{1,4}m|[0-9]{16}", 0..4)) {
             if let Ok(Ask::Share(share)) = read(&limits, &limits, Unit::GiB, None) {
-                let admitted = share.resources().into_iter().map(|(name, amount)| (name.into(), amount.to_string())).collect();
+                let admitted = share.resources().into_iter().map(|(name, amount)| (name, amount.to_string())).collect();
                 prop_assert_eq!(read(&admitted, &admitted, Unit::GiB, None).unwrap(), Ask::Share(share));
             }
         }

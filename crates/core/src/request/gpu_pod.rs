@@ -4,7 +4,12 @@ use super::{
     Memory, PodRequest,
     placement::{Hosts, Placement},
 };
-use crate::model::{allocation::Steps, device::Device, units::Mib};
+use crate::model::{
+    allocation::Steps,
+    device::Device,
+    mig::{InstanceRequest, Slices},
+    units::Mib,
+};
 
 /// A T4's memory, which stands in while no node is up that the pod could land on.
 const ASSUMED_CARD: Mib = Mib(14_912);
@@ -41,11 +46,15 @@ impl GpuPod {
     pub fn milli(&self, hosts: &Hosts) -> u64 {
         let request = &self.request.resources;
         let gets_whole = self.may_get_whole_cards
-            && hosts.values().flat_map(|host| &host.cards).any(|card| !card.takes_shares);
+            && hosts
+                .values()
+                .flat_map(|host| &host.cards)
+                .any(|card| !card.takes_shares && card.slices.is_none());
         let parts = Vec::from_iter(request.parts.iter().map(|part| {
             let each = match part.share.memory {
                 _ if gets_whole => 1000,
                 Memory::Milli(milli) => milli,
+                Memory::Instance(request) => self.part_of_a_card(request, hosts),
                 // Rounded down, so that three thirds of a card are no more than one.
                 Memory::Mib(mib) => {
                     (mib * 1000 / self.smallest_card(Mib(mib), hosts).0).clamp(1, 1000)
@@ -55,6 +64,18 @@ impl GpuPod {
             (part.steps, each.max(10 * u64::from(part.share.compute)) * u64::from(part.share.cards))
         }));
         1000 * u64::from(request.whole) + Steps::peak(parts.into_iter())
+    }
+
+    /// The most that the instance takes of any card that it may land on, in thousandths.
+    fn part_of_a_card(&self, request: InstanceRequest, hosts: &Hosts) -> u64 {
+        let usable = hosts
+            .iter()
+            .filter(|(name, host)| self.placement.rules_out(name, &host.labels).is_none());
+        let part =
+            |slices: &Slices| Some(1000 * request.among(&slices.profiles)?.size / slices.count().1);
+        let parts =
+            usable.flat_map(|(_, host)| &host.cards).filter_map(|card| part(card.slices.as_ref()?));
+        parts.max().unwrap_or(1000).into()
     }
 
     /// Taints are left out, since they come and go, and a pod can be given more tolerations.

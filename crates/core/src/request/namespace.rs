@@ -6,7 +6,7 @@ use super::{
     ShareRequest,
     dialect::{QUOTA_ONLY, Quantities},
 };
-use crate::model::resource::WHOLE;
+use crate::model::resource::{INSTANCE_PREFIX, MIG_PREFIX, WHOLE};
 
 /// What one LimitRange or ResourceQuota says of GPUs.
 #[derive(Debug, Clone, PartialEq)]
@@ -21,7 +21,7 @@ pub enum Kind {
     Max(u64),
     /// A LimitRange gives containers a default `nvidia.com/gpu`, and has no `max`.
     Default,
-    /// A ResourceQuota's keys for `nvidia.com/gpu`, and for other stacks' names.
+    /// A ResourceQuota's keys for `nvidia.com/gpu`, for MIG instances, and for other stacks' names.
     Quota(Vec<String>),
 }
 
@@ -38,7 +38,11 @@ impl Kind {
     /// Nothing for a quota that has no such key.
     pub fn of_quota<'a>(keys: impl Iterator<Item = &'a String>) -> Option<Self> {
         let is_for_gpus = |key: &&String| {
-            key.split_once('.').is_some_and(|it| it.1 == WHOLE || QUOTA_ONLY.contains(&it.1))
+            key.split_once('.').is_some_and(|it| {
+                it.1 == WHOLE
+                    || QUOTA_ONLY.contains(&it.1)
+                    || [MIG_PREFIX, INSTANCE_PREFIX].iter().any(|start| it.1.starts_with(start))
+            })
         };
         let keys = Vec::from_iter(keys.filter(is_for_gpus).cloned());
         (!keys.is_empty()).then_some(Self::Quota(keys))

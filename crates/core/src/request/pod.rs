@@ -157,8 +157,11 @@ impl PodSpec {
     }
 
     fn has_other_needs(&self) -> bool {
-        let is_known =
-            |name: &str| ["cpu", "memory"].contains(&name) || dialect::RESOURCES.contains(&name);
+        let is_known = |name: &str| {
+            ["cpu", "memory"].contains(&name)
+                || dialect::RESOURCES.contains(&name)
+                || dialect::is_instance(name)
+        };
         // The default scheduler takes a whole card as soon as there is one. What others wait for is their secret.
         let is_placed_plainly = self.scheduler_name == SCHEDULER
             || (self.scheduler_name == "default-scheduler"
@@ -272,7 +275,10 @@ impl PodSpec {
         let (mut parts, mut names, mut wholes) = (Vec::new(), Vec::new(), Vec::new());
         for (container, steps) in self.lifetimes().filter(|(container, _)| counts(container)) {
             let mut limits = container.resources.limits.clone();
-            limits.retain(|name, _| [WHOLE, MILLI, MEMORY, COMPUTE, CARDS].contains(&&**name));
+            limits.retain(|name, _| {
+                [WHOLE, MILLI, MEMORY, COMPUTE, CARDS].contains(&&**name)
+                    || dialect::is_instance(name)
+            });
             match dialect::read(&limits, &Quantities::new(), Unit::default(), None) {
                 Ok(Ask::Whole(_)) if self.is_reservation() || self.is_stand_in() => {}
                 Ok(Ask::Whole(count)) => wholes.push((steps, count.into())),

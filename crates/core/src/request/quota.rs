@@ -79,7 +79,7 @@ impl Quota {
         Some(Self {
             name,
             hard_milli: quantity::milli(hard.get(KEY)?)?,
-            counts_shares: !hard.keys().any(|key| key.contains("gpuyard.io/")),
+            counts_shares: !hard.keys().any(|key| key.contains("gpuyard.io/gpu-")),
             scopes: plain.chain(scope_selector.match_expressions).collect(),
         })
     }

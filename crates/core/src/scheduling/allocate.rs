@@ -3,12 +3,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::capacity::{FreeCapacity, FreeDevice};
+use super::{
+    capacity::{FreeCapacity, FreeDevice},
+    fit::FittedInstance,
+};
 use crate::{
     model::{
-        allocation::{Allocation, Owner, Share},
+        allocation::{Allocation, Amount, Owner, Share, Source},
         device::Device,
         id::Uuid,
+        mig::Partition,
         resource::WHOLE,
         units::Mib,
     },
@@ -49,13 +53,21 @@ pub fn allocate(
     for pod in new {
         // The pod's whole cards are among the pending ones already.
         let request = Request { whole: 0, ..pod.resources.clone() };
-        let is_planned = |part: usize, at: usize| {
-            let own = pod.plan.iter().filter(|(name, _)| *name == pod.containers[part]);
+        let planned = |part: usize| {
+            let own = pod.plan.iter().filter(move |(name, _)| *name == pod.containers[part]);
             own.flat_map(|(_, uuids)| uuids)
+        };
+        let is_planned = |part: usize, at: usize| {
+            planned(part)
                 .any(|uuid| *substitutes.get(uuid).unwrap_or(uuid) == capacity.devices[at].card)
         };
-        let Some(fit) =
-            capacity.fit(&request, is_planned).or_else(|| capacity.fits(&request).pop())
+        let is_planned_there = |it: &FittedInstance| {
+            let own = plan_entry(&capacity.devices[it.card].card, Some(it.partition));
+            planned(it.part).any(|entry| *entry == own)
+        };
+        let Some(fit) = capacity
+            .fit_at(&request, is_planned, is_planned_there)
+            .or_else(|| capacity.fits(&request).pop())
         else {
             continue;
         };
@@ -69,9 +81,23 @@ pub fn allocate(
                 Allocation::by_scheduler(owner, card.card.clone(), pod.uid.clone(), share)
             }));
         }
+        shares.extend(fit.instances.iter().map(|it| {
+            let (card, container) =
+                (capacity.devices[it.card].card.clone(), pod.containers[it.part].clone());
+            let owner =
+                Owner { namespace: pod.namespace.clone(), pod: pod.name.clone(), container };
+            let (amount, source) =
+                (Amount::Instance(it.partition), Source::Scheduler(pod.uid.clone()));
+            Allocation { device: card.clone(), card, owner, amount, source }
+        }));
         capacity.take(&request, &fit);
     }
     Allocated { capacity, shares }
+}
+
+/// How a Binding names a card, or a place on it.
+pub(super) fn plan_entry(card: &Uuid, partition: Option<Partition>) -> Uuid {
+    partition.map_or_else(|| card.clone(), |it| format!("{card}@{}", it.start).into())
 }
 
 /// The kubelet may give a whole-GPU pod the card that was planned for shares. All of those then go to one

@@ -1,11 +1,12 @@
 //! What is free on one node. Whatever shows or sells capacity works it out here.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use crate::model::{
     allocation::{Allocation, Amount, Share, Steps},
     device::Device,
     id::Uuid,
+    mig::{Partition, Slices},
     resource::WHOLE,
     units::Mib,
 };
@@ -32,6 +33,8 @@ pub struct FreeDevice {
     pub free_compute: u32,
     /// How often it can still be had as `nvidia.com/gpu`.
     pub units: u32,
+    /// Present while MIG instances can be made on it.
+    pub slices: Option<Slices>,
 }
 
 /// What one pod's shares, or one of the kubelet's devices, hold of a device.
@@ -42,6 +45,8 @@ pub struct Holding<'a> {
     pub compute: u32,
     /// The time that others cannot reserve, which is `compute` at least.
     pub floor: u32,
+    /// The mask of the MIG instances that are made for it.
+    pub slices: u32,
 }
 
 /// Containers that never run together count once, and so does a device that an init container hands on, or that a claim shares.
@@ -56,15 +61,23 @@ pub fn holdings<'a>(device: &Device, allocations: &'a [Allocation]) -> Vec<Holdi
             let shares = group.iter().filter_map(|it| it.share());
             Steps::peak(shares.map(|share| (share.steps, amount(share))))
         };
+        let partitions = BTreeSet::from_iter(group.iter().filter_map(|it| it.partition()));
         let (memory, compute) = match group[0].amount {
             Amount::All => (device.memory, if device.parent.is_some() { 0 } else { 100 }),
             Amount::Replica => (Mib::ZERO, 0),
+            Amount::Instance(_) => (partitions.iter().map(|it| it.memory).sum(), 0),
             Amount::Share(_) => {
                 (Mib(peak(&|it| it.memory.0)), peak(&|it| it.compute.into()) as u32)
             }
         };
         let floor = compute.max(peak(&|it| it.floor(device.memory).into()) as u32);
-        Holding { allocation: group[0], memory, compute, floor }
+        Holding {
+            allocation: group[0],
+            memory,
+            compute,
+            floor,
+            slices: Partition::union(partitions),
+        }
     };
     let are_one = |a: &&Allocation, b: &&Allocation| {
         a.source == b.source || (a.is_by_claim() && a.claim_key() == b.claim_key())
@@ -76,7 +89,7 @@ impl FreeDevice {
     fn new(device: &Device, allocations: &[Allocation]) -> Self {
         // A card of unknown size can still be had whole.
         let size = device.memory.max(Mib(1));
-        let is_usable = device.is_offered && device.units > 0;
+        let is_usable = device.is_offered && (device.units > 0 || device.slices.is_some());
         let mut free = Self {
             card: device.parent.as_ref().unwrap_or(&device.uuid).clone(),
             model: device.model.clone(),
@@ -85,11 +98,16 @@ impl FreeDevice {
             free: if is_usable { size.saturating_sub(device.foreign) } else { Mib::ZERO },
             free_compute: if device.takes_shares { 100 } else { 0 },
             units: if is_usable && !device.is_reserved { device.units } else { 0 },
+            slices: device.slices.clone().filter(|_| is_usable && !device.is_reserved),
         };
-        for Holding { allocation, memory, floor, .. } in holdings(device, allocations) {
+        if let Some(Slices { taken: taken @ 1.., .. }) = device.slices {
+            free.take_slices(taken);
+        }
+        for Holding { allocation, memory, floor, slices, .. } in holdings(device, allocations) {
             free.allocated = [free.allocated, memory].into_iter().sum();
             match (allocation.amount, allocation.advertised()) {
                 (Amount::Share(_), _) => free.take_share(memory, floor),
+                (Amount::Instance(_), _) => free.take_slices(slices),
                 (Amount::Replica, listed) => {
                     free.take_units(listed.is_none_or(|it| it.resource == WHOLE).into())
                 }
@@ -101,14 +119,30 @@ impl FreeDevice {
 
     pub(crate) fn take_share(&mut self, memory: Mib, floor: u32) {
         self.free = self.free.saturating_sub(memory);
+        self.slices = None;
         (self.free_compute, self.units) = (self.free_compute.saturating_sub(floor), 0);
     }
 
     pub(super) fn take_units(&mut self, count: u32) {
+        self.slices = None;
         (self.free_compute, self.units) = (0, self.units.saturating_sub(count));
         if self.units == 0 {
             self.free = Mib::ZERO;
         }
+    }
+
+    pub(super) fn take_slices(&mut self, mask: u32) {
+        let (free, all) = self.slices.as_mut().map_or((0, 1), |slices| {
+            slices.taken |= mask;
+            slices.count()
+        });
+        (self.free, self.free_compute, self.units) =
+            (Mib(self.size.0 * u64::from(free) / u64::from(all)), 0, 0);
+    }
+
+    /// Tells apart two states of one model's cards.
+    pub(super) fn taken_slices(&self) -> Option<u32> {
+        self.slices.as_ref().map(|slices| slices.taken)
     }
 
     /// What is free, in thousandths of a card. Each free unit counts as a card, as it does for the pods that ask.

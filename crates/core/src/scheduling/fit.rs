@@ -9,9 +9,10 @@ use super::{
 use crate::{
     model::{
         allocation::{Steps, floor},
+        mig::{Partition, Slices},
         units::Mib,
     },
-    request::{Part, Request, Selector},
+    request::{Memory, Part, Request, Selector},
 };
 
 /// One way to fit a pod. Devices are named by their places in the free capacity.
@@ -21,11 +22,33 @@ pub struct Fit {
     pub parts: Vec<Vec<usize>>,
     /// A time-sliced device is named once for each replica.
     pub whole: Vec<usize>,
+    pub instances: Vec<FittedInstance>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct FittedInstance {
+    pub part: usize,
+    pub card: usize,
+    pub partition: Partition,
 }
 
 impl FreeDevice {
     fn has_room_for(&self, (memory, floor): (Mib, u32)) -> bool {
         memory <= self.free && floor <= self.free_compute
+    }
+
+    /// The memory that one pod with that request takes here, and how many such fit, if any does.
+    pub(super) fn room_for(&self, memory: Memory) -> Option<(Mib, u64)> {
+        let Some(request) = memory.instance() else {
+            let need = memory.on_card_of(self.size);
+            return (need <= self.free).then(|| (need, self.free.0 / need.0.max(1)));
+        };
+        let slices = self.slices.as_ref()?;
+        let profile = request.among(&slices.profiles)?;
+        let times = slices.free(profile).take(profile.most() as usize).count() as u64;
+        (times > 0).then(|| {
+            (Mib(self.size.0 * u64::from(profile.size) / u64::from(slices.count().1)), times)
+        })
     }
 
     /// The most memory that a share which reserves no time could get here.
@@ -77,8 +100,14 @@ impl Fit {
             .map(|(part, _)| part)
     }
 
+    pub(super) fn slices_on(&self, card: usize) -> u32 {
+        Partition::union(self.instances.iter().filter(|it| it.card == card).map(|it| it.partition))
+    }
+
     pub fn uses(&self, card: usize) -> bool {
-        self.whole.contains(&card) || self.parts.iter().any(|cards| cards.contains(&card))
+        self.whole.contains(&card)
+            || self.slices_on(card) != 0
+            || self.parts.iter().any(|cards| cards.contains(&card))
     }
 }
 
@@ -111,9 +140,10 @@ impl FreeCapacity {
             .filter(|card| card.free > Mib::ZERO && card.suits(&request.selector));
         match (request.whole, &request.parts[..]) {
             (whole, []) => spare.min(cards.map(|card| card.units).sum()) >= whole,
-            (0, [part]) if part.share.cards == 1 => cards.any(|card| {
-                (spare > 0 || card.units == 0) && card.has_room_for(card.needed_by(part))
-            }),
+            (0, [part]) if part.share.cards == 1 && part.share.memory.instance().is_none() => cards
+                .any(|card| {
+                    (spare > 0 || card.units == 0) && card.has_room_for(card.needed_by(part))
+                }),
             _ => !self.fits(request).is_empty(),
         }
     }
@@ -125,7 +155,7 @@ impl FreeCapacity {
             return Vec::from_iter(self.fit(request, |_, _| false));
         }
         let takes_a_part = |card: &FreeDevice| {
-            request.parts.iter().any(|part| part.share.memory.on_card_of(card.size) <= card.free)
+            request.parts.iter().any(|part| card.room_for(part.share.memory).is_some())
         };
         let mut fits = Vec::new();
         for (first, card) in self
@@ -137,6 +167,7 @@ impl FreeCapacity {
             let is_alike = |other: &FreeDevice| {
                 (other.size, other.free, other.free_compute, other.units)
                     == (card.size, card.free, card.free_compute, card.units)
+                    && other.taken_slices() == card.taken_slices()
                     && other.suits(&request.selector)
             };
             if !self.devices[..first].iter().any(is_alike) {
@@ -157,7 +188,17 @@ impl FreeCapacity {
     /// Puts each part, largest first, on the cards that `prefers` names for it where they have room,
     /// else on those that the pod has already, else on the tightest.
     pub fn fit(&self, request: &Request, prefers: impl Fn(usize, usize) -> bool) -> Option<Fit> {
-        let mut fit = Fit { parts: vec![Vec::new(); request.parts.len()], whole: Vec::new() };
+        self.fit_at(request, prefers, |_| false)
+    }
+
+    /// As [`Self::fit`]. MIG instances go to the offsets that `is_planned` names, where those are free.
+    pub(super) fn fit_at(
+        &self,
+        request: &Request,
+        prefers: impl Fn(usize, usize) -> bool,
+        is_planned: impl Fn(&FittedInstance) -> bool,
+    ) -> Option<Fit> {
+        let mut fit = Fit { parts: vec![Vec::new(); request.parts.len()], ..Fit::default() };
         let mut spare = self.units().saturating_sub(self.pending).checked_sub(request.whole)?;
         let suitable = || {
             (0..self.devices.len()).filter(|&at| {
@@ -176,9 +217,28 @@ impl FreeCapacity {
         for (number, part) in order {
             for _ in 0..part.share.cards {
                 let opens = |at: usize| self.devices[at].units > 0 && !fit.uses(at);
+                if part.share.memory.instance().is_some() {
+                    let cards = suitable().filter(|&at| spare > 0 || !opens(at));
+                    let free = cards.flat_map(|at| self.places_for(request, &fit, number, at));
+                    let (_, best) = free.min_by_key(|(room, it)| {
+                        (
+                            !is_planned(it),
+                            !prefers(number, it.card),
+                            !fit.uses(it.card),
+                            self.devices[it.card].free,
+                            it.card,
+                            Reverse(*room),
+                            Reverse(it.partition.start),
+                        )
+                    })?;
+                    spare -= u32::from(opens(best.card));
+                    fit.instances.push(best);
+                    continue;
+                }
                 let has_room = |&at: &usize| {
                     let card = &self.devices[at];
-                    card.has_room_for(card.held_by(fit.parts_on(request, at).chain([part])))
+                    fit.slices_on(at) == 0
+                        && card.has_room_for(card.held_by(fit.parts_on(request, at).chain([part])))
                 };
                 let candidates = suitable()
                     .filter(|&at| !fit.parts[number].contains(&at) && (spare > 0 || !opens(at)));
@@ -199,8 +259,41 @@ impl FreeCapacity {
         (fit.whole.len() == request.whole as usize).then_some(fit)
     }
 
+    /// Where on a card the part's next instance could go, each with the room that it would leave. It can take the
+    /// very instance of a container that never runs beside its own.
+    fn places_for(
+        &self,
+        request: &Request,
+        fit: &Fit,
+        part: usize,
+        card: usize,
+    ) -> Vec<(u32, FittedInstance)> {
+        let Part { share, steps } = request.parts[part];
+        let slices = self.devices[card]
+            .slices
+            .as_ref()
+            .filter(|_| fit.parts_on(request, card).next().is_none());
+        let profile =
+            slices.zip(share.memory.instance()).and_then(|(it, asked)| asked.among(&it.profiles));
+        let Some((slices, profile)) = slices.zip(profile) else { return Vec::new() };
+        let is_free = |partition: &Partition| {
+            fit.instances.iter().filter(|it| it.card == card).all(|other| {
+                let beside = request.parts[other.part].steps;
+                let is_apart = beside.last < steps.first || steps.last < beside.first;
+                other.partition.mask() & partition.mask() == 0
+                    || (is_apart && other.partition == *partition)
+            })
+        };
+        let with_own = Slices { taken: slices.taken | fit.slices_on(card), ..slices.clone() };
+        let place = |partition| {
+            (with_own.room_beside(&partition), FittedInstance { part, card, partition })
+        };
+        slices.free(profile).filter(is_free).map(place).collect()
+    }
+
     pub fn footprint(&self, request: &Request, fit: &Fit) -> Footprint {
         let taken = |at: usize| match fit.whole.iter().filter(|&&whole| whole == at).count() {
+            0 if fit.slices_on(at) != 0 => (at, Taken::Slices(fit.slices_on(at))),
             0 => {
                 let (memory, floor) = self.devices[at].held_by(fit.parts_on(request, at));
                 (at, Taken::Share(memory, floor))
@@ -270,7 +363,10 @@ mod tests {
     #[test]
     fn a_reservation_takes_nothing_of_another_shares_floor() {
         let (mut reserving, mut capacity) = (shares(&[10]), free_t4s(&[(1000, 1000)]));
-        capacity.take(&shares(&[900]), &Fit { parts: vec![vec![0]], whole: Vec::new() });
+        capacity.take(
+            &shares(&[900]),
+            &Fit { parts: vec![vec![0]], whole: Vec::new(), ..Fit::default() },
+        );
         let admitted = [10, 11].map(|percent| {
             reserving.parts[0].share.compute = percent;
             capacity.admits(&reserving)
@@ -279,7 +375,8 @@ mod tests {
 
         // Nor does a share come where its floor has been reserved.
         let mut capacity = free_t4s(&[(1000, 1000)]);
-        capacity.take(&reserving, &Fit { parts: vec![vec![0]], whole: Vec::new() });
+        capacity
+            .take(&reserving, &Fit { parts: vec![vec![0]], whole: Vec::new(), ..Fit::default() });
         assert_eq!(capacity.largest_free(&Selector::default()), Mib(899));
         assert_eq!([899, 900].map(|mib| capacity.admits(&shares(&[mib]))), [true, false]);
     }

@@ -31,6 +31,8 @@ pub(super) enum Taken {
     /// Memory, and a floor of the time.
     Share(Mib, u32),
     Units(u32),
+    /// The mask of MIG instances.
+    Slices(u32),
 }
 
 impl Footprint {
@@ -38,7 +40,7 @@ impl Footprint {
     pub(super) fn of(request: &Request, devices: &[Device], allocations: &[Allocation]) -> Self {
         let (mut taken, mut given) = (Vec::new(), 0);
         for (at, device) in devices.iter().enumerate() {
-            for Holding { allocation, memory, floor, .. } in holdings(device, allocations) {
+            for Holding { allocation, memory, floor, slices, .. } in holdings(device, allocations) {
                 let is_unit = allocation.advertised().is_some_and(|it| it.resource == WHOLE);
                 given += u32::from(is_unit);
                 taken.push((
@@ -47,6 +49,7 @@ impl Footprint {
                         Amount::Share(_) => Taken::Share(memory, floor),
                         Amount::Replica => Taken::Units(is_unit.into()),
                         Amount::All => Taken::Units(u32::MAX),
+                        Amount::Instance(_) => Taken::Slices(slices),
                     },
                 ));
             }
@@ -70,6 +73,7 @@ impl FreeCapacity {
             match (self.devices.get_mut(at), taken) {
                 (Some(card), Taken::Share(memory, floor)) => card.take_share(memory, floor),
                 (Some(card), Taken::Units(count)) => card.take_units(count),
+                (Some(card), Taken::Slices(mask)) => card.take_slices(mask),
                 (None, _) => {}
             }
         }

@@ -167,15 +167,16 @@ impl Mix {
             // These sums go over the cards that can take it: their number, their room, and what its pods would fill.
             let (mut count, mut reachable, mut slots, mut filled) = (0, 0.0, 0, 0.0);
             for (card, free_milli, _, copies) in cards.iter().filter(|card| card.2[number]) {
-                let need = shape.memory.on_card_of(card.size);
-                if need <= card.free {
-                    let times = card.free.0 / need.0 * u64::from(*copies);
+                if let Some((need, times)) = card.room_for(shape.memory) {
+                    let times = times * u64::from(*copies);
                     (count, reachable, slots) =
                         (count + copies, reachable + free_milli, slots + times);
                     filled += (times * need.0 * 1000) as f64 / card.size.0 as f64;
                 }
             }
-            if count < shape.cards {
+            if slots < shape.cards.into()
+                || (count < shape.cards && shape.memory.instance().is_none())
+            {
                 continue;
             }
             let (pods, each) = (

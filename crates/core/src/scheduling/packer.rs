@@ -41,7 +41,16 @@ impl KeyedCapacity {
         let mut cards: Vec<_> = capacity
             .devices
             .iter()
-            .map(|card| (card.free, card.free_compute, card.units, card.size, &card.model))
+            .map(|card| {
+                (
+                    card.free,
+                    card.free_compute,
+                    card.units,
+                    card.size,
+                    &card.model,
+                    card.taken_slices(),
+                )
+            })
             .collect();
         cards.sort_unstable();
         Self {

@@ -1,5 +1,7 @@
 //! Places a list of pods one by one, as the extender would. None sees a later one, and none waits.
 
+pub mod mig;
+
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -27,6 +29,8 @@ pub struct Options {
     pub only_shares: bool,
     /// Every pod goes there, and takes the first card that fits.
     pub dra: bool,
+    /// Every pod takes the first node, card and offset that fit.
+    pub first_fit: bool,
     /// The most moves for one pod that would be turned away.
     pub moves: usize,
 }
@@ -126,6 +130,11 @@ impl Replay<'_> {
         let feasible = Vec::from_iter(
             (0..self.sites.len()).filter(|&at| free(at).capacity().has_cpu_and_ram_for(request)),
         );
+        if self.options.first_fit {
+            let fit = |site: usize| Some((site, mig::first_fit(free(site).capacity(), request)?));
+            let (site, fit) = feasible.into_iter().find_map(fit)?;
+            return Some(Spot { site, footprint: free(site).capacity().footprint(request, &fit) });
+        }
         let site = if self.options.dra || (self.options.only_shares && request.parts.is_empty()) {
             let fitting = feasible.into_iter().filter(|&at| free(at).capacity().admits(request));
             fitting.min_by_key(|&at| {
@@ -291,7 +300,7 @@ mod tests {
             }).collect();
             let nodes = trace::nodes(&format!("sn,cpu_milli,memory_mib,gpu{nodes}")).unwrap();
             let pods = trace::pods(&format!("{HEADER}{rows}"), true).unwrap();
-            let mut log = replay(&nodes, &pods, Options { strategy, only_shares, moves, dra: false }).into_iter().peekable();
+            let mut log = replay(&nodes, &pods, Options { strategy, only_shares, moves, ..Options::default() }).into_iter().peekable();
 
             let mut free: Vec<_> = counts.iter().map(|&count| (9, vec![1000; count])).collect();
             let take = |free: &mut [(u64, Vec<u64>)], step: &Step| {

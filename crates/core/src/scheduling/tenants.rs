@@ -39,6 +39,8 @@ pub struct Report {
     pub warned_at: BTreeMap<PodUid, u64>,
     /// Whether it offers its cards through DRA.
     pub is_dra: bool,
+    /// The resources of the MIG instances that its device plugin offers.
+    pub instances: BTreeSet<String>,
 }
 
 impl Tenants {
@@ -105,6 +107,17 @@ impl Tenants {
                 .extend(host.cards.iter().filter(|card| card.takes_shares).map(|card| card.memory));
         }
         found
+    }
+
+    /// Whether a node that the pod may use offers MIG instances under that name, which exist already.
+    pub fn offers(&self, resource: &str, placement: &Placement) -> bool {
+        let mut offering =
+            self.reports.iter().filter(|(_, report)| report.instances.contains(resource));
+        offering.any(|(name, _)| {
+            self.hosts
+                .get(name)
+                .is_some_and(|host| placement.rules_out(name, &host.labels).is_none())
+        })
     }
 
     pub fn stands(&self, claim: &Claim, now: i64) -> bool {

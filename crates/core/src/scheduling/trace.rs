@@ -5,7 +5,7 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 
 use super::capacity::FreeCapacity;
 use crate::{
-    model::{allocation::Steps, device::Device, units::Mib},
+    model::{allocation::Steps, device::Device, mig::InstanceRequest, units::Mib},
     request::{Memory, Part, Request, Selector, ShareRequest},
 };
 
@@ -192,13 +192,23 @@ pub fn pods(text: &str, is_timeline: bool) -> Result<Vec<Pod>> {
     ];
     rows(text, &columns[..if is_timeline { 7 } else { 5 }], MAX_PODS, |row| {
         let cards = row.number("num_gpu", MAX_CARDS)? as u32;
-        let milli = if cards == 0 { 0 } else { row.number("gpu_milli", 1000)? };
+        let profile = Some(row.name("mig")?.trim().to_lowercase())
+            .filter(|name| cards > 0 && !name.is_empty() && name != "nan");
+        let profile = profile.map(|name| name.parse().map_err(anyhow::Error::msg)).transpose()?;
+        let milli =
+            if cards == 0 || profile.is_some() { 0 } else { row.number("gpu_milli", 1000)? };
         ensure!(
-            cards == 0 || milli > 0,
+            cards == 0 || milli > 0 || profile.is_some(),
             "num_gpu is {cards}, but gpu_milli is 0; write 1000 for whole cards"
         );
         let part = Part {
-            share: ShareRequest { cards, memory: Memory::Milli(milli), compute: 0 },
+            share: ShareRequest {
+                cards,
+                memory: profile.map_or(Memory::Milli(milli), |it| {
+                    Memory::Instance(InstanceRequest::Profile(it))
+                }),
+                compute: 0,
+            },
             steps: Steps { first: 0, last: 0 },
         };
         let models = row
@@ -213,7 +223,9 @@ pub fn pods(text: &str, is_timeline: bool) -> Result<Vec<Pod>> {
             cpu_milli: row.number("cpu_milli", 1 << 40)?,
             ram_mib: row.number("memory_mib", 1 << 40)?,
             whole: if milli == 1000 { cards } else { 0 },
-            parts: Vec::from_iter((1..1000).contains(&milli).then_some(part)),
+            parts: Vec::from_iter(
+                (profile.is_some() || (1..1000).contains(&milli)).then_some(part),
+            ),
             selector: Selector { models: models.map(model).collect(), ..Selector::default() },
         };
         Ok(Pod {

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use testbed::cluster::Cluster;
 
-use super::{KINDS, NODES};
+use super::{KINDS, MIG, NODES};
 
 pub(super) const FOLDER: &str = "/var/log/soak";
 /// Has the time of each of the node's reboots.
@@ -23,6 +23,8 @@ pub(super) struct Life {
     pub(super) pod: String,
     /// The MiB of each, as its first look showed them.
     pub(super) cards: BTreeMap<String, u64>,
+    /// Its MIG instances. It then counts as having 1 MiB of their card.
+    instances: Vec<String>,
     /// How many cards' device nodes it could open.
     opened: usize,
     first: f64,
@@ -72,15 +74,19 @@ impl Life {
         let ((first, seen), (last, _)) = (looks.first()?, looks.last()?);
         let (first, last, words) =
             (first.parse().ok()?, last.parse().ok()?, Vec::from_iter(seen.split_whitespace()));
+        let (instances, words): (Vec<_>, Vec<_>) =
+            words.into_iter().partition(|word| word.starts_with("MIG-"));
+        let most = if instances.is_empty() { SELLABLE_MIB } else { 1 };
         let cards = words
             .get(1..)?
             .as_chunks()
             .0
             .iter()
-            .map(|[card, mib]| ((*card).into(), mib.parse().unwrap_or(0).min(SELLABLE_MIB)));
+            .map(|[card, mib]| ((*card).into(), mib.parse().unwrap_or(0).min(most)));
         Some(Self {
             pod: pod.into(),
             cards: cards.collect(),
+            instances: instances.into_iter().map(Into::into).collect(),
             opened: words[0].parse().ok()?,
             first,
             last,
@@ -106,7 +112,11 @@ impl Life {
         let is_its_size = |mib: &u64| mib.abs_diff(SELLABLE_MIB * milli.min(1000) / 1000) <= 1;
         count as u64 == milli.div_ceil(1000)
             && self.opened == count
-            && self.cards.values().all(is_its_size)
+            && if self.pod.starts_with(MIG) {
+                self.instances.len() == 1
+            } else {
+                self.cards.values().all(is_its_size)
+            }
     }
 }
 
@@ -146,6 +156,10 @@ pub(super) fn judge(lives: &[Life]) -> Result<()> {
                 other.cards.contains_key(card) && (other.first..=other.last).contains(&life.first)
             });
             let beside = Vec::from_iter(beside);
+            let alike = beside
+                .iter()
+                .filter(|other| !life.instances.is_empty() && other.instances == life.instances);
+            ensure!(alike.count() <= 1, "an instance was oversold: {beside:?}");
             ensure!(
                 beside.iter().map(|other| other.cards[card]).sum::<u64>() <= SELLABLE_MIB,
                 "{card} was oversold: {beside:?}"

@@ -6,9 +6,11 @@ log=/out/${HOSTNAME}_$now
 trap exit TERM
 while :; do
   open=$(cat /dev/nvidia[0-2] 2>&1 | grep -vc 'not permitted')
-  cards=$(nvml-client 2>/dev/null | sed -n 's/.*UUID: \(.*\))/\1/p; s/.*MiB . \(.*\) MiB/\1/p' | tr '\n' ' ')
+  seen=$(nvml-client 2>/dev/null)
+  cards=$(echo "$seen" | sed -n 's/.*UUID: \(GPU.*\))/\1/p; s/.*MiB . \(.*\) MiB/\1/p' | tr '\n' ' ')
+  instances=$(echo "$seen" | sed -n 's/.*UUID: \(MIG.*\))/\1/p' | tr '\n' ' ')
   read -r now _ </proc/uptime
-  echo "$now $open $cards" >>"$log"
+  echo "$now $open $cards$instances" >>"$log"
   sleep 2 &
   wait
 done

@@ -34,6 +34,10 @@ fn the_kit_passes_as_any_user_and_reports_a_broken_machine() -> Result<()> {
         assert!(report.contains(section), "{report}");
     }
 
+    let script = "nvidia-smi -i 1 -mig 1; /opt/kit/run --make-mig-instances /opt/kit/mig";
+    let report = cluster.on_node("node1", script)?;
+    assert!(report.contains("25 instances"), "{report}");
+
     cluster.install_driver("node1", "590.48.01", gpuyard_sim::install::Layout::Ubuntu)?;
     let report = run()?;
     assert!(report.contains("driver-library-mismatch") && report.ends_with("\n1"), "{report}");

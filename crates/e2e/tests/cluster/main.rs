@@ -15,6 +15,7 @@ mod hardened;
 mod hardware;
 mod harness;
 mod images;
+mod mig;
 mod mishaps;
 mod monitoring;
 mod node_life;

@@ -16,7 +16,7 @@ use crate::support::{AGENTS, Steps, container, eventually, pod_with};
 
 #[test]
 fn every_kind_of_fault_is_survived() -> Result<()> {
-    soak::run("test-soak", soak::Options { faults: 16, seed: 1, without_dra: true })
+    soak::run("test-soak", soak::Options { faults: 16, seed: 1, plain: true })
 }
 
 #[test]

@@ -39,6 +39,16 @@ pub struct Grant {
     /// Present when it is held through DRA. The containers that use one claim's device each have a grant of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
+    /// Present for a MIG instance that is made on demand.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Instance>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    pub pod_uid: String,
+    pub partition: super::Partition,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -87,15 +97,20 @@ convert!(Listing = AdvertisedDevice { resource, id });
 
 impl Convert<Allocation> for Grant {
     fn convert(self) -> Allocation {
-        let Self { card, namespace, pod, container, share, device, claim, kind } = self;
+        let Self { card, namespace, pod, container, share, device, claim, instance, kind } = self;
         let (card, owner) = (Uuid::from(card), Owner { namespace, pod, container });
         let share = share.map(|Slice { pod_uid, memory_mib, compute, steps }| {
-            (pod_uid, Share { memory: memory_mib.into(), compute, steps: steps.convert() })
+            (
+                pod_uid,
+                Amount::Share(Share { memory: memory_mib.into(), compute, steps: steps.convert() }),
+            )
         });
+        let share =
+            share.or(instance.map(|it| (it.pod_uid, Amount::Instance(it.partition.convert()))));
         match (claim, share) {
             (Some(Claim { name, uid, device, uuid, requests, pod_uid }), share) => {
                 let plain = if kind == Offer::TimeSliced { Amount::Replica } else { Amount::All };
-                let amount = share.map_or(plain, |(_, share)| Amount::Share(share));
+                let amount = share.map_or(plain, |(_, amount)| amount);
                 let claimed = Claimed { uid, name, device, requests, pod: pod_uid.into() };
                 Allocation {
                     card,
@@ -105,7 +120,13 @@ impl Convert<Allocation> for Grant {
                     source: Source::Claim(claimed.into()),
                 }
             }
-            (None, Some((pod, share))) => Allocation::by_scheduler(owner, card, pod.into(), share),
+            (None, Some((pod, amount))) => Allocation {
+                device: card.clone(),
+                card,
+                owner,
+                amount,
+                source: Source::Scheduler(pod.into()),
+            },
             (None, None) => {
                 let device = device.convert().unwrap_or_else(|| AdvertisedDevice::whole(&card));
                 Allocation::by_kubelet(owner, card, device)
@@ -117,6 +138,10 @@ impl Convert<Allocation> for Grant {
 impl Convert<Grant> for Allocation {
     fn convert(self) -> Grant {
         let kind = self.kind().convert();
+        let instance = self
+            .partition()
+            .zip(self.pod_uid())
+            .map(|(it, pod)| Instance { pod_uid: pod.to_string(), partition: it.convert() });
         let share = self.share().zip(self.pod_uid()).map(|(share, pod)| Slice {
             pod_uid: pod.to_string(),
             memory_mib: share.memory.0,
@@ -145,6 +170,6 @@ impl Convert<Grant> for Allocation {
             }
             _ => (None, None),
         };
-        Grant { card: card.into(), kind, namespace, pod, container, share, device, claim }
+        Grant { card: card.into(), kind, namespace, pod, container, share, device, claim, instance }
     }
 }

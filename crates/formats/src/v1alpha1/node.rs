@@ -6,7 +6,7 @@ use gpuyard_core::{driver::installer, model::version::Version, node::status};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Finding, Grant, Offer};
+use super::{Fault, Finding, Grant, Offer, OnDemand};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -102,6 +102,12 @@ pub struct Card {
     /// The reservation pod that makes it count as taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved_by: Option<String>,
+    /// Present on a card that makes MIG instances as pods ask for them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_demand: Option<OnDemand>,
+    /// It is withdrawn, to get its declared MIG layout.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub reshaping: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -195,7 +201,9 @@ convert!(
         draining,
         excluded,
         reset_with,
-        reserved_by
+        reserved_by,
+        on_demand,
+        reshaping
     }
 );
 convert!(SharingStatus = status::SharingStatus { via, agent });

@@ -111,6 +111,8 @@ pub struct Offering {
     pub time_slicing: TimeSlicing,
     /// How the instances of cards in MIG mode are offered.
     pub mig_strategy: MigStrategy,
+    #[serde(skip_serializing_if = "super::MigPolicy::is_default")]
+    pub mig: super::MigPolicy,
     /// Cards that Kubernetes does not get: all, or by index, UUID, PCI address or part of the model's name.
     pub excluded_cards: Vec<CardName>,
     /// Cards that take neither shares nor replicas, named likewise.
@@ -150,6 +152,8 @@ pub enum MigStrategy {
     None,
     Single,
     Mixed,
+    #[serde(rename = "on-demand")]
+    OnDemand,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -218,6 +222,8 @@ pub struct Pool {
     pub dra: Option<bool>,
     pub time_slicing: Option<TimeSlicing>,
     pub mig_strategy: Option<MigStrategy>,
+    /// Replaces mig.layout.
+    pub mig_layout: Option<String>,
     pub excluded_cards: Option<Vec<CardName>>,
     pub unshared_cards: Option<Vec<CardName>>,
 }
@@ -294,14 +300,15 @@ convert!(HealthChanges = policy::HealthChanges { remediation });
 convert!(enum Remediation = policy::Remediation { Isolate, Evict, Reset, Reboot });
 convert!(enum ExtraDevice = policy::ExtraDevice { Infiniband, Gdrcopy, Imex });
 convert!(
-    Offering = policy::Offering { dra, time_slicing, mig_strategy, excluded_cards, unshared_cards }
+    Offering =
+        policy::Offering { dra, time_slicing, mig_strategy, mig, excluded_cards, unshared_cards }
 );
 convert!(
     TimeSlicing =
         policy::TimeSlicing { rename_by_default, fail_requests_greater_than_one, resources }
 );
 convert!(Replicas = policy::Replicas { name, replicas, cards });
-convert!(enum MigStrategy = policy::MigStrategy { None, Single, Mixed });
+convert!(enum MigStrategy = policy::MigStrategy { None, Single, Mixed, OnDemand });
 convert!(
     DriverPolicy = policy::DriverPolicy {
         enabled,
@@ -335,6 +342,7 @@ convert!(
         dra,
         time_slicing,
         mig_strategy,
+        mig_layout,
         excluded_cards,
         unshared_cards
     }

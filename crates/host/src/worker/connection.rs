@@ -17,6 +17,7 @@ use gpuyard_core::{
     model::{
         cause::{self, Finding},
         gpu::{Gpu, Inventory},
+        mig::Partition,
     },
     sharing::usage::{Process, Sample},
 };
@@ -44,6 +45,8 @@ pub(super) enum Question {
     Processes,
     Samples { after_micros: u64 },
     CapCgroup { path: String, bytes: u64 },
+    CreateInstance(Partition),
+    DestroyInstance(Partition),
 }
 
 /// Leads to the current worker, if there is one.
@@ -137,6 +140,14 @@ impl WorkerConnection {
     /// Has the driver itself cap a cgroup's memory. False where it cannot, as before R615.
     pub fn cap_cgroup(&mut self, card: &str, path: &str, bytes: u64) -> Result<bool, Finding> {
         self.ask(&Request::Card(card.into(), Question::CapCgroup { path: path.into(), bytes }))
+    }
+
+    pub fn create_instance(&mut self, card: &str, partition: Partition) -> Result<(), Finding> {
+        self.ask(&Request::Card(card.into(), Question::CreateInstance(partition)))
+    }
+
+    pub fn destroy_instance(&mut self, card: &str, partition: Partition) -> Result<(), Finding> {
+        self.ask(&Request::Card(card.into(), Question::DestroyInstance(partition)))
     }
 
     fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Finding> {

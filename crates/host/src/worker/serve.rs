@@ -23,7 +23,7 @@ use crate::nvml::{
     self, Handles,
     health::{self, Xids},
     meter::Meter,
-    raw, usage,
+    mig, raw, usage,
 };
 
 /// Returns when the parent hangs up.
@@ -83,8 +83,15 @@ fn answer(
             let waited = subscribed.and_then(|new| Ok(json!(xids.insert(new).wait()?)));
             waited.map_err(|error| nvml::failed("wait for events", &error))
         }
-        Request::Card(uuid, question) => about_card(handles, meter, &uuid, question)
-            .map_err(|error| nvml::failed(&format!("read {uuid}"), &error)),
+        Request::Card(uuid, question) => {
+            let action = match &question {
+                Question::CreateInstance(partition) => format!("make {partition}"),
+                Question::DestroyInstance(partition) => format!("destroy {partition}"),
+                _ => format!("read {uuid}"),
+            };
+            about_card(handles, meter, &uuid, question)
+                .map_err(|error| nvml::failed(&action, &error))
+        }
     }
 }
 
@@ -100,5 +107,7 @@ fn about_card(
         Question::Processes => json!(usage::processes(device)?),
         Question::Samples { after_micros } => json!(usage::samples(device, after_micros)?),
         Question::CapCgroup { path, bytes } => json!(raw::cap_cgroup(device, &path, bytes)?),
+        Question::CreateInstance(partition) => json!(mig::create(device, partition)?),
+        Question::DestroyInstance(partition) => json!(mig::destroy(device, partition)?),
     })
 }

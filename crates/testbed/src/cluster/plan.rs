@@ -21,7 +21,7 @@ use crate::{
 };
 
 const MAX_NODES: usize = 32;
-const DRA_GATES: &str = "--feature-gates DRAConsumableCapacity=true,ResourceHealthStatus=true";
+const DRA_GATES: &str = "--feature-gates DRAConsumableCapacity=true,DRAPartitionableDevices=true,ResourceHealthStatus=true";
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Options {

@@ -1,5 +1,7 @@
 //! Which cards Kubernetes gets, and whether whole, as replicas or as MIG instances.
 
+use std::collections::BTreeMap;
+
 use crate::model::{gpu::Gpu, resource::WHOLE};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -10,6 +12,7 @@ pub struct Offering {
     pub time_slicing: TimeSlicing,
     /// How the instances of cards in MIG mode are offered.
     pub mig_strategy: MigStrategy,
+    pub mig: MigPolicy,
     /// Cards that Kubernetes does not get: all, or by index, UUID, PCI address or part of the model's name.
     pub excluded_cards: Vec<CardName>,
     /// Cards that take neither shares nor replicas, named likewise.
@@ -46,6 +49,43 @@ pub enum MigStrategy {
     None,
     Single,
     Mixed,
+    /// Instances are made as pods ask for them. Those that others have made are offered as with `Mixed`.
+    #[cfg_attr(test, serde(rename = "on-demand"))]
+    OnDemand,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "camelCase", default))]
+pub struct MigPolicy {
+    /// A standard name such as `all-balanced`, or one of `layouts`. Empty declares none.
+    pub layout: String,
+    /// A node's `nvidia.com/mig.config` goes before `layout`.
+    pub follow_label: bool,
+    /// A layout is only planned.
+    pub dry_run: bool,
+    pub layouts: BTreeMap<String, Vec<LayoutRule>>,
+    /// An idle card leaves MIG mode for a pod that wants it whole, or wants a share.
+    pub leave_for_whole_cards: bool,
+}
+
+/// The last that names a card counts.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(rename_all = "camelCase", default))]
+pub struct LayoutRule {
+    /// Empty means all.
+    pub cards: Vec<CardName>,
+    /// PCI ids such as `0x233010DE`. Empty means any.
+    pub device_filter: Vec<String>,
+    pub enabled: bool,
+    /// By profile.
+    pub instances: BTreeMap<String, u32>,
+}
+
+impl MigPolicy {
+    /// Whether pods may have to leave their cards for a layout.
+    pub fn may_drain(&self) -> bool {
+        (self.follow_label || !self.layout.is_empty()) && !self.dry_run
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,7 +103,7 @@ impl Default for Replicas {
 }
 
 impl CardName {
-    fn names(&self, gpu: &Gpu) -> bool {
+    pub fn names(&self, gpu: &Gpu) -> bool {
         let text = match self {
             Self::Index(index) => return *index == gpu.index,
             Self::Text(text) => text.trim().to_lowercase(),
@@ -100,8 +140,12 @@ impl Offering {
     }
 
     pub fn takes_shares(&self, gpu: &Gpu) -> bool {
-        let is_cut = gpu.is_in_mig_mode() || self.replicas(gpu, WHOLE) > 1;
-        !(is_cut || self.excludes(gpu) || self.keeps_whole(gpu))
+        !gpu.is_in_mig_mode() && self.may_divide(gpu)
+    }
+
+    /// Whether several pods may each have a part of the card to themselves.
+    pub fn may_divide(&self, gpu: &Gpu) -> bool {
+        !(self.replicas(gpu, WHOLE) > 1 || self.excludes(gpu) || self.keeps_whole(gpu))
     }
 
     /// Whether the card would take shares or replicas, were it not for its compute mode.

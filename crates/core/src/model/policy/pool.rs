@@ -17,6 +17,7 @@ pub struct Pool {
     pub dra: Option<bool>,
     pub time_slicing: Option<TimeSlicing>,
     pub mig_strategy: Option<MigStrategy>,
+    pub mig_layout: Option<String>,
     pub excluded_cards: Option<Vec<CardName>>,
     pub unshared_cards: Option<Vec<CardName>>,
 }
@@ -28,8 +29,9 @@ pub struct HealthChanges {
 
 impl NodePolicy {
     pub(super) fn with(self, pool: Pool) -> Self {
-        let Offering { dra, time_slicing, mig_strategy, excluded_cards, unshared_cards } =
+        let Offering { dra, time_slicing, mig_strategy, mut mig, excluded_cards, unshared_cards } =
             self.offering;
+        mig.layout = pool.mig_layout.unwrap_or(mig.layout);
         let remediation =
             pool.health.and_then(|it| it.remediation).unwrap_or(self.health.remediation);
         Self {
@@ -40,6 +42,7 @@ impl NodePolicy {
                 dra: pool.dra.unwrap_or(dra),
                 time_slicing: pool.time_slicing.unwrap_or(time_slicing),
                 mig_strategy: pool.mig_strategy.unwrap_or(mig_strategy),
+                mig,
                 excluded_cards: pool.excluded_cards.unwrap_or(excluded_cards),
                 unshared_cards: pool.unshared_cards.unwrap_or(unshared_cards),
             },

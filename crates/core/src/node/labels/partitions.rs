@@ -34,7 +34,10 @@ pub(super) fn labels(typical: &Gpu, gpus: &[Gpu], offering: &Offering) -> Labels
         (_, true) => describe("gpu", typical.name.clone(), 1, &[]),
     }
 
-    let offered = gpus.iter().filter(|gpu| planned(gpu, gpus, offering).is_ok());
+    // Instances that come and go with their pods get no labels.
+    let offered = gpus
+        .iter()
+        .filter(|gpu| strategy != MigStrategy::OnDemand && planned(gpu, gpus, offering).is_ok());
     let instances =
         Vec::from_iter(offered.flat_map(|gpu| gpu.mig_instances.iter().map(move |mig| (gpu, mig))));
     for &(gpu, mig @ MigInstance { profile, shape, .. }) in instances.iter().rev() {
@@ -65,7 +68,10 @@ pub(super) fn labels(typical: &Gpu, gpus: &[Gpu], offering: &Offering) -> Labels
         );
     }
     if strategy != MigStrategy::None {
-        labels.insert("mig.strategy".into(), format!("{strategy:?}").to_lowercase());
+        labels.insert(
+            "mig.strategy".into(),
+            format!("{strategy:?}").to_lowercase().replace("ondemand", "on-demand"),
+        );
     }
     labels
 }

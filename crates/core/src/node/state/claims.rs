@@ -68,7 +68,7 @@ impl NodeState {
         let (offered, mut setup) = (self.slice_devices(), ClaimSetup::default());
         for given in claim.given() {
             let found = offered.iter().find(|it| it.name == given.device);
-            let &SliceDevice { device, replica, .. } = found
+            let &SliceDevice { device, replica, partition, .. } = found
                 .with_context(|| format!("this node does not offer {} any more", given.device))?;
             let (gpu, request) = (device.gpu, given.request().to_owned());
             setup.devices.push((request.clone(), given.device.clone()));
@@ -83,6 +83,7 @@ impl NodeState {
                 {
                     Amount::Share(Share { memory, compute, steps: Steps::ONLY })
                 }
+                _ if let Some(partition) = partition => Amount::Instance(partition),
                 _ if replica.is_some() => Amount::Replica,
                 _ => Amount::All,
             };
@@ -106,7 +107,10 @@ impl NodeState {
 
         if setup.allocations.iter().any(Allocation::is_share) {
             let cap = |it: &Allocation| {
-                let whole = self.gpu_of(it).filter(|_| it.device == it.card).map(Gpu::sellable);
+                let whole = self
+                    .gpu_of(it)
+                    .filter(|_| it.device == it.card && it.partition().is_none())
+                    .map(Gpu::sellable);
                 Some((it.card.clone(), it.share().map(|share| share.memory).or(whole)?))
             };
             setup.caps =
@@ -137,6 +141,9 @@ impl NodeState {
         let held = holdings(&device, &others);
         let has_room = match new.amount {
             Amount::All => held.is_empty(),
+            Amount::Instance(partition) => {
+                held.iter().all(|it| it.slices != 0 && it.slices & partition.mask() == 0)
+            }
             Amount::Replica => held.iter().all(|it| it.allocation.amount == Amount::Replica),
             Amount::Share(share) => {
                 held.iter().all(|it| it.allocation.is_share())
@@ -163,7 +170,10 @@ impl NodeState {
         let entries = devices.iter().map(|it| {
             (
                 cdi::claim_device(uid, &it.name),
-                it.device,
+                DeviceRef {
+                    mig: it.device.mig.or_else(|| it.device.gpu.instance_at(&it.partition?)),
+                    ..it.device
+                },
                 if is_share(&it.name) { limiter } else { &[] },
             )
         });

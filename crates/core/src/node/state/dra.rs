@@ -8,11 +8,9 @@ use crate::{
         allocation::Allocation,
         cause::{self, Finding},
         gpu::Gpu,
+        policy::MigStrategy,
     },
-    node::{
-        advertise,
-        slice::{self, MAX_DEVICES, Shares, SliceDevice},
-    },
+    node::slice::{self, Counters, MAX_DEVICES, Shares, SliceDevice},
 };
 
 impl NodeState {
@@ -53,9 +51,9 @@ impl NodeState {
     /// All that claims could have, sound and free or not.
     pub fn slice_devices(&self) -> Vec<SliceDevice<'_>> {
         let offering = &self.checkpoint.policy.offering;
-        let planned = self.gpus().iter().flat_map(|gpu| {
-            let own = advertise::planned(gpu, self.gpus(), offering).unwrap_or_default();
-            own.into_iter().map(move |device| (gpu, device))
+        let planned = self.gpus().iter().filter(|gpu| self.on_demand(gpu).is_none());
+        let planned = planned.flat_map(|gpu| {
+            self.planned(gpu).into_iter().flatten().map(move |device| (gpu, device))
         });
         let planned = Vec::from_iter(planned);
         let can_share = match self.observed.dra_shares {
@@ -67,11 +65,23 @@ impl NodeState {
         planned
             .iter()
             .map(|(gpu, it)| SliceDevice::new(gpu, it, shares && offering.takes_shares(gpu)))
+            .chain(
+                self.gpus()
+                    .iter()
+                    .filter_map(|gpu| Some(SliceDevice::on_demand(gpu, &self.on_demand(gpu)?)))
+                    .flatten(),
+            )
             .collect()
     }
 
-    /// The devices of the node's ResourceSlice. Nothing while that is not known, as after a restart.
-    pub fn slice(&self) -> Option<Vec<Value>> {
+    /// With shares on, the scheduler of 1.34 can crash on a request whose devices come from several slices.
+    pub(super) fn can_publish_partitions(&self) -> bool {
+        self.observed.dra_counters != Counters::Off
+            && (self.observed.dra_shares != Some(Shares::FirstDeviceOnly) || self.gpus().len() == 1)
+    }
+
+    /// What each of the node's ResourceSlices has. Nothing while that is not known, as after a restart.
+    pub fn slices(&self) -> Option<Vec<Value>> {
         self.desired.settings.as_ref()?;
         let Some(inventory) = self.checkpoint.inventory.as_ref().filter(|_| self.is_dra()) else {
             return Some(Vec::new());
@@ -91,6 +101,7 @@ impl NodeState {
             inventory,
             &self.observed.machine.cards,
             shares,
+            self.observed.dra_counters,
         ))
     }
 
@@ -121,7 +132,13 @@ impl NodeState {
             ),
             _ => None,
         };
-        let count = devices.len();
+        let count = devices.iter().filter(|it| !it.is_partitionable).count();
+        let wants_partitions = self.checkpoint.policy.offering.mig_strategy
+            == MigStrategy::OnDemand
+            && self.gpus().iter().any(|gpu| !gpu.mig.profiles.is_empty());
+        let unpartitioned = (wants_partitions && self.observed.dra_shares.is_some() && !self.can_publish_partitions()).then(|| {
+cause::DRA_SHARES_UNAVAILABLE.found("no MIG instance is made on demand: that needs the feature gate DRAPartitionableDevices, and on 1.34 with several cards, DRAConsumableCapacity off")
+});
         let surplus = (count > MAX_DEVICES).then(|| {
             cause::DRA_UNAVAILABLE
                 .found(format!("only {MAX_DEVICES} of this node's {count} devices fit in its ResourceSlice; lower the replicas"))
@@ -129,6 +146,7 @@ impl NodeState {
         lack.map(|lack| cause::DRA_SHARES_UNAVAILABLE.found(lack))
             .into_iter()
             .chain(surplus)
+            .chain(unpartitioned)
             .collect()
     }
 }

@@ -114,7 +114,7 @@ impl NodeState {
         let Some(device) = self.device(&id) else { return Err(AllocateError::Gone(id)) };
         match self.objection(device.gpu) {
             Some(finding) => Err(AllocateError::Refused(finding)),
-            None if self.checkpoint.is_shared(&id) => Err(AllocateError::Shared(id)),
+            None if self.checkpoint.is_divided(&id) => Err(AllocateError::Shared(id)),
             None if self.plan.advertised.iter().any(|it| it.is_healthy && it.device == *asked) => {
                 Ok(device)
             }
@@ -200,12 +200,15 @@ impl NodeState {
         // The kubelet may not have heard yet. It tops up a short answer.
         let healthy = self.plan.advertised.iter().filter(|it| it.is_healthy);
         let healthy = BTreeSet::from_iter(healthy.map(|it| &it.device.id));
-        available.retain(|id| healthy.contains(id) && !self.checkpoint.is_shared(id));
+        available.retain(|id| healthy.contains(id) && !self.checkpoint.is_divided(id));
         let is_clear = |id: &&String| {
             let mut cards = self.plan.status.cards.iter();
             let card = self.device(id).and_then(|it| cards.find(|card| card.uuid == it.gpu.uuid));
             card.is_none_or(|card| {
                 !card.draining
+                    && !self
+                        .device(id)
+                        .is_some_and(|it| it.mig.is_none() && it.gpu.is_in_mig_mode())
                     && card.foreign.is_none()
                     && !self.plan.awaited_cards.contains(&card.uuid)
             })

@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use super::{NodeState, Settings, repair::RepairStep};
+use super::{MigStep, NodeState, Settings, repair::RepairStep};
 use crate::{
     driver::resources::check_node,
     model::{
@@ -18,7 +18,7 @@ use crate::{
         resource::WHOLE,
     },
     node::{
-        advertise, checks, labels,
+        advertise, checks, labels, layout,
         status::{CardStatus, NodeStatus, SharingStatus},
     },
     scheduling::allocate::allocate,
@@ -38,6 +38,8 @@ pub struct Plan {
     pub status: NodeStatus,
     /// The next step of a repair, for one card at a time.
     pub repair: Option<(Gpu, RepairStep)>,
+    /// The next step for each card whose MIG mode or instances must change.
+    pub mig: Vec<(Uuid, MigStep)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -61,6 +63,7 @@ impl NodeState {
         let pool = self.pool();
         if let Some(settings) = &self.desired.settings {
             self.checkpoint.policy = settings.policy.for_pool(pool.as_deref());
+            layout::follow_label(&mut self.checkpoint.policy.offering, &settings.labels);
         }
         self.checkpoint.has_slice |= self.is_dra();
         self.find_claim_users();
@@ -69,6 +72,7 @@ impl NodeState {
             self.checkpoint.replace(Allocation::is_by_scheduler, shares);
             awaited_cards = awaited;
         }
+        self.note_made_instances();
         for pod in self.observed.pods.iter().flatten().filter(|pod| pod.is_admitted) {
             self.desired.admitting.remove(&pod.request.uid);
         }
@@ -140,7 +144,14 @@ impl NodeState {
             Vec::from_iter(advertised.into_iter().flatten().chain(self.reservation_markers()));
         let needs_placeholder =
             !desired.admitting.is_empty() && !advertised.iter().any(Advertised::is_counted);
-        Plan { advertised, awaited_cards, needs_placeholder, status, repair: self.next_repair() }
+        Plan {
+            advertised,
+            awaited_cards,
+            needs_placeholder,
+            status,
+            repair: self.next_repair(),
+            mig: self.next_mig_steps(),
+        }
     }
 
     /// How the card is offered, as the `GpuNode` shows it and as the kubelet is told.
@@ -148,14 +159,12 @@ impl NodeState {
         let (devices, retired) = self.devices_to_advertise(gpu);
         let (is_shared, is_left_to_dra) =
             (self.checkpoint.is_shared(&gpu.uuid), self.is_left_to_dra(gpu));
-        let offering = &self.checkpoint.policy.offering;
-        let claimable = is_left_to_dra
-            .then(|| advertise::planned(gpu, self.gpus(), offering).unwrap_or_default());
-        let offered = claimable.as_ref().unwrap_or(&devices);
-        let offer = if is_shared {
-            Some(Offer::Shared)
-        } else {
-            offered.first().map(AdvertisedDevice::kind)
+        let claimable = is_left_to_dra.then(|| self.planned(gpu).unwrap_or_default());
+        let (offered, on_demand) = (claimable.as_ref().unwrap_or(&devices), self.on_demand(gpu));
+        let offer = match offered.first() {
+            _ if is_shared => Some(Offer::Shared),
+            _ if self.checkpoint.is_divided(&gpu.uuid) => Some(Offer::Mig),
+            first => first.map(AdvertisedDevice::kind).or(on_demand.as_ref().map(|_| Offer::Mig)),
         };
         let offer = offer.filter(|_| self.may_offer(gpu));
         let mut counts = BTreeMap::new();
@@ -175,7 +184,7 @@ impl NodeState {
                     self.is_held_otherwise(gpu, &devices),
                 )
             }
-            false => (offering.takes_shares(gpu), is_left_to_dra),
+            false => (self.takes_shares(gpu), is_left_to_dra),
         };
         let status = CardStatus {
             index: gpu.index,
@@ -193,13 +202,18 @@ impl NodeState {
             instances: gpu
                 .mig_instances
                 .iter()
+                .filter(|_| on_demand.is_none())
                 .map(|mig| (mig.uuid.clone(), mig.shape.memory))
                 .collect(),
             unshared: !takes_shares,
-            draining: is_changing_hands || (is_healthy && !retired.is_empty()),
+            draining: is_changing_hands
+                || self.observed.reshaping.failures.contains_key(&gpu.uuid)
+                || (is_healthy && !retired.is_empty()),
             excluded: self.is_excluded(gpu),
             reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
             reserved_by: self.reservation_of(&gpu.uuid).map(|pod| pod.request.name.clone()),
+            reshaping: self.awaits_layout(gpu),
+            on_demand,
         };
         let advertised = |device: AdvertisedDevice| {
             let may_stay = !retired.contains(&device) || self.is_guarded(&device);
@@ -224,14 +238,14 @@ impl NodeState {
     /// Also gives those of them that are listed only because pods hold them.
     fn devices_to_advertise(&self, gpu: &Gpu) -> (Vec<AdvertisedDevice>, Vec<AdvertisedDevice>) {
         let offering = &self.checkpoint.policy.offering;
-        let planned = match advertise::planned(gpu, self.gpus(), offering) {
+        let planned = match self.planned(gpu) {
             _ if self.stands_back() => return Default::default(),
             _ if self.is_left_to_dra(gpu) => Vec::new(),
             _ if self.checkpoint.is_shared(&gpu.uuid) && self.is_covered(&gpu.uuid) => {
                 vec![AdvertisedDevice::whole(&gpu.uuid)]
             }
             // With no reservation, a card with shares is left out until it is empty.
-            _ if self.checkpoint.is_shared(&gpu.uuid) => Vec::new(),
+            _ if self.checkpoint.is_divided(&gpu.uuid) => Vec::new(),
             Ok(planned) => planned,
             // The card counts in the node's capacity, as an unhealthy one.
             Err(_) if offering.mig_strategy == MigStrategy::None && !offering.excludes(gpu) => {
@@ -252,7 +266,11 @@ impl NodeState {
         let is_sound = self.checkpoint.health.is_examined
             && self.objection(gpu).is_none()
             && self.is_tried(gpu);
-        can_be_opened && is_sound && self.is_wanted(gpu) && !self.is_changing_driver()
+        can_be_opened
+            && is_sound
+            && !self.awaits_layout(gpu)
+            && self.is_wanted(gpu)
+            && !self.is_changing_driver()
     }
 
     /// A broken driver first, unless it is only the cards' faults that break it.
@@ -279,6 +297,7 @@ impl NodeState {
             }
             _ => Vec::new(),
         };
+        findings.extend(self.mig_findings());
         findings.extend(self.installation_finding());
         findings.extend(self.checkpoint.other_plugin.iter().map(|socket| {
             cause::ANOTHER_DEVICE_PLUGIN

@@ -96,6 +96,10 @@ impl NodeState {
     pub fn may_be_tried(&self, gpu: &Gpu) -> bool {
         let health = &self.checkpoint.health;
         let is_sound = !health.faults.contains_key(&gpu.uuid) || health.has_failed_proof(&gpu.uuid);
-        is_sound && health.is_examined && self.is_wanted(gpu) && !self.is_changing_driver()
+        is_sound
+            && health.is_examined
+            && !self.awaits_layout(gpu)
+            && self.is_wanted(gpu)
+            && !self.is_changing_driver()
     }
 }

@@ -8,18 +8,18 @@ use crate::{
     model::{
         allocation::Allocation,
         cause::{self, Finding},
-        gpu::DeviceRef,
         id::{PodUid, Uuid},
         units::Mib,
     },
     node::resources::variables,
+    request::{GRANTED, MARKER},
 };
 
 /// All but the limiter's files, which the agent makes from this.
 #[derive(Debug, PartialEq)]
 pub struct ShareSetup {
     pub edits: Edits,
-    /// The container's memory on each of its cards.
+    /// The container's memory on each of its cards. Empty for MIG instances, which need no limiter.
     pub caps: Vec<(Uuid, Mib)>,
     /// The shares of all the pod's containers.
     pub pod: Vec<Allocation>,
@@ -44,13 +44,10 @@ impl NodeState {
             (Some(driver), _) => driver.as_ref().map_err(Finding::clone)?,
             (None, _) => return refusal("the gpuyard agent is starting"),
         };
-        let pod = Vec::from_iter(
-            self.checkpoint.shares().filter(|it| it.pod_uid() == Some(uid)).cloned(),
-        );
+        let is_its = |it: &&Allocation| it.is_by_scheduler() && it.pod_uid() == Some(uid);
+        let pod = Vec::from_iter(self.checkpoint.allocations.iter().filter(is_its).cloned());
         let own = || pod.iter().filter(|it| it.owner.container == container);
-        let caps =
-            Vec::from_iter(own().filter_map(|it| Some((it.card.clone(), it.share()?.memory))));
-        let Some(&(_, memory)) = caps.first() else {
+        if own().next().is_none() {
             return match (asks, self.sharing()) {
                 (None, _) => refusal("the gpuyard agent has not heard of this pod yet"),
                 _ if self.is_dra() => {
@@ -75,17 +72,21 @@ impl NodeState {
                 .map_or_else(|| refusal("the node's ledger has not been saved yet"), Err);
         }
         let device = |it: &Allocation| {
-            Some(DeviceRef { gpu: self.checkpoint.inventory.as_ref()?.gpu(&it.card)?, mig: None })
+            self.shaped_device(it).map_err(|why| cause::SHARE_NOT_GRANTED.found(why))
         };
-        let Some(devices) = &own().map(device).collect::<Option<Vec<_>>>() else {
-            return refusal("the pod's card is not on this node any more");
-        };
-
+        let devices = &own().map(device).collect::<Result<Vec<_>, _>>()?;
         let policy = &self.checkpoint.policy;
         let access =
             Access { devices, extras: &policy.extra_devices, files: Files::Staged(staged) };
         let mut edits = container_edits(resources, access);
-        edits.env.extend(variables(devices[0], memory, &pod, policy.sharing.gpushare_unit));
+        let caps =
+            Vec::from_iter(own().filter_map(|it| Some((it.card.clone(), it.share()?.memory))));
+        match caps.first() {
+            Some(&(_, memory)) => {
+                edits.env.extend(variables(devices[0], memory, &pod, policy.sharing.gpushare_unit))
+            }
+            None => _ = edits.env.insert(MARKER.into(), GRANTED.into()),
+        }
         Ok(Some(ShareSetup { edits, caps, pod }))
     }
 }

@@ -11,8 +11,9 @@ use sha2::{Digest, Sha256};
 use super::{LISTS, all_of, set_limits, tolerate};
 use crate::{
     model::{
+        mig::InstanceRequest,
         policy::Unit,
-        resource::{DRA_DRIVER, GPUSHARE_MEMORY},
+        resource::{DRA_DRIVER, GPUSHARE_MEMORY, MIG_CLASS},
         units::Mib,
     },
     request::{
@@ -109,7 +110,7 @@ impl<'a> Claims<'a> {
             push(&mut container["resources"]["claims"], name(number));
             return None;
         }
-        let is_whole = share == all_of(share.cards);
+        let is_whole = share == all_of(share.cards) || share.memory.instance().is_some();
         let is_shared = !is_whole
             && self.nodes.shared_sizes.iter().any(|&size| share.memory.on_card_of(size) <= size);
         let spec = self.spec(share, is_shared);
@@ -139,7 +140,8 @@ impl<'a> Claims<'a> {
 
     fn spec(&self, share: ShareRequest, is_shared: bool) -> Value {
         let ask = |memory: Option<Mib>, test: Option<String>| {
-            let mut ask = json!({ "deviceClassName": DRA_DRIVER, "count": share.cards });
+            let class = if share.memory.instance().is_some() { MIG_CLASS } else { DRA_DRIVER };
+            let mut ask = json!({ "deviceClassName": class, "count": share.cards });
             for expression in self.tests().chain(test) {
                 push(&mut ask["selectors"], json!({ "cel": { "expression": expression } }));
             }
@@ -155,7 +157,11 @@ impl<'a> Claims<'a> {
             Memory::Mib(mib) if is_shared => {
                 json!({ "name": "gpu", "exactly": ask(Some(Mib(mib)), Some(IS_SHAREABLE.into())) })
             }
-            Memory::Mib(mib) => {
+            Memory::Instance(InstanceRequest::Profile(name)) => {
+                json!({ "name": "gpu", "exactly": ask(None, Some(format!("device.attributes['{DRA_DRIVER}'].profile == '{name}'"))) })
+            }
+            // A node lists its smallest devices first.
+            Memory::Mib(mib) | Memory::Instance(InstanceRequest::AtLeast(Mib(mib))) => {
                 json!({ "name": "gpu", "exactly": ask(None, Some(format!("{} >= 0", compare(Mib(mib))))) })
             }
             // A fraction is of whichever card the pod lands on.

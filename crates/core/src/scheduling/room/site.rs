@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, sync::Arc};
 
 use crate::{
+    model::mig::MEDIA,
     request::Request,
     scheduling::{
         capacity::FreeCapacity,
@@ -72,6 +73,11 @@ impl Site {
                 (memory.0 * 1000 / self.empty.devices[at].size.0).max(10 * u64::from(floor))
             }
             Taken::Units(_) => 1000,
+            Taken::Slices(mask) => {
+                let all =
+                    self.empty.devices[at].slices.as_ref().map_or(1, |slices| slices.count().1);
+                (1000 * (mask & !MEDIA).count_ones() / all).min(1000).into()
+            }
         };
         1000 * u64::from(footprint.pending) + footprint.devices.iter().map(size).sum::<u64>()
     }

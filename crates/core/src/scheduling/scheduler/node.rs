@@ -12,7 +12,7 @@ use crate::{
     },
     request::{BindingPlan, Request},
     scheduling::{
-        allocate::{Allocated, allocate},
+        allocate::{Allocated, allocate, plan_entry},
         capacity::{FreeCapacity, FreeDevice},
         fit::Fit,
         footprint::{Footprint, Hold},
@@ -92,6 +92,9 @@ impl Node {
                     card.free > old.free
                         || card.units > old.units
                         || card.free_compute > old.free_compute
+                        || card
+                            .taken_slices()
+                            .is_some_and(|new| old.taken_slices().is_none_or(|old| old & !new != 0))
                 })
         };
         let has_gained_capacity = (self.has_agent && !had_agent)
@@ -141,7 +144,7 @@ impl Node {
         for allocation in shares.iter().filter(|allocation| pod_request.holds(allocation)) {
             plan.entry(allocation.owner.container.clone())
                 .or_default()
-                .push(allocation.card.clone());
+                .push(plan_entry(&allocation.card, allocation.partition()));
         }
         if !self.can_serve(&pod_request.resources)
             || plan.len() < pod_request.containers.len()
@@ -154,7 +157,8 @@ impl Node {
             share.pod_uid().and_then(|uid| self.pods.get(uid)).is_some_and(|pod| pod.is_bound)
         };
         let is_open = |card: &Uuid| shares.iter().filter(is_bound).any(|share| share.card == *card);
-        let opens_a_card = !plan.values().flatten().all(is_open);
+        let opens_a_card =
+            !shares.iter().filter(|it| pod_request.holds(it)).all(|it| is_open(&it.card));
         let counted = gpus.devices.iter().filter(|it| {
             it.is_offered && (it.is_reserved || shares.iter().all(|share| share.card != it.uuid))
         });

@@ -25,7 +25,12 @@ fn published(node: &NodeState) -> Vec<String> {
         let mark = if device["allowMultipleAllocations"] == true { "+" } else { "" };
         format!("{}{mark}", device["name"].as_str().unwrap())
     };
-    node.slice().unwrap().iter().map(name).collect()
+    node.slices()
+        .unwrap()
+        .iter()
+        .flat_map(|it| it["devices"].as_array().unwrap())
+        .map(name)
+        .collect()
 }
 
 /// Prepares a claim of `gpu-0` for a pod of the same name, with those containers.
