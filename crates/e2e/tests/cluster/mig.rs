@@ -60,7 +60,8 @@ fn instance_of(cluster: &Cluster, pod: &str) -> Result<String> {
 }
 
 fn instances_on(cluster: &Cluster, node: &str) -> Result<usize> {
-    Ok(cluster.on_node(node, "nvidia-smi -L")?.matches("MIG-").count())
+    let list = "LD_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu/nvidia/current nvidia-smi -L";
+    Ok(cluster.on_node(node, list)?.matches("MIG-").count())
 }
 
 fn pods_take_turns_on_a_card(
