@@ -1,32 +1,49 @@
-//! Translates NVIDIA's settings to the chart's values.
+//! Translates other stacks' settings to the chart's values.
 //!
 //! Each reader takes out of its document what it understands. What is left has no counterpart.
 
+mod chart;
 mod dra;
+mod driver;
+mod hami;
 mod mig;
 mod operator;
 mod plugin;
+mod release;
 #[cfg(test)]
 mod tests;
+mod yaml;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
+
+use self::{
+    chart::{Chart, Values},
+    yaml::{documents, is_blank, take, take_switch, text},
+};
 
 #[derive(Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Import {
     pub values: Map<String, Value>,
     pub left_out: Vec<LeftOut>,
-    /// The key of the plugin's config for nodes that name none.
     #[serde(skip)]
-    default_config: Option<String>,
-    /// The plugin's configs, with their keys. They are read last, since the default may be named in another file.
-    #[serde(skip)]
+    pending: Pending,
+}
+
+/// What can be read only once all files are known, since each depends on the others.
+#[derive(Debug, Default, PartialEq)]
+struct Pending {
+    charts: Vec<Values>,
+    /// The NVIDIADriver objects, and whether the operator's values leave the drivers to such.
+    drivers: Vec<Value>,
+    defers_to_drivers: bool,
+    /// The plugin's configs with their keys, and how its chart hands them out.
     configs: Vec<(String, String)>,
-    #[serde(skip)]
+    deployment: Option<plugin::Deployment>,
+    /// The notes for ConfigMaps that are named and not given.
     config_map: Option<LeftOut>,
-    #[serde(skip)]
     mig_config_map: Option<LeftOut>,
 }
 
@@ -46,6 +63,13 @@ const REASONS: &[(&str, &str)] = &[
     ("cdi", "containers get their GPUs without it"),
     ("flags.plugin", "the plugin always passes devices and mounts itself"),
     ("flags.failOnInitError", "the agent always starts, and reports what is wrong"),
+    ("deviceListStrategy", "the plugin always passes devices and mounts itself"),
+    ("runtimeClassName", "the agent needs no GPU runtime"),
+    ("daemonsets.tolerations", "the agent tolerates every taint"),
+    ("tolerations", "the agent tolerates every taint"),
+    ("devicePlugin.deviceSplitCount", "a card takes as many shares as its memory holds"),
+    ("devicePlugin.deviceMemoryScaling", "a card's memory is never oversold"),
+    ("devicePlugin.deviceCoreScaling", "a card's time is never oversold"),
     ("dcgm", "the agent serves DCGM's default metrics"),
     ("gfd", "the agent writes the labels"),
     ("nfd", "the agent writes the labels"),
@@ -63,101 +87,103 @@ pub fn import(files: &[(String, String)]) -> Result<Import> {
     let mut import = Import::default();
     for (name, text) in files {
         let read = |import: &mut Import| {
-            documents(text)?.into_iter().try_for_each(|document| import.read(document))
+            documents(text)?.into_iter().try_for_each(|document| import.read(name, document))
         };
         read(&mut import).with_context(|| name.clone())?;
     }
-    for (key, text) in
-        Vec::from_iter(import.configs.extract_if(.., |(_, text)| text.contains(mig::KEY)))
-    {
+    chart::read_all(&mut import)?;
+    let is_layout = |(_, text): &mut (String, String)| text.contains(mig::KEY);
+    for (key, text) in Vec::from_iter(import.pending.configs.extract_if(.., is_layout)) {
         documents(&text)
             .and_then(|all| mig::read(&mut import, &all[0]))
             .with_context(|| format!("the config {key}"))?;
     }
-    let has_layouts =
-        import.values.get("policy").is_some_and(|policy| policy["mig"]["layouts"].is_object());
-    import.left_out.extend(import.mig_config_map.take().filter(|_| !has_layouts));
-    let missing = import.config_map.take().filter(|_| import.configs.is_empty());
-    import.left_out.extend(missing);
-    plugin::read_configs(&mut import)?;
+    let has_layouts = import.get("policy.mig.layouts").is_some();
+    let Pending { mig_config_map, config_map, configs, .. } = &mut import.pending;
+    import.left_out.extend(mig_config_map.take().filter(|_| !has_layouts));
+    import.left_out.extend(config_map.take().filter(|_| configs.is_empty()));
+
+    let by_config = plugin::read_configs(&mut import)?;
+    let by_driver = driver::read_objects(&mut import)?;
+    let pools = combine(&by_driver, &by_config);
+    if !pools.is_empty() {
+        import.set("policy.pools", pools);
+    }
+    let notes = import.left_out.iter().map(|it| format!("; {}: {}", it.setting, it.reason));
+    ensure!(!import.values.is_empty(), "no setting carries over{}", String::from_iter(notes));
     Ok(import)
 }
 
-fn documents(text: &str) -> Result<Vec<Value>> {
-    // `helm get values` has a title, and people save the command with its output.
-    let is_title = |line: &str| line.trim_end().ends_with(" VALUES:") || line.starts_with("$ ");
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .map(|line| if is_title(line) { "" } else { line });
-    let mut documents: Vec<Value> = serde_saphyr::from_multiple(&Vec::from_iter(lines).join("\n"))
-        .context("it is neither YAML nor JSON")?;
-    documents.retain(|document| !document.is_null());
-    if documents.is_empty() {
-        bail!("it is empty");
-    }
-    Ok(documents)
-}
-
-/// Removes the value at a dotted path.
-fn take(document: &mut Value, path: &str) -> Option<Value> {
-    let (parent, key) = path.rsplit_once('.').unwrap_or(("", path));
-    let parent = parent
-        .split('.')
-        .filter(|key| !key.is_empty())
-        .try_fold(document, |value, key| value.get_mut(key))?;
-    parent.as_object_mut()?.shift_remove(key).filter(|value| !is_blank(value))
-}
-
-fn is_blank(value: &Value) -> bool {
-    match value {
-        Value::Object(fields) => fields.values().all(is_blank),
-        value => value.is_null() || *value == "" || *value == json!([]),
-    }
-}
-
-/// YAML reads a version such as 580 as a number.
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into)
+/// A node is in one pool only, so one that both lists select needs a pool of its own.
+fn combine(first: &[Value], second: &[Value]) -> Vec<Value> {
+    let both = |a: &Value, b: &Value| {
+        let mut pool = a.clone();
+        yaml::merge(&mut pool, b.clone());
+        pool["name"] = format!("{:.31}-{:.31}", text(&a["name"]), text(&b["name"])).into();
+        pool
+    };
+    let pairs = first.iter().flat_map(|a| second.iter().map(move |b| both(a, b)));
+    pairs.chain(first.iter().chain(second).cloned()).collect()
 }
 
 impl Import {
-    fn read(&mut self, mut document: Value) -> Result<()> {
+    fn read(&mut self, file: &str, mut document: Value) -> Result<()> {
         let has = |keys: &[&str]| keys.iter().any(|key| document.get(key).is_some());
         match document["kind"].as_str() {
             Some(kind) if kind.ends_with("List") => {
                 let items = document["items"].as_array().cloned().unwrap_or_default();
-                return items.into_iter().try_for_each(|item| self.read(item));
+                return items.into_iter().try_for_each(|item| self.read(file, item));
             }
-            Some("ClusterPolicy") => operator::read(self, document["spec"].take())?,
-            Some("ConfigMap") => self.add_configs(&document["data"]),
-            Some(kind) => self.leave_out(
-                format!("the {kind}"),
-                "only a ClusterPolicy and the plugin's ConfigMap are read",
-            ),
+            Some("ClusterPolicy") => {
+                // Only the chart has a default. Without one, the plugin's config decides.
+                let mut spec = json!({ "mig": { "strategy": "" } });
+                yaml::merge(&mut spec, document["spec"].take());
+                chart::add(self, file, Some(Chart::Operator), spec)?
+            }
+            Some("NVIDIADriver") => self.pending.drivers.push(document),
+            Some("ConfigMap") => match document["data"].get("values.yaml") {
+                Some(values) => chart::add(self, file, None, documents(&text(values))?.remove(0))?,
+                None => self.add_configs(&document["data"]),
+            },
+            Some("HelmRelease" | "Application" | "HelmChart") => {
+                release::read(self, file, &document)?
+            }
+            Some(kind) => self.leave_out(format!("the {kind}"), "it has none of these settings"),
             None if has(&[mig::KEY]) => mig::read(self, &document)?,
             None if has(&["flags", "sharing", "imex"]) || document["version"] == "v1" => {
-                let policy = plugin::read(self, document, "")?;
-                self.merge_policy(policy);
+                self.pending.configs.push((plugin::LONE.into(), document.to_string()));
+                plugin::check(&document)?
             }
-            None if dra::is_its(&document) => dra::read(self, document),
-            None if has(operator::SECTIONS) => operator::read(self, document)?,
+            None if chart::is_values(&document) => chart::add(self, file, None, document)?,
             None => bail!(
-                "it is not a device plugin's config, a ClusterPolicy, or Helm values of NVIDIA's charts"
+                "it is not a device plugin's config, a ClusterPolicy, or Helm values of NVIDIA's or HAMi's charts"
             ),
         }
         Ok(())
     }
 
     fn add_configs(&mut self, data: &Value) {
-        self.configs.extend(
+        self.pending.configs.extend(
             data.as_object().into_iter().flatten().map(|(key, config)| (key.clone(), text(config))),
         );
     }
 
+    fn get(&self, path: &str) -> Option<&Value> {
+        let mut keys = path.split('.');
+        let first = self.values.get(keys.next()?)?;
+        keys.try_fold(first, |value, key| value.get(key))
+    }
+
+    /// Moves settings that mean the same under another name: theirs, and ours.
+    fn rename(&mut self, document: &mut Value, names: &[(&str, &str)]) {
+        for (theirs, ours) in names {
+            take(document, theirs).into_iter().for_each(|value| self.set(ours, value));
+        }
+    }
+
     fn set(&mut self, path: &str, value: impl Into<Value>) {
         let mut values = Value::Object(std::mem::take(&mut self.values));
-        *path.split('.').fold(&mut values, |value, key| &mut value[key]) = value.into();
+        *yaml::entry(&mut values, path.split('.')) = value.into();
         if let Value::Object(values) = values {
             self.values = values;
         }
@@ -173,10 +199,7 @@ impl Import {
     }
 
     fn devices(&self) -> Vec<Value> {
-        self.values
-            .get("policy")
-            .and_then(|policy| policy["extraDevices"].as_array().cloned())
-            .unwrap_or_default()
+        self.get("policy.extraDevices").and_then(Value::as_array).cloned().unwrap_or_default()
     }
 
     fn add_device(&mut self, name: &str) {
@@ -192,25 +215,24 @@ impl Import {
 
     /// A section that is switched off needs no counterpart.
     fn leave_the_rest(&mut self, document: &Value, origin: &str) {
-        let is_off = |value: &Value| is_blank(value) || value["enabled"] == false;
-        for (section, value) in
-            document.as_object().into_iter().flatten().filter(|(_, value)| !is_off(value))
-        {
-            let is_known = REASONS.iter().any(|(start, _)| section.starts_with(start));
-            let paths = match value.as_object().filter(|_| !is_known) {
-                Some(fields) => fields
-                    .iter()
-                    .filter(|(_, value)| !is_off(value))
-                    .map(|(key, _)| format!("{section}.{key}"))
-                    .collect(),
-                None => vec![section.clone()],
+        fn fields(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+            let all = value.as_object().into_iter().flatten();
+            all.filter(|(_, value)| !is_blank(value) && value["enabled"] != false)
+        }
+        let reason = |path: &str| REASONS.iter().find(|(start, _)| path.starts_with(start));
+        let mut note = |path: String, value: &Value| {
+            let reason = reason(&path).map_or("it has no counterpart", |it| it.1);
+            let keys = fields(value).map(|(key, _)| &**key).filter(|key| *key != "enabled");
+            let reason = match &Vec::from_iter(keys)[..] {
+                [] => reason.into(),
+                keys => format!("{reason} (not carried: {})", keys.join(", ")),
             };
-            for path in paths {
-                let reason = REASONS.iter().find(|(start, _)| path.starts_with(start));
-                self.leave_out(
-                    format!("{origin}{path}"),
-                    reason.map_or("it has no counterpart", |reason| reason.1),
-                );
+            self.leave_out(format!("{origin}{path}"), &reason);
+        };
+        for (section, value) in fields(document) {
+            match value.is_object() && reason(section).is_none() {
+                true => fields(value).for_each(|(key, it)| note(format!("{section}.{key}"), it)),
+                false => note(section.clone(), value),
             }
         }
     }

@@ -10,7 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use gpuyard_client::Target;
-use gpuyard_core::diagnosis::explain::{Explainer, Explanation, Suspect};
+use gpuyard_core::diagnosis::explain::{Confidence, Explainer, Explanation, Suspect};
+use gpuyard_core::model::cause;
 use serde_json::json;
 
 use crate::{options::Output, table};
@@ -87,14 +88,23 @@ fn print(explanation: &Explanation, output: Output, if_none: &str) -> Result<Exi
     let mut text = match (causes.len(), decided) {
         (0, _) => format!("{if_none}\n"),
         (_, true) => String::new(),
-        (_, false) => "This does not settle it. The candidates, likeliest first:\n\n".into(),
+        _ if causes[0].id == cause::GPU_ERROR_UNKNOWN.id => String::new(),
+        _ => {
+            "This does not settle it. Each check would; the likeliest cause comes first.\n\n".into()
+        }
     };
-    for Suspect { id, meaning, evidence, check, fix } in causes {
+    for Suspect { id, meaning, confidence, evidence, check, fix } in causes {
+        let sureness = match confidence {
+            _ if evidence.is_some() || *id == cause::GPU_ERROR_UNKNOWN.id => "",
+            Confidence::Certain => " (certain)",
+            Confidence::Likely => " (likely)",
+            Confidence::Possible => " (possible)",
+        };
         let (label, detail) =
             evidence.as_deref().map_or(("Check", *check), |evidence| ("Seen", evidence));
         writeln!(
             text,
-            "{meaning} [{id}]\n  {:6} {}\n  Fix:   {}\n",
+            "{meaning} [{id}]{sureness}\n  {:6} {}\n  Fix:   {}\n",
             format!("{label}:"),
             table::plain(detail),
             table::plain(fix)

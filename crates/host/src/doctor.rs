@@ -31,8 +31,16 @@ pub struct Subject<'a> {
     pub state_dir: &'a Path,
 }
 
+/// For what only root may see. Root itself is kept from it by something else.
 fn unchecked(what: &str) -> Finding {
-    cause::NOT_CHECKED.found(what)
+    match rustix::process::geteuid().is_root() {
+        true => skipped(what, "mend that, and run it again on the machine itself"),
+        false => cause::NOT_CHECKED.found(what),
+    }
+}
+
+fn skipped(what: &str, fix: &str) -> Finding {
+    Finding { fix: fix.into(), ..cause::NOT_CHECKED.found(what) }
 }
 
 impl Subject<'_> {

@@ -37,6 +37,7 @@ pub(crate) fn survey(root: &Root) -> Kernel {
         has_module: has_module(root),
         has_headers: root.exists(format!("/lib/modules/{release}/build")),
         has_source: has_source(root),
+        build_error: build_error(root, &release),
         is_secure_boot: fs::read(root.local(SECURE_BOOT))
             .is_ok_and(|variable| variable.last() == Some(&1)),
         log: kernel_log::on_nvidia(root).unwrap_or_default(),
@@ -56,6 +57,18 @@ pub(crate) fn has_module(root: &Root) -> Option<bool> {
 
 pub(crate) fn has_source(root: &Root) -> bool {
     !root.glob("/var/lib/dkms/nvidia*").is_empty()
+}
+
+/// DKMS leaves its log there after a build that has failed. The first line names the kernel.
+fn build_error(root: &Root, release: &str) -> Option<String> {
+    let versions = root.glob("/var/lib/dkms/nvidia*").into_iter().flat_map(|it| root.glob(it.join("*")));
+    let mut logs = versions.filter_map(|it| root.read(it.join("build/make.log")).ok());
+    let log = logs.find(|log| log.lines().next().is_some_and(|title| title.contains(release)))?;
+    log.lines().find(|line| line.to_lowercase().contains("error:")).map(Into::into)
+}
+
+pub(crate) fn has_been_suspended(root: &Root) -> bool {
+    root.read("/sys/power/suspend_stats/success").is_ok_and(|count| count.trim() != "0")
 }
 
 pub(crate) fn card_count(root: &Root) -> usize {

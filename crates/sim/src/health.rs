@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{library, live, machine::Gpu, put, state::State};
 
 pub const KINDS: &str = "xid=N, sxid=N, needs=reset, needs=reboot, needs=system-reboot, lost, hang, unreadable, ecc, contained, correctable, retired=N, \
-    remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, no-samples, mig-halfway, exclusive, prohibited, storm=LINES or clear";
+    remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, suspend, no-samples, mig-halfway, exclusive, prohibited, storm=LINES or clear";
 pub(crate) const LOG: &str = "dev/kmsg";
 /// What a reboot does not cure.
 const WEAR: &str = "var/lib/simulator/wear.json";
@@ -45,6 +45,8 @@ pub struct Health {
     pub links_down: u32,
     /// It looks well, but CUDA fails on it.
     pub is_broken: bool,
+    /// CUDA does not start, as after a suspend.
+    pub is_uvm_broken: bool,
     /// It tells no process's use of its time.
     pub has_no_samples: bool,
     /// The next compute instance cannot be made, which leaves its GPU instance bare.
@@ -185,6 +187,7 @@ pub fn inject(root: &Path, card: &str, kind: &str) -> Result<()> {
         ("thermal", "") => health.slowdowns = THERMAL,
         ("power-brake", "") => health.slowdowns = POWER_BRAKE,
         ("broken", "") => health.is_broken = true,
+        ("suspend", "") => health.is_uvm_broken = true,
         ("mig-halfway", "") => health.fails_halfway = true,
         ("no-samples", "") => health.has_no_samples = true,
         ("exclusive", "") => health.compute_mode = EXCLUSIVE_PROCESS,

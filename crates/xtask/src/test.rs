@@ -1,6 +1,6 @@
 //! `cargo xtask test`: format, lints, then each tier of tests, cheapest first.
 
-use std::process::Command;
+use std::{process::Command, thread::available_parallelism};
 
 use anyhow::Result;
 use testbed::{build::cargo, run::Run, step, target_dir, tools, workspace};
@@ -41,5 +41,9 @@ pub(crate) fn run() -> Result<()> {
     step("unit tests, and the binary on simulated machines");
     cargo()?.words("test --locked --workspace").run()?;
     step("cluster tests");
-    cargo()?.words("test --locked --workspace --test cluster").run()
+    // Each spends much of its time waiting, so one more than the cores keeps them all busy.
+    let threads = available_parallelism()?.get() + 1;
+    cargo()?
+        .words(&format!("test --locked --workspace --test cluster -- --test-threads {threads}"))
+        .run()
 }

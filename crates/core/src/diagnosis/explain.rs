@@ -3,15 +3,18 @@
 //! The text and the catalogue's signs are both normalized to little but letters and digits, and compared so.
 
 mod normalize;
+mod signs;
 #[cfg(test)]
 mod tests;
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::LazyLock};
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use serde::Serialize;
 
-use self::normalize::Normalizer;
+use self::{
+    normalize::Normalizer,
+    signs::{GAP, Part, SIGNS},
+};
 use crate::{
     health::{
         log::Report,
@@ -24,10 +27,8 @@ use crate::{
 };
 
 const MAX_CAUSES: usize = 5;
-/// Two lengths, in normalized bytes: what `…` may stand for, and how much of an Xid's line is read.
-const GAP: usize = 200;
-/// What `~` may stand for.
-const SHORT_GAP: usize = 60;
+/// By so many points the first candidate must lead, to be likely.
+const LEAD: u32 = 4;
 const MAX_XIDS: usize = 4096;
 
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -43,11 +44,22 @@ pub struct Explanation {
 pub struct Suspect {
     pub id: &'static str,
     pub meaning: &'static str,
+    pub confidence: Confidence,
     /// What was seen of it, where more is known than the text itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<String>,
     pub check: &'static str,
     pub fix: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Confidence {
+    /// The text has a sign that no other cause has.
+    Certain,
+    /// It is the only candidate, or well ahead of the others.
+    Likely,
+    Possible,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -60,54 +72,16 @@ pub struct XidCount {
 
 impl From<&'static Cause> for Suspect {
     fn from(&Cause { id, meaning, check, fix, .. }: &'static Cause) -> Self {
-        Self { id, meaning, evidence: None, check, fix: fix.into() }
-    }
-}
-
-/// Every sign of the catalogue, cut into its parts.
-struct Signs {
-    searcher: AhoCorasick,
-    /// The signs' parts, by pattern. The last one is the start of an Xid.
-    parts: Vec<Part>,
-    /// How many parts there are, without the forms that `#` makes of each.
-    steps: usize,
-}
-
-struct Part {
-    /// Its place among all parts. The one before it in its sign has the place before.
-    step: usize,
-    /// How far it may be from the one before. Absent for a sign's first.
-    gap: Option<usize>,
-    /// This is set for a sign's last part, with the cause's place in the catalogue.
-    proves: Option<(usize, Weight)>,
-}
-
-static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
-    let (mut patterns, mut parts, mut step) = (Vec::new(), Vec::new(), 0);
-    for (at, cause) in cause::ALL.iter().enumerate() {
-        // gpuyard's own messages have the id in brackets.
-        let own = format!("[{}]", cause.id);
-        for (weight, sign) in cause.signs.iter().copied().chain([(Weight::Decides, &*own)]) {
-            let mut gap = None;
-            for text in sign.split_inclusive(['…', '~']) {
-                let next_gap =
-                    text.ends_with('…').then_some(GAP).or(text.ends_with('~').then_some(SHORT_GAP));
-                for digit in if text.contains('#') { 1..=9 } else { 0..=0 } {
-                    patterns.push(normalize::whole(&text.replace('#', &digit.to_string())));
-                    parts.push(Part {
-                        step,
-                        gap,
-                        proves: next_gap.is_none().then_some((at, weight)),
-                    });
-                }
-                (step, gap) = (step + 1, next_gap);
-            }
+        Self {
+            id,
+            meaning,
+            confidence: Confidence::Certain,
+            evidence: None,
+            check,
+            fix: fix.into(),
         }
     }
-    patterns.push(b"xid".into());
-    let searcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(patterns);
-    Signs { searcher: searcher.expect("the catalogue is small"), parts, steps: step }
-});
+}
 
 /// Takes text of any length in pieces, in constant memory.
 pub struct Explainer {
@@ -117,10 +91,10 @@ pub struct Explainer {
     offset: usize,
     /// Matches that end up to here have been counted.
     searched: usize,
-    /// The progress of each sign, by step: where it last ended, with all parts before it.
+    /// Where each part of a sign last ended, with all parts before it.
     ends: Vec<Option<usize>>,
-    /// The proven signs, by step, so that a sign counts once however often it comes.
-    proven: BTreeMap<usize, (usize, Weight)>,
+    /// The proven signs, so that each counts once however often it comes.
+    proven: BTreeMap<(usize, usize), Weight>,
     /// The blame, by device: the first error that calls for a repair, or else the first of all.
     blamed: BTreeMap<String, (bool, &'static Cause)>,
     xids: Vec<XidCount>,
@@ -133,7 +107,7 @@ impl Default for Explainer {
             window: Vec::new(),
             offset: 0,
             searched: 0,
-            ends: vec![None; SIGNS.steps],
+            ends: vec![None; SIGNS.parts.len()],
             proven: BTreeMap::new(),
             blamed: BTreeMap::new(),
             xids: Vec::new(),
@@ -155,6 +129,7 @@ impl Explainer {
         let done =
             (self.searched - self.offset).saturating_sub(SIGNS.searcher.max_pattern_len() + 1);
         self.window.drain(..done);
+        self.normalizer.forget(done);
         self.offset += done;
     }
 
@@ -162,16 +137,21 @@ impl Explainer {
         let window = std::mem::take(&mut self.window);
         for found in SIGNS.searcher.find_overlapping_iter(&window[..up_to]) {
             let (start, end) = (self.offset + found.start(), self.offset + found.end());
-            match SIGNS.parts.get(found.pattern().as_usize()) {
+            match SIGNS.patterns.get(found.pattern().as_usize()) {
                 _ if end <= self.searched => {}
-                Some(&Part { step, gap, proves }) => {
-                    let follows = |gap| {
-                        self.ends[step - 1]
-                            .is_some_and(|before| (before..=before + gap).contains(&start))
+                Some(&at) => {
+                    let Part { after, last, proves } = &SIGNS.parts[at];
+                    let follows = |(part, gap): (usize, usize)| {
+                        self.ends[part].is_some_and(|it| (it..=it + gap).contains(&start))
                     };
-                    if gap.is_none_or(follows) {
-                        self.ends[step] = Some(end);
-                        self.proven.extend(proves.map(|proof| (step, proof)));
+                    let stops = || self.normalizer.stops_at(found.end());
+                    let is_whole = || match (last, window.get(found.end())) {
+                        (Some(':'), _) | (Some('0'..='9'), Some(b'0'..=b'9')) => stops(),
+                        _ => true,
+                    };
+                    if after.is_none_or(follows) && is_whole() {
+                        self.ends[at] = Some(end);
+                        self.proven.extend(proves.iter().map(|it| (it.sign, it.weight)));
                     }
                 }
                 None => {
@@ -214,7 +194,7 @@ impl Explainer {
         self.search(self.window.len());
         let (mut decided, mut points, mut support) =
             (Vec::new(), BTreeMap::<_, u32>::new(), BTreeMap::<_, u32>::new());
-        for (at, weight) in self.proven.into_values() {
+        for ((at, _), weight) in self.proven {
             match weight {
                 Weight::Decides => decided.push(at),
                 Weight::Suggests(rank) => {
@@ -228,6 +208,9 @@ impl Explainer {
             causes.filter_map(|(_, cause)| cause::ALL.iter().position(|known| known.id == cause.id))
         };
         decided.extend(blamed(true));
+        // The signs of an unknown error are general, and count only where no cause is known.
+        let unknown = cause::ALL.iter().position(|it| it.id == cause::GPU_ERROR_UNKNOWN.id);
+        let unknown = unknown.filter(|at| points.remove(at).is_some());
         // A program's own Xid explains nothing else that the text complains of.
         if decided.is_empty() && points.is_empty() {
             decided.extend(blamed(false));
@@ -235,11 +218,31 @@ impl Explainer {
         // A card's first grave Xid is the cause of whatever is said of it later.
         decided.sort_unstable_by_key(|at| (blamed(true).all(|first| first != *at), *at));
         decided.dedup();
-        let mut candidates = Vec::from_iter(points.keys().copied());
-        candidates.sort_by_key(|at| Reverse(points[at] + support.get(at).unwrap_or(&0)));
-        let is_decided = !decided.is_empty() || candidates.len() == 1;
-        let places = if decided.is_empty() { candidates } else { decided };
-        let causes = places.into_iter().take(MAX_CAUSES).map(|at| Suspect::from(&cause::ALL[at]));
-        Explanation { decided: is_decided, causes: causes.collect(), xids: self.xids }
+        let is_decided = !decided.is_empty();
+        let ranked = match is_decided {
+            true => Vec::from_iter(decided.into_iter().map(|at| (at, Confidence::Certain))),
+            false => {
+                points.iter_mut().for_each(|(at, sum)| *sum += support.get(at).unwrap_or(&0));
+                rank(points, unknown)
+            }
+        };
+        let suspect = |(at, confidence)| Suspect { confidence, ..Suspect::from(&cause::ALL[at]) };
+        let causes = ranked.into_iter().take(MAX_CAUSES).map(suspect).collect();
+        Explanation { decided: is_decided, causes, xids: self.xids }
     }
+}
+
+/// Takes each candidate's points. An `unknown` error leads where every known cause is a long shot.
+fn rank(points: BTreeMap<usize, u32>, unknown: Option<usize>) -> Vec<(usize, Confidence)> {
+    const LONG_SHOT: u32 = 5;
+    let mut all = Vec::from_iter(points);
+    all.sort_by_key(|&(_, points)| Reverse(points));
+    let [best, second] = [0, 1].map(|place| all.get(place).map_or(0, |it| it.1));
+    let mut ranked = Vec::from_iter(all.iter().map(|&(at, _)| (at, Confidence::Possible)));
+    match unknown {
+        Some(at) if best <= LONG_SHOT => ranked.insert(0, (at, Confidence::Possible)),
+        _ if best > LONG_SHOT && best >= second + LEAD => ranked[0].1 = Confidence::Likely,
+        _ => {}
+    }
+    ranked
 }

@@ -19,6 +19,8 @@ pub struct Kernel {
     pub has_headers: bool,
     /// Whether DKMS has the driver's source.
     pub has_source: bool,
+    /// The first error of a build for this kernel that has failed.
+    pub build_error: Option<String>,
     pub is_secure_boot: bool,
     /// This boot's lines on NVIDIA's cards.
     pub log: String,
@@ -69,8 +71,9 @@ pub fn absent(cards: &[PciCard], installed: &[Version], kernel: &Kernel) -> Find
             && cause.id != cause::DRIVER_LIBRARY_MISMATCH.id
     };
     match kernel.has_module {
-                Some(false) if kernel.has_source && !kernel.has_headers => cause::KERNEL_HEADERS_UNAVAILABLE
+        Some(false) if kernel.has_source && !kernel.has_headers => cause::KERNEL_HEADERS_UNAVAILABLE
             .found(format!("{driver} is installed, but kernel {release} has neither its module nor the headers to build it")),
+        Some(false) if let Some(error) = &kernel.build_error => cause::KERNEL_MODULE_BUILD_FAILED.found(format!("{driver} does not compile for kernel {release}: {error}")),
         Some(false) => cause::KERNEL_UPGRADED_MODULE_MISSING.found(format!("{driver} is installed, but has no module for kernel {release}")),
         _ if let Some(finding) = logged(&kernel.log, is_about_loading) => finding,
         _ if kernel.is_secure_boot => cause::SECURE_BOOT_UNSIGNED_MODULE

@@ -24,7 +24,7 @@ pub(super) fn read_manager(import: &mut Import, spec: &mut Value) {
     }
     let name =
         config["name"].as_str().filter(|name| !["", "default-mig-parted-config"].contains(name));
-    import.mig_config_map = name.map(|name| LeftOut {
+    import.pending.mig_config_map = name.map(|name| LeftOut {
         setting: "migManager.config.name".into(),
         reason: format!("import the ConfigMap {name} along with this file"),
     });
@@ -42,12 +42,8 @@ pub(super) fn read(import: &mut Import, file: &Value) -> Result<()> {
             Value::Array(rules.with_context(|| format!("the MIG config {name}"))?),
         ))
     };
-    let known = import
-        .values
-        .get("policy")
-        .and_then(|it| it["mig"]["layouts"].as_object())
-        .cloned()
-        .unwrap_or_default();
+    let known =
+        import.get("policy.mig.layouts").and_then(Value::as_object).cloned().unwrap_or_default();
     let layouts =
         known.into_iter().map(Ok).chain(all.iter().map(layout)).collect::<Result<Value>>()?;
     import.set("policy.mig.layouts", layouts);

@@ -1,133 +1,139 @@
-//! A `ClusterPolicy`'s spec, or the Helm values of NVIDIA's operator or device plugin. They are much alike.
+//! A `ClusterPolicy`'s spec, or the Helm values of NVIDIA's operator or device plugin.
 
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use super::{Import, LeftOut, mig, plugin::mig_strategy, take, text};
-use crate::model::policy::NVIDIAS_IMAGES;
-
-/// Any of these marks such a document.
-pub(super) const SECTIONS: &[&str] = &[
-    "cdi",
-    "config",
-    "daemonsets",
-    "dcgmExporter",
-    "devicePlugin",
-    "driver",
-    "gdrcopy",
-    "gfd",
-    "hostPaths",
-    "mig",
-    "migManager",
-    "migStrategy",
-    "nfd",
-    "nvidiaDriverRoot",
-    "operator",
-    "toolkit",
-    "validator",
-];
-
-/// Theirs, and ours.
-const RENAMED: &[(&str, &str)] = &[
-    ("driver.enabled", "policy.driver.enabled"),
-    ("driver.usePrecompiled", "policy.driver.precompiled"),
-    ("driver.kernelModuleType", "policy.driver.kernelModuleType"),
-    ("driver.imagePullSecrets", "policy.driver.imagePullSecrets"),
-    ("hostPaths.kubeletRootDir", "kubeletDir"),
-    ("dcgmExporter.serviceMonitor.enabled", "metrics.serviceMonitor"),
-];
+use super::{
+    Import, LeftOut, driver, mig,
+    plugin::{Deployment, mig_strategy},
+    take, take_switch, text,
+};
 
 pub(super) fn read(import: &mut Import, mut spec: Value) -> Result<()> {
-    // The plugin's own chart installs no driver, and has MIG off.
-    let is_plugins =
-        ["config", "migStrategy", "nvidiaDriverRoot"].iter().any(|key| spec.get(key).is_some());
-    import.set("policy.driver.enabled", !is_plugins);
-    let strategy = take(&mut spec, "mig.strategy").or_else(|| take(&mut spec, "migStrategy"));
-    import.set(
-        "policy.migStrategy",
-        mig_strategy(&strategy.unwrap_or(if is_plugins { "none" } else { "single" }.into()))?,
-    );
+    driver::read_section(import, &mut spec)?;
+    let is_unset = spec["mig"]["strategy"] == "";
+    let strategy = take(&mut spec, "mig.strategy").or((!is_unset).then(|| "single".into()));
+    let strategy = take_variable(&mut spec["devicePlugin"], "MIG_STRATEGY").or(strategy);
+    read_deployment(import, &mut spec, ("devicePlugin.config", "data"), strategy, false)?;
+    mig::read_manager(import, &mut spec);
 
-    for (theirs, ours) in RENAMED {
-        take(&mut spec, theirs).into_iter().for_each(|value| import.set(ours, value));
+    import.rename(
+        &mut spec,
+        &[
+            ("hostPaths.kubeletRootDir", "kubeletDir"),
+            ("daemonsets.priorityClassName", "agent.priorityClassName"),
+        ],
+    );
+    if let Some(is_on) = take_switch(&mut spec, "dcgmExporter.serviceMonitor.enabled")? {
+        import.set("metrics.serviceMonitor", is_on);
     }
-    for (switch, device) in [
-        ("driver.rdma.enabled", "infiniband"),
-        ("mofedEnabled", "infiniband"),
-        ("gdrcopy.enabled", "gdrcopy"),
-    ] {
-        match take(&mut spec, switch).map(|value| value == true) {
-            Some(true) => {
-                import.add_device(device);
-                import.leave_out(
-                    switch.into(),
-                    "pods get the devices, but gpuyard loads no module for them",
-                );
-            }
-            Some(false) => _ = take(&mut spec, switch.trim_end_matches(".enabled")),
-            None => {}
+    if let Some(all) = take(&mut spec, "dcgmExporter.serviceMonitor.additionalLabels") {
+        select(import, "metrics.labels", &all);
+        // The operator's chart has its ServiceMonitor on by default.
+        if import.get("metrics.serviceMonitor").is_none() {
+            import.set("metrics.serviceMonitor", true);
         }
     }
-    let root = take(&mut spec, "hostPaths.driverInstallDir")
-        .or_else(|| take(&mut spec, "nvidiaDriverRoot"));
-    if let Some(root) = root.filter(|root| root != "/" && root != crate::driver::installer::ROOT) {
-        import.set("driverRoot", text(&root));
+    for (theirs, ours) in [
+        ("daemonsets.nodeSelector", "agent.nodeSelector"),
+        ("operator.nodeSelector", "controller.nodeSelector"),
+    ] {
+        take(&mut spec, theirs).into_iter().for_each(|all| select(import, ours, &all));
     }
-    read_driver(import, &mut spec);
-    if !is_plugins {
-        mig::read_manager(import, &mut spec);
-    }
-
-    for (section, data) in [("devicePlugin.config", "data"), ("config", "map")] {
-        let Some(config) = take(&mut spec, section) else { continue };
-        import.add_configs(&config[data]);
-        import.default_config =
-            config["default"].as_str().filter(|key| !key.is_empty()).map(Into::into);
-        import.config_map =
-            config["name"].as_str().filter(|name| !name.is_empty()).map(|name| LeftOut {
-                setting: format!("{section}.name"),
-                reason: format!("import the ConfigMap {name} along with this file"),
-            });
-    }
+    read_device(import, &mut spec, "gdrcopy.enabled", "", "gdrcopy")?;
+    set_driver_root(import, take(&mut spec, "hostPaths.driverInstallDir"));
     import.leave_the_rest(&spec, "");
     Ok(())
 }
 
-fn read_driver(import: &mut Import, spec: &mut Value) {
-    let mut field = |name: &str| take(spec, &format!("driver.{name}"));
-    match field("version").map(|version| text(&version)) {
-        Some(digest) if digest.starts_with("sha256:") => {
-            import.leave_out("driver.version".into(), "give a version, and not a digest")
+/// Reads the values of the device plugin's own chart.
+pub(super) fn read_plugins(import: &mut Import, mut values: Value) -> Result<()> {
+    let strategy = take(&mut values, "migStrategy");
+    read_deployment(import, &mut values, ("config", "map"), strategy, true)?;
+    import.rename(&mut values, &[("priorityClassName", "agent.priorityClassName")]);
+    take(&mut values, "nodeSelector").inspect(|all| select(import, "agent.nodeSelector", all));
+    read_devices(import, &mut values, "")?;
+    set_driver_root(import, take(&mut values, "nvidiaDriverRoot"));
+    import.leave_the_rest(&values, "");
+    Ok(())
+}
+
+/// `section` has the plugin's configs under `data`. Only the plugin's own chart `falls_back` on one that is not named.
+fn read_deployment(
+    import: &mut Import,
+    spec: &mut Value,
+    (section, data): (&str, &str),
+    strategy: Option<Value>,
+    falls_back: bool,
+) -> Result<()> {
+    let strategy = strategy.as_ref().map(mig_strategy).transpose()?;
+    import.set("policy.migStrategy", strategy.as_deref().unwrap_or("none"));
+    if take_switch(spec, "devicePlugin.enabled")? == Some(false) {
+        import.leave_out(
+            "devicePlugin.enabled".into(),
+            "the agent offers the cards wherever no other plugin does",
+        );
+    }
+    let config = take(spec, section).unwrap_or_default();
+    let name = |key: &str| Some(text(config.get(key)?)).filter(|it| !["", "null"].contains(&&**it));
+    let fallbacks = match config["fallbackStrategies"].as_array() {
+        Some(all) => all.iter().map(text).collect(),
+        None if falls_back => vec!["named".into(), "single".into()],
+        None => Vec::new(),
+    };
+    import.add_configs(&config[data]);
+    import.pending.deployment = Some(Deployment { default: name("default"), fallbacks, strategy });
+    import.pending.config_map = name("name").map(|name| LeftOut {
+        setting: format!("{section}.name"),
+        reason: format!("import the ConfigMap {name} along with this file"),
+    });
+    Ok(())
+}
+
+fn take_variable(section: &mut Value, name: &str) -> Option<Value> {
+    let all = section.get_mut("env")?.as_array_mut()?;
+    all.extract_if(.., |it| it["name"] == name).last().map(|mut it| it["value"].take())
+}
+
+pub(super) fn read_devices(import: &mut Import, values: &mut Value, origin: &str) -> Result<()> {
+    read_device(import, values, "mofedEnabled", origin, "infiniband")?;
+    read_device(import, values, "gdrcopyEnabled", origin, "gdrcopy")
+}
+
+pub(super) fn read_device(
+    import: &mut Import,
+    spec: &mut Value,
+    switch: &str,
+    origin: &str,
+    device: &str,
+) -> Result<()> {
+    match take_switch(spec, switch)? {
+        Some(true) => {
+            import.add_device(device);
+            import.leave_out(
+                format!("{origin}{switch}"),
+                "pods get the devices, but gpuyard loads no module for them",
+            );
         }
-        Some(version) => import.set("policy.driver.version", version),
+        Some(false) => _ = take(spec, switch.trim_end_matches(".enabled")),
         None => {}
     }
-    let (folder, image) = NVIDIAS_IMAGES.rsplit_once('/').unwrap_or_default();
-    let [folder, image] = [("repository", folder), ("image", image)]
-        .map(|(name, usual)| field(name).map_or(usual.into(), |value| text(&value)));
-    if format!("{folder}/{image}") != NVIDIAS_IMAGES {
-        import.set("policy.driver.repository", format!("{folder}/{image}"));
+    Ok(())
+}
+
+/// The agent finds the host's own driver, and a driver container's, by itself.
+pub(super) fn set_driver_root(import: &mut Import, root: Option<Value>) {
+    if let Some(root) = root.filter(|root| root != "/" && root != crate::driver::installer::ROOT) {
+        import.set("driverRoot", text(&root));
     }
-    if field("useOpenKernelModules").is_some_and(|value| value == true) {
-        import.set("policy.driver.kernelModuleType", "open");
-    }
-    let mut env = Map::new();
-    for variable in field("env").iter().filter_map(Value::as_array).flatten() {
-        match variable.get("value") {
-            Some(value) => _ = env.insert(text(&variable["name"]), text(value).into()),
-            None => import.leave_out(
-                format!("driver.env {}", text(&variable["name"])),
-                "only plain values carry over",
-            ),
-        }
-    }
-    if !env.is_empty() {
-        import.set("policy.driver.env", env);
-    }
-    // Both limits hold there, and 0 means none.
-    let (parallel, unavailable) =
-        (field("upgradePolicy.maxParallelUpgrades"), field("upgradePolicy.maxUnavailable"));
-    if let Some(limit) = parallel.filter(|count| *count != 0).or(unavailable) {
-        import.set("policy.maxUnavailable", limit);
-    }
+}
+
+/// A label's value must be text, whatever YAML has made of it.
+pub(super) fn labels(all: &Value) -> Map<String, Value> {
+    let all = all.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    all.map(|(key, value)| (key.clone(), text(value).into())).collect()
+}
+
+pub(super) fn select(import: &mut Import, path: &str, all: &Value) {
+    Some(labels(all)).filter(|all| !all.is_empty()).into_iter().for_each(|it| import.set(path, it));
 }

@@ -56,7 +56,7 @@ fn a_config_map_becomes_pools() {
     );
     assert_eq!(
         [&policy["maxUnavailable"], &policy["migStrategy"], &policy["timeSlicing"]],
-        [&json!(2), &json!("single"), &Value::Null]
+        [&json!(2), &json!("none"), &Value::Null]
     );
     assert_eq!(
         policy["pools"][0]["nodeSelector"],
@@ -75,14 +75,14 @@ fn the_dra_drivers_values_turn_dra_on() {
     let import = of(&["nvidiaDriverRoot: /opt/nvidia\ngpuResourcesEnabledOverride: true\nconsumableShares: 4\nlogVerbosity: 6"]).unwrap();
     assert_eq!(
         json!(import.values),
-        json!({ "policy": { "dra": true }, "driverRoot": "/opt/nvidia" })
+        json!({ "policy": { "dra": true, "driver": { "enabled": false } }, "driverRoot": "/opt/nvidia" })
     );
     assert_eq!(settings(&import), ["consumableShares", "resources.computeDomains", "logVerbosity"]);
     let import =
         of(&["resources: {gpus: {enabled: false}, computeDomains: {enabled: false}}"]).unwrap();
     assert_eq!(
         (json!(import.values), settings(&import).len()),
-        (json!({ "policy": { "dra": false } }), 0)
+        (json!({ "policy": { "dra": false, "driver": { "enabled": false } } }), 0)
     );
 }
 
@@ -108,12 +108,130 @@ fn bad_input_is_named() {
     for (text, complaint) in [
         ("# nothing", "it is empty"),
         ("a: [", "neither YAML nor JSON"),
+        ("# a\u{a0}\ndriver:\n\u{a0}\u{a0}enabled: false", "line 3 has a no-break"),
+        ("driver:\n  enabled: false\u{200b}", "(U+200B)"),
+        ("driver: {enabled: 0}", "driver.enabled is 0; give true or false"),
         ("name: x", "not a device plugin's config"),
         (&CONFIG.replace('4', "0"), "1 to 256 replicas"),
         (&CONFIG.replace("mixed", "both"), "give none, single or mixed"),
     ] {
         let error = format!("{:#}", of(&[text]).unwrap_err());
         assert!(error.starts_with("file: ") && error.contains(complaint), "{error}");
+    }
+}
+
+/// The values at some paths, as JSON with spaces between.
+fn at(texts: &[&str], paths: &str) -> String {
+    let import = of(texts).unwrap();
+    Vec::from_iter(paths.split(' ').map(|path| json!(import.get(path)).to_string())).join(" ")
+}
+
+#[test]
+fn only_the_operator_installs_a_driver() {
+    for (texts, wanted) in [
+        (&["toolkit: {enabled: false}"][..], r#"true "single""#),
+        (&["runtimeClassName: nvidia\ngfd: {enabled: true}"], r#"false "none""#),
+        (&["devicePlugin: {deviceSplitCount: 6}"], r#"false "none""#),
+        (&["gfd: {enabled: true}"], r#"false "none""#),
+        (&["gfd: {enabled: true}", "mig: {strategy: mixed}"], r#"true "mixed""#),
+        (&["driver: {enabled: 'False'}", "mig: {strategy: mixed}"], r#"false "mixed""#),
+        (&["migStrategy: mixed", "devicePlugin: {enabled: false}\ndriver: {}"], r#"true "mixed""#),
+    ] {
+        assert_eq!(at(texts, "policy.driver.enabled policy.migStrategy"), wanted, "{texts:?}");
+    }
+}
+
+#[test]
+fn values_are_found_in_whatever_holds_them() {
+    let values = json!({ "driver": { "enabled": false }, "mig": { "strategy": "mixed" } });
+    let parameters = json!([{ "name": "driver.enabled", "value": "false" }]);
+    let helm = json!({ "values": "mig: {strategy: mixed}", "parameters": parameters });
+    let object = |kind, spec| json!({ "kind": kind, "metadata": { "name": "gpus" }, "spec": spec });
+    for document in [
+        json!({ "gpu-operator": values, "redis": { "nodeSelector": { "a": "b" } } }),
+        json!({ "gpuStack": values, "nvidia-device-plugin": { "enabled": false } }),
+        object("HelmRelease", json!({ "chartRef": { "name": "x" }, "values": values })),
+        object(
+            "Application",
+            json!({ "sources": [{ "ref": "git" }, { "chart": "gpu-operator", "helm": helm }] }),
+        ),
+        object(
+            "Application",
+            json!({ "source": { "helm": { "valuesObject": { "gpu-operator": values } } } }),
+        ),
+        object(
+            "HelmChart",
+            json!({ "chart": "nvidia/gpu-operator", "valuesContent": values.to_string() }),
+        ),
+    ] {
+        let found = at(&[&document.to_string()], "policy.driver.enabled policy.migStrategy agent");
+        assert_eq!(found, r#"false "mixed" null"#, "{document}");
+    }
+}
+
+#[test]
+fn a_config_reaches_the_nodes_and_has_the_say_that_it_had() {
+    let configs = json!({ "four": CONFIG });
+    let operator =
+        |default| json!({ "devicePlugin": { "config": { "default": default, "data": configs } } });
+    let map = json!({ "kind": "ConfigMap", "data": configs });
+    for (document, wanted, note) in [
+        (operator(""), r#""single" null"#, "four: flags.migStrategy"),
+        (operator("four"), r#""single" true"#, "four: flags.migStrategy"),
+        (operator("typo"), r#""single" null"#, "the default config typo"),
+        (json!({ "config": { "map": configs } }), r#""mixed" true"#, "four: flags.failOnInitError"),
+        (map, r#""mixed" true"#, "the nodes of the config four"),
+    ] {
+        let text = document.to_string();
+        assert_eq!(at(&[&text], "policy.migStrategy policy.timeSlicing.renameByDefault"), wanted);
+        let import = of(&[&text]).unwrap();
+        assert_eq!(import.get("policy.pools").is_some(), wanted.ends_with("null"));
+        assert!(settings(&import).contains(&note), "{:?}", import.left_out);
+    }
+}
+
+#[test]
+fn labels_and_selectors_carry_over_and_the_rest_is_listed() {
+    let monitor = "dcgmExporter: {env: [1], serviceMonitor: {additionalLabels: {release: 1}}}";
+    assert_eq!(at(&[monitor], "metrics"), r#"{"labels":{"release":"1"},"serviceMonitor":true}"#);
+    assert!(of(&[monitor]).unwrap().left_out[0].reason.ends_with("(not carried: env)"));
+    assert_eq!(at(&["nodeSelector: {a.b/c: true}"], "agent.nodeSelector"), r#"{"a.b/c":"true"}"#);
+    let hami = "devicePlugin: {nvidiaNodeSelector: {gpu: null, a: b}}";
+    assert_eq!(at(&[hami], "agent.nodeSelector"), r#"{"a":"b"}"#);
+}
+
+#[test]
+fn driver_objects_become_pools_that_keep_their_configs() {
+    let values = json!({
+        "driver": { "usePrecompiled": true, "nvidiaDriverCRD": { "enabled": true, "deployDefaultCR": false } },
+        "devicePlugin": { "config": { "data": { "four": CONFIG } } },
+    });
+    let object = "kind: NVIDIADriver\nmetadata: {name: old}\nspec: {version: 580.95.05, nodeSelector: {pool: v100}}";
+    let import = of(&[object, &values.to_string()]).unwrap();
+    let policy = &import.values["policy"];
+    let names = policy["pools"].as_array().unwrap().iter().map(|it| text(&it["name"]));
+    assert_eq!(Vec::from_iter(names), ["old-four", "old", "four"]);
+    assert_eq!(policy["driver"]["enabled"], false);
+    let both = &policy["pools"][0];
+    assert_eq!(
+        both["driver"],
+        json!({ "enabled": true, "version": "580.95.05", "precompiled": false })
+    );
+    assert_eq!(
+        both["nodeSelector"],
+        json!({ "pool": "v100", "nvidia.com/device-plugin.config": "four" })
+    );
+    assert!(settings(&of(&[&values.to_string()]).unwrap()).contains(&"the NVIDIADriver objects"));
+}
+
+#[test]
+fn a_result_is_never_empty() {
+    for text in [
+        "kind: Deployment",
+        "version: v1",
+        "kind: HelmRelease\nspec: {values: {nodeSelector: {a: b}}}",
+    ] {
+        assert!(of(&[text]).unwrap_err().to_string().starts_with("no setting carries over"));
     }
 }
 

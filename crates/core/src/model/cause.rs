@@ -24,7 +24,8 @@ pub struct Cause {
     pub fix: &'static str,
     /// The commands, by the distribution's family, or for `any`.
     pub commands: &'static [(&'static str, &'static str)],
-    pub signs: &'static [(Weight, &'static str)],
+    /// Each sign with all its forms, which count once together.
+    pub signs: &'static [(Weight, &'static [&'static str])],
     pub example: &'static str,
 }
 

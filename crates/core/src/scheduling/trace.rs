@@ -106,6 +106,14 @@ pub fn decode(bytes: &[u8]) -> String {
     String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
 }
 
+/// Whether a row's name says that a spreadsheet has added it. A name in Kubernetes has no space or capital,
+/// so `total-1` is a real one.
+fn is_summary(name: &str) -> bool {
+    const WORDS: &str = "total totals subtotal sum average mean summe gesamt somme totale totaal suma 合计 总计 合計";
+    let is_word = |text: &str| WORDS.split(' ').any(|word| word == text);
+    name.to_lowercase().split([' ', ':', '(', '\u{a0}']).any(is_word)
+}
+
 /// The header is the first line that has the columns, under whichever separator.
 fn rows<T>(
     text: &str,
@@ -140,20 +148,22 @@ fn rows<T>(
         else {
             continue;
         };
-        let mut all = Vec::new();
+        let (mut all, mut cpu_so_far) = (Vec::new(), 0_u64);
         for record in records {
             let record = record?;
-            if record.iter().any(|field| !field.is_empty()) && names(&record) != header {
+            let row = Row { header: &header, record: &record };
+            let (name, cpu) = (row.text(columns[0]), row.number("cpu_milli", 1 << 40).ok());
+            let is_bare_sum = name.is_empty() && !all.is_empty() && cpu == Some(cpu_so_far);
+            let is_data = record.iter().any(|field| !field.is_empty()) && names(&record) != header;
+            if is_data && !is_bare_sum && !is_summary(name) && !is_summary(&record[0]) {
+                cpu_so_far += cpu.unwrap_or(0);
                 let line = record.position().map_or(0, csv::Position::line);
                 ensure!(
                     record.iter().skip(header.len()).all(str::is_empty),
                     "line {line} has more fields than the header"
                 );
                 ensure!(all.len() < max, "it has more than {max} rows; replay a part of it");
-                all.push(
-                    read(&Row { header: &header, record: &record })
-                        .with_context(|| format!("line {line}"))?,
-                );
+                all.push(read(&row).with_context(|| format!("line {line}"))?);
             }
         }
         return Ok(all);
@@ -336,5 +346,17 @@ mod tests {
             let error = nodes(&text).and_then(|_| pods(&text, false)).unwrap_err();
             assert!(format!("{error:#}").contains(complaint), "{error:#}");
         }
+    }
+
+    #[test]
+    fn a_spreadsheets_sums_are_no_nodes() {
+        let count = |last: &str| {
+            nodes(&format!("sn,cpu_milli,memory_mib,gpu\na,1,1,4\nb,1,1,4\n{last}")).unwrap().len()
+        };
+        assert_eq!(
+            ["Total,2,2,8", "Grand total:,2,2,800", ",2,2,8", "Average,1,1,4.5"].map(count),
+            [2; 4]
+        );
+        assert_eq!(["total-1,2,2,8", "c,2,2,8"].map(count), [3; 2]);
     }
 }

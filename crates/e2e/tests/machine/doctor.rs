@@ -113,12 +113,16 @@ const BROKEN: &[(&str, &str, Damage)] = &[
     ("driver-not-installed", "t4", |sim| sim.uninstalled().put(DOCKER, "{}")),
     ("kernel-upgraded-module-missing", "t4", |sim| sim.with_modules("kernel/nvidia-wmi.ko:")),
     ("kernel-headers-unavailable", "t4", |sim| sim.with_modules("").put("/var/lib/dkms/nvidia/source", "")),
+    ("kernel-module-build-failed", "t4", |sim| sim.with_modules("").put("/lib/modules/6.8.0-9/build", "").put("/var/lib/dkms/nvidia/580/build/make.log", "DKMS make.log for kernel 6.8.0-9\nnv.c:1: error: no")),
+    ("pci-bar-unassigned", "t4", |sim| sim.unloaded().logging("NVRM: BAR1 is 0M @ 0x0 (PCI:0000:1a:00.0)")),
+    ("uvm-broken-by-suspend", "t4", |sim| sim.suffering("suspend").put("/sys/power/suspend_stats/success", "1\n")),
+    ("persistenced-socket-missing", "t4", |sim| sim.put("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\nmounts:\n- hostPath: /var/run/x/nvidia-persistenced/socket\n")),
     ("secure-boot-unsigned-module", "t4", |sim| sim.with_modules("dkms/nvidia.ko.zst:").put("/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c", "\x06\0\0\0\x01")),
     ("open-module-on-pre-turing-gpu", "p4", |sim| sim.unloaded().logging(r"NVRM: installed in this system is not supported by open\x0aNVRM: nvidia.ko because it does not include the required GPU")),
     ("open-module-on-pre-turing-gpu", "p4", |sim| sim.put("/proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX Open Kernel Module  580.178.04")),
     ("gpu-needs-open-module", "t4", |sim| sim.with_card("0x2b85")),
     ("gpu-dropped-by-driver-branch", "t4", |sim| sim.unloaded().with_card("0x102d")),
-    ("gsp-firmware-not-loadable", "t4", |sim| sim.suffering("unreadable").logging("nvidia 0000:1a:00.0: Direct firmware load for nvidia/580.178.04/gsp_tu10x.bin failed with error -2")),
+    ("gsp-firmware-not-loadable", "t4", |sim| sim.suffering("unreadable").logging("nvidia 0000:1a:00.0: Direct firmware load for nvidia/580.178.04/gsp_tu10x.bin failed with error -2\\x0aNVRM: RmFetchGspRmImages: No firmware image found")),
     ("driver-library-mismatch", "t4", |sim| sim.put("/proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15")),
     ("libnvidia-ml-missing-on-host", "t4", |sim| { sim.remove_library("libnvidia-ml"); sim }),
     ("libcuda-missing-on-host", "t4", |sim| { sim.remove_library("libcuda"); sim.remove("dev/nvidia-uvm") }),
@@ -173,6 +177,12 @@ fn a_healthy_machine_gives_none() {
     let with_nvidias_stack = Sim::new("t4", Layout::Ubuntu);
     assert_eq!(with_nvidias_stack.with_toolkit().put(DOCKER, NVIDIAS_DEFAULT).causes(), "");
     assert_eq!(with_nvidias_stack.remove("dev/kmsg").causes(), "not-checked");
+}
+
+#[test]
+fn a_skipped_check_gives_its_own_reason() {
+    let findings = Sim::new("t4", Layout::Ubuntu).suffering("ecc").findings("");
+    assert_eq!(findings.last().unwrap()["fix"], "run it again once that is mended");
 }
 
 #[test]

@@ -52,3 +52,43 @@ fn real_captures_show_their_faults_and_no_others() {
     }
     assert_eq!(wrong, []);
 }
+
+#[test]
+#[cfg_attr(not(has_data), ignore = "needs the captures of GPUYARD_DATA")]
+fn reports_in_other_programs_words_give_their_cause_first() {
+    let wanted = "fabric-manager-not-running gpu-memory-exhausted gpu-memory-exhausted ldconfig-failed driver-library-mismatch \
+        kernel-module-build-failed driver-in-use pci-bar-unassigned musl-image imex-channel-missing topology-affinity-unmet \
+        fabric-manager-restarted uvm-broken-by-suspend vgpu-unlicensed toolkit-too-old-for-driver driver-image-unavailable \
+        persistenced-socket-missing gpu-error-unknown";
+    let cases = fs::read_to_string(data_dir().join("failing/explain.jsonl")).unwrap();
+    let first = |line| {
+        let case: Value = serde_json::from_str(line).unwrap();
+        ids(case["input"].as_str().unwrap()).first().copied().unwrap_or_default()
+    };
+    assert_eq!(Vec::from_iter(cases.lines().map(first)), Vec::from_iter(wanted.split(' ')));
+}
+
+/// Counts the cases: all, those whose first answer is right, those that list their cause, and those with a certain answer that is wrong.
+fn score(cases: &str) -> [usize; 4] {
+    cases.lines().fold([0; 4], |[all, first, listed, wrong], line| {
+        let case: Value = serde_json::from_str(line).unwrap();
+        let wanted = cause::by_id(case["want"].as_str().unwrap()).unwrap_or(&cause::GPU_ERROR_UNKNOWN);
+        let explanation = explain(case["input"].as_str().unwrap());
+        let place = explanation.causes.iter().position(|it| it.id == wanted.id);
+        let [is_first, is_listed, is_wrong] =
+            [place == Some(0), place.is_some(), place.is_none() && explanation.decided].map(usize::from);
+        [all + 1, first + is_first, listed + is_listed, wrong + is_wrong]
+    })
+}
+
+#[test]
+fn solved_reports_score_no_worse_than_the_docs_say() {
+    for (cases, least) in [
+        (include_str!("../../reports/known.jsonl"), [0, 0]),
+        (include_str!("../../reports/set-aside.jsonl"), [0, 0]),
+    ] {
+        let [all, first, listed, wrong] = score(cases);
+        println!("of {all}: {first} right, {listed} listed, {wrong} certain and wrong");
+        assert!(first >= least[0] && listed >= least[1] && wrong * 50 < all);
+    }
+}

@@ -22,7 +22,7 @@ use gpuyard_core::{
     node::checks,
 };
 
-use super::{Subject, unchecked};
+use super::{Subject, skipped, unchecked};
 use crate::{
     Root, kernel, kernel_log,
     ledger::LedgerFile,
@@ -87,10 +87,18 @@ pub(super) fn examine(subject: Subject, resources: &DriverResources, diagnosis: 
     let usable =
         inventory.gpus.iter().find(|gpu| gpu.mig_enabled != Some(true)).filter(|_| is_healthy);
     let failure = match usable.map(|gpu| Bench { libraries: libraries.path(), gpu }.start()) {
-        Some(started) => {
-            started.err().map(|error| cause::SELFTEST_FAILED.found(format!("{error:#}")))
-        }
-        None => Some(unchecked("CUDA was not started, with cards that are faulty or in MIG mode")),
+        Some(started) => started.err().map(|error| match kernel::has_been_suspended(root) {
+            true => cause::UVM_BROKEN_BY_SUSPEND.found(format!("since a suspend: {error:#}")),
+            false => cause::SELFTEST_FAILED.found(format!("{error:#}")),
+        }),
+        None if is_healthy => Some(skipped(
+            "CUDA was not started, since every card is in MIG mode",
+            "run a CUDA program on one of the instances",
+        )),
+        None => Some(skipped(
+            "CUDA was not started, since a card is faulty",
+            "run it again once that is mended",
+        )),
     };
     diagnosis.record(Link::Cuda, "starts", failure);
 }

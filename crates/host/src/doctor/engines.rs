@@ -105,8 +105,13 @@ fn specs(root: &Root) -> impl Iterator<Item = Finding> {
         .chain(plugins)
         .filter_map(|(text, path)| {
             if let Some(gone) = cdi::host_paths(&text).find(|path| !root.exists(path)) {
-                let stale = cause::CDI_SPEC_STALE
-                    .found(format!("{} names {gone}, which does not exist", path.display()));
+                let is_socket = gone.ends_with("nvidia-persistenced/socket");
+                let stale = if is_socket {
+                    cause::PERSISTENCED_SOCKET_MISSING
+                } else {
+                    cause::CDI_SPEC_STALE
+                }
+                .found(format!("{} names {gone}, which does not exist", path.display()));
                 return Some(Finding { severity: cause::Severity::Error, ..stale });
             }
             let is_private = root.local(&path).metadata().is_ok_and(|file| file.mode() & 0o4 == 0);

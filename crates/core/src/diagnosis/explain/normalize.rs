@@ -20,7 +20,11 @@ enum State {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Normalizer(State);
+pub(super) struct Normalizer {
+    state: State,
+    /// The places in the output where a colon was left out, or anything after a digit, in order.
+    stops: Vec<usize>,
+}
 
 /// What each byte of plain text becomes: itself, nothing, or the start of something else.
 const KEPT: [u8; 256] = {
@@ -51,14 +55,30 @@ impl Normalizer {
     pub(super) fn feed(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
         out.reserve(bytes.len());
         for &byte in bytes {
-            match (self.0, KEPT[usize::from(byte)]) {
+            let kept = KEPT[usize::from(byte)];
+            let ends_number = || kept <= SPECIAL && out.last().is_some_and(u8::is_ascii_digit);
+            if byte == b':' || (byte != 0 && ends_number()) {
+                self.stops.push(out.len());
+            }
+            match (self.state, kept) {
                 (State::Text, 0) => {}
                 (State::Text, kept @ 2..) => out.push(kept),
                 // UTF-16 has one beside each character, and a line may be wrapped within an escape.
                 _ if matches!(byte, 0 | b'\n' | b'\r') => {}
-                (state, _) => self.0 = step(state, byte, out),
+                (state, _) => self.state = step(state, byte, out),
             }
         }
+    }
+
+    /// Whether a number has ended at that place in the output, or a colon stood there.
+    pub(super) fn stops_at(&self, place: usize) -> bool {
+        self.stops.binary_search(&place).is_ok()
+    }
+
+    /// The caller has dropped so many bytes from the start of the output.
+    pub(super) fn forget(&mut self, count: usize) {
+        self.stops.dedup();
+        self.stops.retain_mut(|place| place.checked_sub(count).map(|it| *place = it).is_some());
     }
 }
 

@@ -55,6 +55,43 @@ fn a_circumstance_reorders_the_candidates_and_is_nothing_alone() {
 }
 
 #[test]
+fn an_error_is_known_by_its_number_its_name_and_its_text() {
+    for text in [
+        "cuda driver library init failure: 802\n2026-01-01 next line",
+        "CUDA_ERROR_SYSTEM_NOT_READY",
+        "cuInit(0) returned 802",
+        "RuntimeError: CUDA error: system not yet initialized",
+    ] {
+        assert_eq!(ids(text)[0], "fabric-manager-not-running", "{text}");
+    }
+    assert_eq!(ids("NVML error 18")[0], "driver-library-mismatch");
+    assert_eq!(ids("CUDA error 2")[0], "gpu-memory-exhausted");
+    assert_eq!(ids("CUDA error 209"), ["program-not-built-for-gpu"]);
+    assert_eq!(ids("CUDA error 2999"), ["gpu-error-unknown"]);
+}
+
+#[test]
+fn says_how_sure_it_is() {
+    let sureness = |text| explain(text).causes[0].confidence;
+    assert_eq!(sureness("GPU has fallen off the bus"), Confidence::Certain);
+    assert_eq!(sureness("PM: suspend exit; CUDA error 999"), Confidence::Likely);
+    assert_eq!(sureness("ldcache error: process /sbin/ldconfig failed"), Confidence::Possible);
+}
+
+#[test]
+fn harmless_text_raises_no_alarm() {
+    for text in [
+        "cudaError_t status = cudaSuccess; CUBLAS_STATUS_SUCCESS; CUDA errors: 0; NVML errors: 0",
+        "NCCL INFO Init COMPLETE; nvidia: loading out-of-tree module taints kernel.",
+        "Successfully pulled image registry.example/nvidia/driver:580.1-os9",
+        "License Status : Licensed (Expiry: 2030-1-1); PM: suspend exit; FROM alpine",
+        "NVIDIA-SMI 580.1 Driver Version: 580.1 CUDA Version: 13.0; ECC Errors: 0",
+    ] {
+        assert_eq!(ids(text), [""; 0], "{text}");
+    }
+}
+
+#[test]
 fn reads_the_same_however_it_was_pasted() {
     let quoted = |text: &str| serde_json::to_string(text).unwrap().replace('<', r"\u003c");
     let coloured = PASTE.replace(' ', " \x1b[1;31m");
