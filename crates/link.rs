@@ -5,7 +5,10 @@ use std::env;
 fn main() {
     // A program needs the glibc that it was linked with, so `cargo xtask` points this at an old one.
     println!("cargo::rerun-if-env-changed=GPUYARD_SYSROOT");
-    if let Ok(sysroot) = env::var("GPUYARD_SYSROOT") {
+    // The compiler for Arm brings an old one itself.
+    if let Ok(sysroot) = env::var("GPUYARD_SYSROOT")
+        && env::var("TARGET") == env::var("HOST")
+    {
         println!("cargo::rustc-link-arg=--sysroot={sysroot}");
         // Debian's gcc would still look in its own folders first.
         for option in ["-B", "-L"] {

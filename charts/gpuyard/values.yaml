@@ -19,9 +19,9 @@ kubeletDir: /var/lib/kubelet
 priorityQuota: false
 
 agent:
-  # The image is built for x86-64 only.
   nodeSelector:
-    kubernetes.io/arch: amd64
+    # Empty means any. Set it, here and for the controller, if you have pushed the image for one processor only.
+    kubernetes.io/arch: ""
   priorityClassName: system-node-critical
   # Lets each agent read only its own Node and pods. Needs the API server's ConstrainedImpersonation,
   # which is on from Kubernetes 1.36.
@@ -61,7 +61,7 @@ controller:
     scheduler: 9410
   podDisruptionBudget: true
   nodeSelector:
-    kubernetes.io/arch: amd64
+    kubernetes.io/arch: ""
   tolerations:
     - key: nvidia.com/gpu
       operator: Exists

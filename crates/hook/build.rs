@@ -14,6 +14,7 @@ fn main() {
     let variable = |name| env::var(name).expect("cargo sets it");
     let status = Command::new(variable("RUSTC"))
         .args(OPTIONS.split_whitespace())
+        .args(sysroot())
         .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
         .args(["--target", &variable("TARGET"), "src/lib.rs", "-o"])
         .arg(Path::new(&variable("OUT_DIR")).join("hook"))
@@ -22,4 +23,10 @@ fn main() {
         status.is_ok_and(|status| status.success()),
         "cannot build the hook, which needs glibc's static libraries: libc6-dev or glibc-static"
     );
+}
+
+/// A build for another processor may bring a standard library of its own.
+fn sysroot() -> Option<String> {
+    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").ok()?;
+    flags.split('\x1f').find(|flag| flag.starts_with("--sysroot=")).map(Into::into)
 }

@@ -100,3 +100,8 @@ prometheus.io/scheme: https
     optional: true
 {{- end }}
 {{- end }}
+
+{{- define "gpuyard.nodeSelector" -}}
+{{- $all := merge (dict "kubernetes.io/os" "linux") (. | default dict) }}
+{{- ternary (omit $all "kubernetes.io/arch") $all (empty (get $all "kubernetes.io/arch")) | toJson }}
+{{- end }}

@@ -21,7 +21,7 @@ spec:
       serviceAccountName: {{ include "gpuyard.agent.name" . }}
       priorityClassName: {{ .Values.agent.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
+      nodeSelector: {{ include "gpuyard.nodeSelector" .Values.agent.nodeSelector }}
       tolerations:
         - operator: Exists
       hostPID: true

@@ -84,7 +84,7 @@ spec:
       {{- end }}
       priorityClassName: {{ .Values.controller.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.controller.nodeSelector | toJson }}
+      nodeSelector: {{ include "gpuyard.nodeSelector" .Values.controller.nodeSelector }}
       # On a cluster of one node, it must outlast the drain that it has begun.
       tolerations: {{ append (.Values.controller.tolerations | default list) (dict "key" "gpuyard.io/repair" "operator" "Exists") | toJson }}
       topologySpreadConstraints:

@@ -55,7 +55,7 @@ spec:
       serviceAccountName: {{ $name }}
       restartPolicy: Never
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $.Values.controller.nodeSelector | toJson }}
+      nodeSelector: {{ include "gpuyard.nodeSelector" $.Values.controller.nodeSelector }}
       tolerations: {{ append ($.Values.controller.tolerations | default list) (dict "key" "gpuyard.io/repair" "operator" "Exists") | toJson }}
       containers:
         - name: {{ index . 1 }}

@@ -13,6 +13,7 @@ use crate::{CHOSEN_COMPAT, LIBRARIES};
 
 /// ldconfig writes this file, and renames it.
 const DRAFT_CACHE: &str = "/etc/ld.so.cache~";
+const KIND: &str = if cfg!(target_arch = "aarch64") { "AArch64" } else { "x86-64" };
 
 /// The image's own.
 fn real() -> Option<Command> {
@@ -50,7 +51,7 @@ fn driver_entries() -> Vec<String> {
             Vec::from_iter(files.filter_map(|file| file.file_name().into_string().ok()));
         names.retain(|name| name.contains(".so"));
         names.sort_unstable();
-        names.into_iter().map(move |name| format!("\t{name} (libc6,x86-64) => {folder}/{name}"))
+        names.into_iter().map(move |name| format!("\t{name} (libc6,{KIND}) => {folder}/{name}"))
     };
     [CHOSEN_COMPAT, LIBRARIES].into_iter().flat_map(entries).collect()
 }

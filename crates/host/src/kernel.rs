@@ -61,7 +61,8 @@ pub(crate) fn has_source(root: &Root) -> bool {
 
 /// DKMS leaves its log there after a build that has failed. The first line names the kernel.
 fn build_error(root: &Root, release: &str) -> Option<String> {
-    let versions = root.glob("/var/lib/dkms/nvidia*").into_iter().flat_map(|it| root.glob(it.join("*")));
+    let versions =
+        root.glob("/var/lib/dkms/nvidia*").into_iter().flat_map(|it| root.glob(it.join("*")));
     let mut logs = versions.filter_map(|it| root.read(it.join("build/make.log")).ok());
     let log = logs.find(|log| log.lines().next().is_some_and(|title| title.contains(release)))?;
     log.lines().find(|line| line.to_lowercase().contains("error:")).map(Into::into)

@@ -40,7 +40,11 @@ use crate::{
 };
 
 const PROGRAM: &str = "/gpuyard";
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+const LOADER: &str = if cfg!(target_arch = "aarch64") {
+    "/lib/ld-linux-aarch64.so.1"
+} else {
+    "/lib64/ld-linux-x86-64.so.2"
+};
 /// What NVIDIA's libraries and gpuyard need of an image.
 const GLIBC: [&str; 7] = [
     "libc.so.6",

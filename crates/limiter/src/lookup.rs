@@ -16,6 +16,8 @@ use crate::{
 const LAZY: i32 = 1;
 const IF_LOADED: i32 = 4;
 const RTLD_NEXT: Opaque = ptr::without_provenance_mut(usize::MAX);
+const FIRST_GLIBC: &CStr =
+    if cfg!(target_arch = "aarch64") { c"GLIBC_2.17" } else { c"GLIBC_2.2.5" };
 
 type Dlsym = unsafe extern "C" fn(Opaque, *const c_char) -> Opaque;
 
@@ -80,10 +82,10 @@ fn real_dlsym() -> Dlsym {
     let mut address = REAL.load(Relaxed);
     if address.is_null() {
         // SAFETY: both names are C strings.
-        address = unsafe { sys::dlvsym(RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) };
+        address = unsafe { sys::dlvsym(RTLD_NEXT, c"dlsym".as_ptr(), FIRST_GLIBC.as_ptr()) };
         REAL.store(address, Relaxed);
     }
-    // SAFETY: every glibc for x86-64 has that version of the function.
+    // SAFETY: every glibc for this processor has that version of the function.
     unsafe { mem::transmute(address) }
 }
 
@@ -92,6 +94,7 @@ fn real_dlsym() -> Dlsym {
 #[cfg_attr(not(preload), allow(dead_code))]
 #[unsafe(naked)]
 unsafe extern "C" fn dlsym(handle: Opaque, name: *const c_char) -> Opaque {
+    #[cfg(target_arch = "x86_64")]
     naked_asm!(
         "push rdi",
         "push rsi",
@@ -102,7 +105,18 @@ unsafe extern "C" fn dlsym(handle: Opaque, name: *const c_char) -> Opaque {
         "pop rdi",
         "jmp rax",
         choose = sym choose,
-    )
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        "stp x29, x30, [sp, #-32]!",
+        "stp x0, x1, [sp, #16]",
+        "bl {choose}",
+        "mov x16, x0", // A jump through x16 may land on a function that has branch protection.
+        "ldp x0, x1, [sp, #16]",
+        "ldp x29, x30, [sp], #32",
+        "br x16",
+        choose = sym choose,
+    );
 }
 
 /// A search of the global scope meets our exports by itself.

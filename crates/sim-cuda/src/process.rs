@@ -57,7 +57,8 @@ pub(crate) fn start() -> Done {
             Refusal::VersionMismatch => Error::DriverMismatch,
             Refusal::NotForwardCompatible => Error::NotForwardCompatible,
         })?;
-        let has_uvm = session.state.uvm_major.is_some_and(|major| session.may_open("nvidia-uvm", major));
+        let has_uvm =
+            session.state.uvm_major.is_some_and(|major| session.may_open("nvidia-uvm", major));
         if !has_uvm || session.gpus.iter().any(|gpu| gpu.health.is_uvm_broken) {
             return Err(Error::Unknown);
         }

@@ -71,7 +71,12 @@ pub(crate) fn stripped(path: &Path) -> Result<PathBuf> {
         tempfile::NamedTempFile::new_in(&folder)?.into_temp_path(),
         folder.join(path.file_name().unwrap_or_default()),
     );
-    Command::new("strip").arg("--strip-debug").arg("-o").arg(&draft).arg(path).run()?;
+    Command::new(env::var_os("STRIP").unwrap_or("strip".into()))
+        .arg("--strip-debug")
+        .arg("-o")
+        .arg(&draft)
+        .arg(path)
+        .run()?;
     std::fs::set_permissions(&draft, path.metadata()?.permissions())?;
     draft.persist(&copy)?;
     Ok(copy)

@@ -9,6 +9,7 @@ mod control_plane;
 mod init;
 mod keeper;
 mod node;
+mod page;
 mod plan;
 mod systemctl;
 
@@ -142,6 +143,11 @@ impl Cluster {
 
     pub fn kubectl(&self) -> Command {
         self.client("kubectl")
+    }
+
+    /// The command that serves `gpuyard ui` on this machine's loopback.
+    pub fn page(&self, port: u16) -> Command {
+        self.inside(&["page", &port.to_string()])
     }
 
     pub fn helm(&self) -> Command {

@@ -5,6 +5,7 @@ use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 use anyhow::{Result, ensure};
 
 use crate::{
+    arm,
     build::{Profile, build},
     cluster::chart,
     image,
@@ -26,35 +27,29 @@ pub struct Options {
     /// The version of the cluster that the plain manifest is for
     #[arg(long, value_name = "X.Y.Z", default_value = "1.34.3")]
     pub kubernetes: String,
+    /// Leave Arm out, which halves the time
+    #[arg(long)]
+    pub only_x86: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     for (program, package) in [("dpkg-deb", "dpkg"), ("rpmbuild", "rpm")] {
         ensure!(on_path(program), "the packages need `{program}`; install {package}");
     }
-    let (built, out, scratch) =
-        (build(Profile::Dist)?, target_dir().join("dist"), tempfile::tempdir()?);
-    step("packing");
-    let usr = scratch.path().join("root/usr");
-    fs::create_dir_all(usr.join("bin"))?;
-    fs::create_dir_all(usr.join("share/doc/gpuyard"))?;
-    fs::copy(&built.gpuyard, usr.join("bin/gpuyard"))?;
-    OTHER_NAMES.iter().try_for_each(|name| symlink("gpuyard", usr.join("bin").join(name)))?;
-    fs::copy(workspace().join("LICENSE"), usr.join("share/doc/gpuyard/LICENSE"))?;
-    Command::new(&built.gpuyard).arg("manuals").arg(usr.join("share")).run()?;
-
-    let archive = out.join(format!("gpuyard-{VERSION}-linux-amd64.tar.gz"));
-    Command::new("tar")
-        .words("--sort name --owner 0 --group 0 -czf")
-        .arg(archive)
-        .words("bin share")
-        .current_dir(&usr)
-        .run()?;
-    rpm(scratch.path(), &out)?;
-    deb(&scratch.path().join("root"), &out)?;
-
-    let image = image::archive(&[image::agent(&built)?])?;
-    ensure!(image.len() < MAX_IMAGE_BYTES, "the image has grown to {} bytes", image.len());
+    let (built, out) = (build(Profile::Dist)?, target_dir().join("dist"));
+    let mut images = vec![image::agent(&built)?];
+    pack(&built.gpuyard, &built.gpuyard, ["amd64", "x86_64"], &out)?;
+    if !options.only_x86 {
+        let gpuyard = arm::build()?;
+        images.push(image::agent_for_arm(&gpuyard)?);
+        pack(&gpuyard, &built.gpuyard, ["arm64", "aarch64"], &out)?;
+    }
+    let image = image::archive(&images)?;
+    ensure!(
+        image.len() < images.len() * MAX_IMAGE_BYTES,
+        "the image has grown to {} bytes",
+        image.len()
+    );
     fs::write(out.join("gpuyard-image.tar"), image)?;
     Command::new(tools::HELM.program("helm")?)
         .arg("package")
@@ -67,8 +62,30 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// `native` is a binary that runs here. The processor has one name with Debian, and another with RPM.
+fn pack(gpuyard: &Path, native: &Path, [name, rpms_name]: [&str; 2], out: &Path) -> Result<()> {
+    step(format!("packing for {name}"));
+    let scratch = tempfile::tempdir()?;
+    let usr = scratch.path().join("root/usr");
+    fs::create_dir_all(usr.join("bin"))?;
+    fs::create_dir_all(usr.join("share/doc/gpuyard"))?;
+    fs::copy(gpuyard, usr.join("bin/gpuyard"))?;
+    OTHER_NAMES.iter().try_for_each(|name| symlink("gpuyard", usr.join("bin").join(name)))?;
+    fs::copy(workspace().join("LICENSE"), usr.join("share/doc/gpuyard/LICENSE"))?;
+    Command::new(native).arg("manuals").arg(usr.join("share")).run()?;
+
+    Command::new("tar")
+        .words("--sort name --owner 0 --group 0 -czf")
+        .arg(out.join(format!("gpuyard-{VERSION}-linux-{name}.tar.gz")))
+        .words("bin share")
+        .current_dir(&usr)
+        .run()?;
+    rpm(scratch.path(), rpms_name, out)?;
+    deb(&scratch.path().join("root"), name, out)
+}
+
 /// Without the policy: kubectl refuses an object whose CRD comes in the same file.
-pub fn manifest(Options { repository, kubernetes }: &Options) -> Result<String> {
+pub fn manifest(Options { repository, kubernetes, .. }: &Options) -> Result<String> {
     let rendered = Command::new(tools::HELM.program("helm")?)
         .words("template gpuyard --namespace gpuyard --include-crds")
         .arg(chart())
@@ -87,7 +104,7 @@ pub fn manifest(Options { repository, kubernetes }: &Options) -> Result<String> 
     Ok(Vec::from_iter([namespace].into_iter().chain(objects)).join("\n---\n") + "\n")
 }
 
-fn deb(root: &Path, out: &Path) -> Result<()> {
+fn deb(root: &Path, architecture: &str, out: &Path) -> Result<()> {
     // Debian's zsh looks elsewhere.
     fs::rename(
         root.join("usr/share/zsh/site-functions"),
@@ -95,7 +112,7 @@ fn deb(root: &Path, out: &Path) -> Result<()> {
     )?;
     fs::create_dir(root.join("DEBIAN"))?;
     let control = format!(
-        "Package: gpuyard\nVersion: {VERSION}\nArchitecture: amd64\nMaintainer: The gpuyard project\nDepends: libc6 (>= 2.17), libgcc-s1 | libgcc1\nSection: admin\nPriority: optional\nDescription: {SUMMARY}\n"
+        "Package: gpuyard\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: The gpuyard project\nDepends: libc6 (>= 2.17), libgcc-s1 | libgcc1\nSection: admin\nPriority: optional\nDescription: {SUMMARY}\n"
     );
     fs::write(root.join("DEBIAN/control"), control)?;
     Command::new("dpkg-deb")
@@ -105,7 +122,7 @@ fn deb(root: &Path, out: &Path) -> Result<()> {
         .map(drop)
 }
 
-fn rpm(scratch: &Path, out: &Path) -> Result<()> {
+fn rpm(scratch: &Path, architecture: &str, out: &Path) -> Result<()> {
     let (top, out) = (scratch.display(), out.display());
     let spec = format!(
         "%global _topdir {top}/rpm\n%global _rpmdir {out}\n%global _build_id_links none\n%global __os_install_post %{{nil}}\n\
@@ -115,5 +132,9 @@ fn rpm(scratch: &Path, out: &Path) -> Result<()> {
          %files\n/usr/bin/*\n/usr/share/doc/gpuyard\n/usr/share/*/*/*gpuyard*\n"
     );
     fs::write(scratch.join("gpuyard.spec"), spec)?;
-    Command::new("rpmbuild").arg("-bb").arg(scratch.join("gpuyard.spec")).read().map(drop)
+    Command::new("rpmbuild")
+        .args(["-bb", "--target", architecture])
+        .arg(scratch.join("gpuyard.spec"))
+        .read()
+        .map(drop)
 }

@@ -58,17 +58,31 @@ enum Entry {
 #[derive(Clone)]
 pub struct Image {
     tag: String,
+    architecture: &'static str,
     config: Value,
     entries: BTreeMap<PathBuf, Entry>,
 }
 
-pub fn agent(built: &Built) -> Result<Image> {
+fn agent_without_glibc(gpuyard: &Path) -> Result<Image> {
     let mut image = Image::new(AGENT, json!({ "Entrypoint": ["/usr/bin/gpuyard"] }));
-    image.add_own_glibc(built)?;
-    image.copy("usr/bin/gpuyard", &built.gpuyard)?;
+    image.copy("usr/bin/gpuyard", gpuyard)?;
     // A reset mounts the driver's sockets here.
     image.put("var/run", Entry::Folder(0o755));
     Ok(image)
+}
+
+pub fn agent(built: &Built) -> Result<Image> {
+    let mut image = agent_without_glibc(&built.gpuyard)?;
+    image.add_own_glibc(built)?;
+    Ok(image)
+}
+
+pub fn agent_for_arm(gpuyard: &Path) -> Result<Image> {
+    let (mut image, from) = (agent_without_glibc(gpuyard)?, crate::arm::libraries()?);
+    for name in GLIBC.into_iter().chain(["libgcc_s.so.1", "ld-linux-aarch64.so.1"]) {
+        image.copy(Path::new("usr/lib").join(name), &from.join(name))?;
+    }
+    Ok(Image { architecture: "arm64", ..image })
 }
 
 pub fn release(built: &Built) -> Result<Image> {
@@ -132,7 +146,8 @@ pub fn drivers(built: &Built) -> Result<Vec<Image>> {
 impl Image {
     fn new(tag: &str, mut config: serde_json::Value) -> Self {
         config["Env"] = json!(["PATH=/usr/local/bin:/usr/bin"]);
-        let mut image = Self { tag: tag.into(), config, entries: BTreeMap::new() };
+        let mut image =
+            Self { tag: tag.into(), architecture: "amd64", config, entries: BTreeMap::new() };
         for (name, target) in [("bin", "usr/bin"), ("lib", "usr/lib"), ("lib64", "usr/lib64")] {
             image.put(name, Entry::Link(target.into()));
             image.put(target, Entry::Folder(0o755));
@@ -205,7 +220,8 @@ fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
     Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
 }
 
-/// An OCI archive, which `docker load` reads too. The same input gives the same bytes.
+/// An OCI archive, which `docker load` reads too. Neighbours with one tag become one image for several processors.
+/// The same input gives the same bytes.
 pub fn archive(images: &[Image]) -> Result<Vec<u8>> {
     let (mut entries, mut index, mut for_docker) = (BTreeMap::new(), Vec::new(), Vec::new());
     let path = |blob: &Value| {
@@ -216,18 +232,34 @@ pub fn archive(images: &[Image]) -> Result<Vec<u8>> {
         entries.insert(path(&blob).into(), Entry::File(bytes));
         blob
     };
-    for image in images {
-        let layer = store("layer.v1.tar", tar(&image.entries)?);
-        let rootfs = json!({ "type": "layers", "diff_ids": [layer["digest"]] });
-        let config = json!({ "architecture": "amd64", "os": "linux", "config": image.config, "rootfs": rootfs });
-        let config = store("config.v1+json", config.to_string().into());
-        for_docker.push(
-            json!({ "Config": path(&config), "RepoTags": [image.tag], "Layers": [path(&layer)] }),
-        );
-        let manifest = json!({ "schemaVersion": 2, "mediaType": format!("{OCI}.manifest.v1+json"), "config": config, "layers": [layer] });
-        let mut manifest = store("manifest.v1+json", manifest.to_string().into());
-        manifest["annotations"] = json!({ "io.containerd.image.name": image.tag, "org.opencontainers.image.ref.name": image.tag });
-        index.push(manifest);
+    for kin in images.chunk_by(|a, b| a.tag == b.tag) {
+        let (tag, mut manifests) = (&kin[0].tag, Vec::new());
+        for image in kin {
+            let layer = store("layer.v1.tar", tar(&image.entries)?);
+            let rootfs = json!({ "type": "layers", "diff_ids": [layer["digest"]] });
+            let config = json!({ "architecture": image.architecture, "os": "linux", "config": image.config, "rootfs": rootfs });
+            let config = store("config.v1+json", config.to_string().into());
+            // Docker's own format has one image for each tag.
+            if manifests.is_empty() {
+                for_docker.push(
+                    json!({ "Config": path(&config), "RepoTags": [tag], "Layers": [path(&layer)] }),
+                );
+            }
+            let manifest = json!({ "schemaVersion": 2, "mediaType": format!("{OCI}.manifest.v1+json"), "config": config, "layers": [layer] });
+            let mut manifest = store("manifest.v1+json", manifest.to_string().into());
+            manifest["platform"] = json!({ "architecture": image.architecture, "os": "linux" });
+            manifests.push(manifest);
+        }
+        let mut top = match &manifests[..] {
+            [only] => only.clone(),
+            all => {
+                let list = json!({ "schemaVersion": 2, "mediaType": format!("{OCI}.index.v1+json"), "manifests": all });
+                store("index.v1+json", list.to_string().into())
+            }
+        };
+        top["annotations"] =
+            json!({ "io.containerd.image.name": tag, "org.opencontainers.image.ref.name": tag });
+        index.push(top);
     }
     let tops = [
         ("oci-layout", json!({ "imageLayoutVersion": "1.0.0" })),

@@ -1,5 +1,6 @@
 //! Where the product is tried: builds, images, simulated machines and the local cluster.
 
+pub mod arm;
 pub mod build;
 pub mod cluster;
 pub mod dist;

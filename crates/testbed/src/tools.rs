@@ -158,6 +158,21 @@ pub const IPTABLES: Tool = Tool { name: "iptables", sources: &[Apt("iptables")] 
 /// CentOS 7's glibc: what we link with, and the RHEL-style image's loader.
 pub const SYSROOT: Tool =
     Tool { name: "sysroot-2.17", sources: &[Conda("sysroot_linux-64=2.17 libgcc")] };
+pub const ARM_COMPILER: Tool = Tool {
+    name: "arm-gcc-14.3",
+    sources: &[Conda("gcc_impl_linux-aarch64=14.3.0 sysroot_linux-aarch64=2.17")],
+};
+/// The libraries of the image for Arm, and an emulator that needs none.
+pub const ARM_SYSTEM: Tool = Tool {
+    name: "arm-system-bookworm",
+    sources: &[Debian {
+        suite: "bookworm",
+        packages: "libc6-arm64-cross libgcc-s1-arm64-cross qemu-user-static",
+        version: "",
+    }],
+};
+pub const RUST_SOURCE: Tool =
+    Tool { name: "rust-src-1.95.0", sources: &[Conda("--no-deps rust-src=1.95.0")] };
 pub const PYTHON: Tool =
     Tool { name: "python-1", sources: &[Pip("nvidia-ml-py==13.620.70 ruff==0.17.8 mypy==2.5.0")] };
 

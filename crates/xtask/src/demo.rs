@@ -87,7 +87,7 @@ pub(crate) fn run(keep: bool) -> Result<()> {
         return Ok(());
     }
     step(
-        "the cluster stays up: use `cargo xtask cluster kubectl …`, and `cargo xtask cluster down` to end it",
+        "the cluster stays up: use `cargo xtask cluster kubectl …` or `cargo xtask cluster ui`, and `cargo xtask cluster down` to end it",
     );
     cluster.keep()
 }

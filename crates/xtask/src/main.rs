@@ -28,6 +28,8 @@ enum Task {
     },
     /// Check format and lints, and run every test
     Test,
+    /// Build for Arm, and run the unit and limiter tests under qemu
+    Arm,
     /// Run libFuzzer on the parsers
     Fuzz(fuzz::Options),
     /// A real Kubernetes cluster on this machine, with simulated GPUs. GPUYARD_CLUSTER names another
@@ -79,6 +81,11 @@ enum ClusterTask {
     /// Run helm, in the namespace gpuyard
     #[command(disable_help_flag = true)]
     Helm(Rest),
+    /// Serve the page of `gpuyard ui` on this machine's loopback
+    Ui {
+        #[arg(long, default_value_t = 9401, value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+    },
     /// Run a command on a node
     Exec {
         node: String,
@@ -124,6 +131,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo { keep } => demo::run(keep),
         Task::Test => test::run(),
+        Task::Arm => testbed::arm::test(),
         Task::Fuzz(options) => fuzz::run(options),
         Task::Cluster(task) => run_on(&Cluster::chosen()?, task),
         Task::Sim { spec, dir, layout } => {
@@ -168,6 +176,7 @@ fn run_on(cluster: &Cluster, task: ClusterTask) -> Result<()> {
         }
         ClusterTask::Kubectl(rest) => pass_through(cluster.kubectl().args(rest.arguments)),
         ClusterTask::Helm(rest) => pass_through(cluster.helm().args(rest.arguments)),
+        ClusterTask::Ui { port } => pass_through(&mut cluster.page(port)),
         ClusterTask::Exec { node, command } => pass_through(cluster.on(&node)?.args(command)),
         ClusterTask::Reboot { node } => cluster.reboot(&node),
         ClusterTask::Driver { node, version, layout } => {

@@ -19,8 +19,8 @@ use crate::{
 };
 
 /// Where the loader and the linker look with no `ldconfig` run, in Debian-style and RHEL-style images.
-const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
-/// These libraries go also in the library folder itself: for linkers, for a CPU below x86-64-v2, and because the RHEL
+const LIBRARY_FOLDERS: [&str; 2] = [files::MULTIARCH, "/usr/lib64"];
+/// These libraries go also in the library folder itself: for linkers, for a loader that tries no subfolder, and because the RHEL
 /// family's Vulkan file names its library by an absolute path.
 const UNNESTED: [&str; 6] = [
     files::CUDA,
@@ -217,7 +217,7 @@ fn staged_mounts(driver: &Driver, staged: &Path) -> Vec<Mount> {
     let mut pairs: Vec<(PathBuf, PathBuf)> =
         vec![(files::STAGED_HOOK.into(), loader::LDCONFIG.into())];
     for folder in LIBRARY_FOLDERS.map(Path::new) {
-        pairs.extend(files::SUBFOLDERS.map(|name| (libraries.into(), folder.join(name))));
+        pairs.extend(files::SUBFOLDERS.iter().map(|name| (libraries.into(), folder.join(name))));
         let unnested = UNNESTED.map(|name| (libraries.join(name), folder.join(name)));
         pairs.extend(unnested.into_iter().filter(|(source, _)| plan.contains_key(source)));
     }

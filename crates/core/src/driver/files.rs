@@ -169,8 +169,13 @@ impl Driver {
     }
 }
 
-/// Subfolders that the loader tries before their parent: from glibc 2.33, and until 2.36.
-pub(crate) const SUBFOLDERS: [&str; 2] = ["glibc-hwcaps/x86-64-v2", "tls"];
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+/// The Debian family's library folder.
+pub const MULTIARCH: &str =
+    if IS_ARM { "/usr/lib/aarch64-linux-gnu" } else { "/usr/lib/x86_64-linux-gnu" };
+/// Subfolders that the loader tries before their parent: from glibc 2.33, and until 2.36. Arm has none of the first kind.
+pub(crate) const SUBFOLDERS: &[&str] =
+    if IS_ARM { &["tls"] } else { &["glibc-hwcaps/x86-64-v2", "tls"] };
 pub(crate) const STAGED_HOOK: &str = "gpuyard/hook";
 pub(crate) const STAGED_CONFIG: &str = "gpuyard/ld.so.conf";
 pub(crate) const STAGED_VERSION: &str = "gpuyard/driver-version";
@@ -178,6 +183,7 @@ pub(crate) const STAGED_VERSION: &str = "gpuyard/driver-version";
 /// What the folder behind `/usr/local/nvidia` holds beside the driver.
 fn loader_files(driver: &Version) -> impl Iterator<Item = (PathBuf, Staged)> {
     let to_compat = SUBFOLDERS
+        .iter()
         .map(|name| (Path::new(STAGED_LIBRARIES).join(name), Staged::Link(CHOSEN_COMPAT.into())));
     to_compat.into_iter().chain([
         (STAGED_HOOK.into(), Staged::Hook),

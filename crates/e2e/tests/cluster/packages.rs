@@ -18,7 +18,11 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 #[test]
 #[ignore = "makes two release builds, and needs rpmbuild"]
 fn each_package_runs_a_gpu_container() -> Result<()> {
-    dist::run(&dist::Options { repository: "unused".into(), kubernetes: "1.34.3".into() })?;
+    dist::run(&dist::Options {
+        repository: "unused".into(),
+        kubernetes: "1.34.3".into(),
+        only_x86: false,
+    })?;
     let (out, installed) = (target_dir().join("dist"), tempfile::tempdir()?);
     let url = format!("file://{}", workspace().display());
     let mut install = Command::new(cargo()?.get_program());

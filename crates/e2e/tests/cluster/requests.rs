@@ -206,7 +206,7 @@ fn gpushares_routes_serve_another_scheduler(cluster: &Cluster) -> Result<()> {
         "leaderElection": { "leaderElect": false },
         "profiles": [{ "schedulerName": "admins" }],
         "extenders": [{
-            "urlPrefix": "http://10.77.0.11:32766/gpushare-scheduler", "filterVerb": "filter", "bindVerb": "bind",
+            "urlPrefix": "http://198.51.100.11:32766/gpushare-scheduler", "filterVerb": "filter", "bindVerb": "bind",
             "nodeCacheCapable": true, "managedResources": [{ "name": "aliyun.com/gpu-mem" }],
         }],
     });
@@ -237,7 +237,7 @@ fn gpushares_routes_serve_another_scheduler(cluster: &Cluster) -> Result<()> {
             .get("pod/classic", r"{.metadata.annotations.gpuyard\.io/plan}")?
             .contains(&cluster.cards_of("classic")?[0])
     );
-    let inspect = "curl --silent --noproxy '*' --max-time 5 http://10.77.0.11:32766/gpushare-scheduler/inspect/node1";
+    let inspect = "curl --silent --noproxy '*' --max-time 5 http://198.51.100.11:32766/gpushare-scheduler/inspect/node1";
     eventually(r#""pods":[{"name":"classic","namespace":"default","usedGPU":3}]"#, || {
         cluster.on_node("node1", inspect)
     })

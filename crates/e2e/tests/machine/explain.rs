@@ -72,11 +72,13 @@ fn reports_in_other_programs_words_give_their_cause_first() {
 fn score(cases: &str) -> [usize; 4] {
     cases.lines().fold([0; 4], |[all, first, listed, wrong], line| {
         let case: Value = serde_json::from_str(line).unwrap();
-        let wanted = cause::by_id(case["want"].as_str().unwrap()).unwrap_or(&cause::GPU_ERROR_UNKNOWN);
+        let wanted =
+            cause::by_id(case["want"].as_str().unwrap()).unwrap_or(&cause::GPU_ERROR_UNKNOWN);
         let explanation = explain(case["input"].as_str().unwrap());
         let place = explanation.causes.iter().position(|it| it.id == wanted.id);
         let [is_first, is_listed, is_wrong] =
-            [place == Some(0), place.is_some(), place.is_none() && explanation.decided].map(usize::from);
+            [place == Some(0), place.is_some(), place.is_none() && explanation.decided]
+                .map(usize::from);
         [all + 1, first + is_first, listed + is_listed, wrong + is_wrong]
     })
 }

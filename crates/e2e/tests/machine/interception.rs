@@ -54,6 +54,17 @@ fn it_takes_little_from_libc_and_does_nothing_when_loaded() {
 }
 
 #[test]
+#[cfg_attr(not(target_arch = "aarch64"), ignore = "only Arm has pages of 64 KiB")]
+fn what_runs_on_a_node_loads_with_large_pages() {
+    let container = Container::new();
+    for file in [&container.library(), &BUILT.gpuyard] {
+        let headers = Command::new("readelf").words("--segments --wide").arg(file).read().unwrap();
+        let loads = Vec::from_iter(headers.lines().filter(|line| line.contains(" LOAD ")));
+        assert!(!loads.is_empty() && loads.iter().all(|it| it.ends_with("0x10000")), "{headers}");
+    }
+}
+
+#[test]
 fn it_works_under_glibc_2_17() {
     let (container, old) = (Container::new(), testbed::build::sysroot().unwrap().join("lib64"));
     let folders = [&old, &tools::SYSROOT.fetch().unwrap().join("lib"), &container.libraries()];

@@ -40,7 +40,7 @@ use testbed::build::{Built, Profile, build};
 static BUILT: LazyLock<Built> = LazyLock::new(|| build(Profile::Dev).unwrap());
 
 /// Ubuntu's library folder, within a machine.
-const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
+const LIBRARIES: &str = gpuyard_core::driver::files::MULTIARCH.split_at(1).1;
 
 struct Sim(TempDir);
 

@@ -20,7 +20,8 @@ use crate::run::Run;
 
 pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The machines' own network. It leads nowhere else.
-pub(super) const NETWORK: &str = "10.77.0";
+/// A range for examples, which no real network has. So a kubeconfig that is used outside reaches nobody.
+pub(super) const NETWORK: &str = "198.51.100";
 const RESTART_DELAY: Duration = Duration::from_millis(200);
 
 pub(super) fn mount(kind: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {

@@ -8,7 +8,7 @@ use gpuyard_sim::{
     install::{self, Layout},
 };
 
-use super::{Cluster, control_plane, keeper, node, plan::Plan, systemctl};
+use super::{Cluster, control_plane, keeper, node, page, plan::Plan, systemctl};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -21,6 +21,7 @@ pub enum Command {
     Driver { version: String, layout: Layout },
     Systemctl { verb: String, unit: Option<String> },
     Fault { gpu: String, kind: String },
+    Page { port: u16 },
     Down,
 }
 
@@ -51,6 +52,7 @@ pub fn run(cluster: Cluster, command: Command) -> Result<()> {
             systemctl::run(&cluster, &verb, &unit.unwrap_or_default())
         }
         Command::Fault { gpu, kind } => health::inject(Path::new("/"), &gpu, &kind),
+        Command::Page { port } => page::serve(&cluster, port),
         Command::Down => keeper::down(&cluster),
     }
 }
