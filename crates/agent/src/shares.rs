@@ -106,8 +106,10 @@ impl Handler {
         let setup = |state: &NodeState| state.share_setup(pod_uid, container, &staged);
         _ = timeout_at(until, state::until(&mut shared.subscribe(), |state| setup(state).is_ok()))
             .await;
-        if let Ok(Some(ShareSetup { caps, .. })) = shared.read(setup) {
-            let is_its = |gpu: &Gpu| caps.iter().any(|(card, _)| *card == gpu.uuid);
+        if let Ok(Some(ShareSetup { pod, .. })) = shared.read(setup) {
+            let is_its = |gpu: &Gpu| {
+                pod.iter().any(|it| it.card == gpu.uuid && it.owner.container == *container)
+            };
             leftovers::wait(root, pool, shared, is_its, until)
                 .await
                 .map_err(|it| it.to_string())?;

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use gpuyard_api::{dra::ResourceClaim, pod::Pod};
+use gpuyard_core::model::policy::Policy;
 use gpuyard_core::{
     model::{
         cause,
@@ -149,7 +150,7 @@ async fn rewrite(
                 .into())
         }
         ("Pod", None) if policy.uses_dra() || policy.makes_instances() => {
-            admit_pod(cluster, request, &mut after, rules, policy.makes_instances()).await
+            admit_pod(cluster, request, &mut after, rules, &policy).await
         }
         (kind, _) => admit(kind, &mut after, rules),
     };
@@ -172,15 +173,15 @@ async fn admit_pod(
     request: &AdmissionRequest<DynamicObject>,
     pod: &mut Value,
     rules: Rules<'_>,
-    makes_instances: bool,
+    policy: &Policy,
 ) -> Result<Vec<String>> {
     let Ok(spec) = PodSpec::deserialize(&pod["spec"]) else { return admit("Pod", pod, rules) };
     let placement = spec.placement();
     // Only a scheduler allocates claims.
     let dra_nodes = cluster.tenants().dra_nodes(&placement).filter(|_| spec.node_name.is_none());
-    if makes_instances || dra_nodes.is_some() {
+    if policy.makes_instances() || dra_nodes.is_some() {
         ask_for_instances(pod, rules.constraints, |name| {
-            !cluster.tenants().offers(name, &placement)
+            cluster.tenants().makes(name, &placement, policy)
         })?;
     }
     let admitted = admit("Pod", pod, rules)?;

@@ -38,13 +38,13 @@ struct Pending {
     charts: Vec<Values>,
     /// The NVIDIADriver objects, and whether the operator's values leave the drivers to such.
     drivers: Vec<Value>,
-    defers_to_drivers: bool,
+    defers_to_drivers: Option<bool>,
     /// The plugin's configs with their keys, and how its chart hands them out.
     configs: Vec<(String, String)>,
     deployment: Option<plugin::Deployment>,
-    /// The notes for ConfigMaps that are named and not given.
-    config_map: Option<LeftOut>,
-    mig_config_map: Option<LeftOut>,
+    config_maps: Vec<Value>,
+    /// The ConfigMaps that the values name, each with the setting that does.
+    named: Vec<(String, String)>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -92,17 +92,13 @@ pub fn import(files: &[(String, String)]) -> Result<Import> {
         read(&mut import).with_context(|| name.clone())?;
     }
     chart::read_all(&mut import)?;
+    import.open_config_maps();
     let is_layout = |(_, text): &mut (String, String)| text.contains(mig::KEY);
     for (key, text) in Vec::from_iter(import.pending.configs.extract_if(.., is_layout)) {
         documents(&text)
             .and_then(|all| mig::read(&mut import, &all[0]))
             .with_context(|| format!("the config {key}"))?;
     }
-    let has_layouts = import.get("policy.mig.layouts").is_some();
-    let Pending { mig_config_map, config_map, configs, .. } = &mut import.pending;
-    import.left_out.extend(mig_config_map.take().filter(|_| !has_layouts));
-    import.left_out.extend(config_map.take().filter(|_| configs.is_empty()));
-
     let by_config = plugin::read_configs(&mut import)?;
     let by_driver = driver::read_objects(&mut import)?;
     let pools = combine(&by_driver, &by_config);
@@ -134,7 +130,7 @@ impl Import {
                 let items = document["items"].as_array().cloned().unwrap_or_default();
                 return items.into_iter().try_for_each(|item| self.read(file, item));
             }
-            Some("ClusterPolicy") => {
+            Some("ClusterPolicy") if !text(&document["apiVersion"]).contains("kyverno") => {
                 // Only the chart has a default. Without one, the plugin's config decides.
                 let mut spec = json!({ "mig": { "strategy": "" } });
                 yaml::merge(&mut spec, document["spec"].take());
@@ -143,7 +139,7 @@ impl Import {
             Some("NVIDIADriver") => self.pending.drivers.push(document),
             Some("ConfigMap") => match document["data"].get("values.yaml") {
                 Some(values) => chart::add(self, file, None, documents(&text(values))?.remove(0))?,
-                None => self.add_configs(&document["data"]),
+                None => self.pending.config_maps.push(document),
             },
             Some("HelmRelease" | "Application" | "HelmChart") => {
                 release::read(self, file, &document)?
@@ -160,6 +156,28 @@ impl Import {
             ),
         }
         Ok(())
+    }
+
+    /// Where values are given, only the ConfigMaps that they name are in use.
+    fn open_config_maps(&mut self) {
+        let mut missing = self.pending.named.clone();
+        for map in std::mem::take(&mut self.pending.config_maps) {
+            let name = map["metadata"]["name"].as_str();
+            let is_named = |it: &(String, String)| name.is_none_or(|name| name == it.0);
+            if self.pending.deployment.is_none()
+                || name.is_none()
+                || self.pending.named.iter().any(is_named)
+            {
+                missing.retain(|it| !is_named(it));
+                self.add_configs(&map["data"]);
+            } else {
+                let name = name.unwrap_or_default();
+                self.leave_out(format!("the ConfigMap {name}"), "the values do not name it");
+            }
+        }
+        for (name, setting) in missing {
+            self.leave_out(setting, &format!("import the ConfigMap {name} along with this file"));
+        }
     }
 
     fn add_configs(&mut self, data: &Value) {

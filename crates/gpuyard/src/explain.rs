@@ -80,6 +80,7 @@ fn read(mut input: impl Read) -> Result<Explanation> {
         ensure!(total <= MAX_BYTES, TOO_LARGE);
         explainer.feed(&buffer[..count]);
     }
+    ensure!(total > 0, "it is empty; if a command prints its errors, pipe them with 2>&1");
     Ok(explainer.finish())
 }
 

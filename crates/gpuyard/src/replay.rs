@@ -117,6 +117,15 @@ pub(crate) fn run(args: Args) -> Result<()> {
     );
     let gpus: usize = nodes.iter().map(|node| node.capacity.devices.len()).sum();
     ensure!(gpus > 0, "{} lists no GPU", args.nodes.display());
+    ensure!(!pods.is_empty(), "{} lists no pod", args.pods.display());
+    if pods.iter().any(|pod| !pod.request.selector.models.is_empty())
+        && nodes.iter().all(trace::Node::has_no_model)
+    {
+        eprintln!(
+            "note: {} names no model, so no pod with a gpu_spec is placed",
+            args.nodes.display()
+        );
+    }
     let profiles = args.mig_profiles.map(|path| read(&path, mig_profiles)).transpose()?;
     replay::mig::equip(&mut nodes, &mut pods, profiles.as_deref().unwrap_or_default())?;
     if let Some(ratio) = args.inflate {

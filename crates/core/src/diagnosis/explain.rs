@@ -212,7 +212,7 @@ impl Explainer {
         let unknown = cause::ALL.iter().position(|it| it.id == cause::GPU_ERROR_UNKNOWN.id);
         let unknown = unknown.filter(|at| points.remove(at).is_some());
         // A program's own Xid explains nothing else that the text complains of.
-        if decided.is_empty() && points.is_empty() {
+        if decided.is_empty() && points.is_empty() && unknown.is_none() {
             decided.extend(blamed(false));
         }
         // A card's first grave Xid is the cause of whatever is said of it later.

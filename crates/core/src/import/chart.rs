@@ -20,6 +20,8 @@ pub(super) struct Values {
     chart: Option<Chart>,
     file: String,
     document: Value,
+    /// They stood in a release's own object, and override those that it refers to.
+    pub(super) is_inline: bool,
 }
 
 /// Each chart's names, and the keys that mark its values. The first chart that has a mark counts.
@@ -68,10 +70,16 @@ impl Chart {
     }
 }
 
-/// The charts that an umbrella chart has as dependencies. One under an alias is known by its name's ends.
+/// Whether a name that the user has chosen may stand for one of the charts, and not for another of NVIDIA's.
+pub(super) fn may_be_named(name: &str) -> bool {
+    let has = |words: &[&str]| words.iter().any(|it| name.to_lowercase().contains(it));
+    has(&["gpu", "nvidia", "nvdp", "hami"]) && !has(&["network", "dcgm", "exporter", "nim"])
+}
+
+/// The charts that an umbrella chart has as dependencies. One under an alias is known by its keys.
 fn dependencies(values: &Value) -> Vec<(String, Chart)> {
     let of = |(key, value): (&String, &Value)| {
-        let is_alias = ["gpu", "nvidia", "nvdp", "hami"].iter().any(|it| key.starts_with(it));
+        let is_alias = may_be_named(key);
         let chart = Chart::named(key).or_else(|| Chart::by_keys(value).filter(|_| is_alias))?;
         Some((key.clone(), chart))
     };
@@ -80,6 +88,7 @@ fn dependencies(values: &Value) -> Vec<(String, Chart)> {
 
 pub(super) fn is_values(document: &Value) -> bool {
     Chart::by_keys(document).is_some()
+        || check_keys(document).is_err()
         || SHARED.iter().any(|key| document.get(key).is_some())
         || !dependencies(document).is_empty()
 }
@@ -90,13 +99,16 @@ pub(super) fn add(
     chart: Option<Chart>,
     mut document: Value,
 ) -> Result<()> {
-    let inner = dependencies(&document);
-    if chart.is_some() || inner.is_empty() {
+    let mut inner = dependencies(&document);
+    // A wrapper often has the name of the chart that it wraps.
+    inner.retain(|(key, _)| chart.is_none() || Chart::named(key).is_some());
+    if inner.is_empty() {
+        check_keys(&document)?;
         if !(document.is_object() && (chart.is_some() || is_values(&document))) {
             bail!("its values are not those of NVIDIA's or HAMi's charts");
         }
         let chart = chart.or_else(|| Chart::by_keys(&document));
-        import.pending.charts.push(Values { chart, file: file.into(), document });
+        import.pending.charts.push(Values { chart, file: file.into(), document, is_inline: false });
         return Ok(());
     }
     for (key, chart) in inner {
@@ -112,9 +124,33 @@ pub(super) fn add(
     Ok(())
 }
 
+/// Helm takes a slip of the pen for a key that it does not know, and so installs a driver that was meant to be off.
+fn check_keys(values: &Value) -> Result<()> {
+    for (key, value) in values.as_object().into_iter().flatten() {
+        let is_dotted = key.starts_with("driver.") || key.starts_with("mig.");
+        let is_no_map = key == "driver"
+            && !value.is_object()
+            && (!value.is_null() || values.get("enabled").is_some());
+        let has_other_case =
+            |key: &str, meant: &str| key != meant && key.eq_ignore_ascii_case(meant);
+        let mut inner = value.as_object().into_iter().flat_map(|it| it.keys());
+        if is_dotted
+            || is_no_map
+            || has_other_case(key, "driver")
+            || inner.any(|it| has_other_case(it, "enabled"))
+        {
+            bail!(
+                "Helm would not read its key {key} as it is meant; write such a setting as `driver: {{ enabled: false }}`"
+            );
+        }
+    }
+    Ok(())
+}
+
 /// Several files of one chart are merged first, so that a later one does not bring the defaults back.
 pub(super) fn read_all(import: &mut Import) -> Result<()> {
-    let all = std::mem::take(&mut import.pending.charts);
+    let mut all = std::mem::take(&mut import.pending.charts);
+    all.sort_by_key(|it| it.is_inline);
     let known = all.iter().find_map(|it| it.chart);
     if let (None, Some(Values { file, .. })) = (known, all.first()) {
         import.leave_out(

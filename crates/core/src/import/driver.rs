@@ -1,6 +1,6 @@
 //! The operator's driver: a section of its values, or NVIDIADriver objects.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::{Import, operator, take, take_switch, text};
@@ -14,7 +14,7 @@ pub(super) fn read_section(import: &mut Import, spec: &mut Value) -> Result<()> 
     let has_default = take_switch(spec, "driver.nvidiaDriverCRD.deployDefaultCR")? != Some(false);
     let selector = take(spec, "driver.nvidiaDriverCRD.nodeSelector").filter(|_| by_chart);
     import.set("policy.driver.enabled", is_on && !by_chart && !by_policy);
-    import.pending.defers_to_drivers = is_on && (by_chart || by_policy);
+    import.pending.defers_to_drivers = Some(is_on && (by_chart || by_policy));
     if is_on && by_chart && has_default {
         let spec = json!({ "nodeSelector": selector });
         import
@@ -23,7 +23,9 @@ pub(super) fn read_section(import: &mut Import, spec: &mut Value) -> Result<()> 
             .insert(0, json!({ "metadata": { "name": "default" }, "spec": spec }));
     }
     let section = &mut spec["driver"];
-    for (key, value) in recipe(import, section, "driver.")? {
+    // Objects of the admin's own inherit nothing from the section.
+    let is_used = !by_policy && (!by_chart || has_default);
+    for (key, value) in recipe(import, section, "driver.")?.into_iter().filter(|_| is_used) {
         import.set(&format!("policy.driver.{key}"), value);
     }
     read_common(import, section, "driver.")
@@ -33,6 +35,10 @@ pub(super) fn read_section(import: &mut Import, spec: &mut Value) -> Result<()> 
 fn recipe(import: &mut Import, spec: &mut Value, origin: &str) -> Result<Map<String, Value>> {
     let mut fields = Map::new();
     let mut put = |key: &str, value: Value| _ = fields.insert(key.into(), value);
+    ensure!(
+        !spec["version"].is_f64(),
+        "put quotes round {origin}version, which YAML reads as a number"
+    );
     match take(spec, "version").map(|version| text(&version)) {
         Some(digest) if digest.starts_with("sha256:") => {
             import.leave_out(format!("{origin}version"), "give a version, and not a digest")
@@ -72,16 +78,27 @@ fn read_common(import: &mut Import, spec: &mut Value, origin: &str) -> Result<()
     // Both limits hold there, and 0 means none.
     let [parallel, unavailable] = ["maxParallelUpgrades", "maxUnavailable"]
         .map(|it| take(spec, &format!("upgradePolicy.{it}")));
-    if let Some(limit) = parallel.filter(|count| *count != 0).or(unavailable) {
-        import.set("policy.maxUnavailable", limit);
-    }
+    let limit = match (parallel.filter(|count| *count != 0), unavailable) {
+        (Some(a), Some(b)) if b.is_u64() => Some(if a.as_u64() < b.as_u64() { a } else { b }),
+        (Some(count), Some(_)) => {
+            let setting = format!("{origin}upgradePolicy.maxUnavailable");
+            import
+                .leave_out(setting, "there is one limit, which is taken from maxParallelUpgrades");
+            Some(count)
+        }
+        (a, b) => a.or(b),
+    };
+    limit.into_iter().for_each(|limit| import.set("policy.maxUnavailable", limit));
     Ok(())
 }
 
 /// An object that selects no nodes is for all of them. Each other one gives a pool.
 pub(super) fn read_objects(import: &mut Import) -> Result<Vec<Value>> {
     let mut objects = std::mem::take(&mut import.pending.drivers);
-    if import.pending.defers_to_drivers && objects.is_empty() {
+    if import.pending.defers_to_drivers == Some(false) && !std::mem::take(&mut objects).is_empty() {
+        import.leave_out("the NVIDIADriver objects".into(), "the operator is not set to use them");
+    }
+    if import.pending.defers_to_drivers == Some(true) && objects.is_empty() {
         import.leave_out(
             "the NVIDIADriver objects".into(),
             "they decide which nodes get a driver; import them along with this file",

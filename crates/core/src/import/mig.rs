@@ -3,18 +3,15 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::{Import, LeftOut, take, text};
+use super::{Import, is_blank, take, take_switch, text};
 
 pub(super) const KEY: &str = "mig-configs";
 
 /// The manager runs unless it is turned off, and follows each node's label.
-pub(super) fn read_manager(import: &mut Import, spec: &mut Value) {
-    if spec["migManager"]["enabled"] == false {
-        return;
-    }
-    take(spec, "migManager.enabled");
-    import.set("policy.mig.followLabel", true);
-    let Some(config) = take(spec, "migManager.config") else { return };
+pub(super) fn read_manager(import: &mut Import, spec: &mut Value) -> Result<()> {
+    let is_on = take_switch(spec, "migManager.enabled")?.unwrap_or(true);
+    import.set("policy.mig.followLabel", is_on);
+    let Some(config) = take(spec, "migManager.config").filter(|_| is_on) else { return Ok(()) };
     import.add_configs(&config["data"]);
     // The operator puts `all-disabled` only on nodes that have MIG off anyway.
     if let Some(name) =
@@ -24,10 +21,12 @@ pub(super) fn read_manager(import: &mut Import, spec: &mut Value) {
     }
     let name =
         config["name"].as_str().filter(|name| !["", "default-mig-parted-config"].contains(name));
-    import.pending.mig_config_map = name.map(|name| LeftOut {
-        setting: "migManager.config.name".into(),
-        reason: format!("import the ConfigMap {name} along with this file"),
-    });
+    let elsewhere = name.filter(|_| is_blank(&config["data"]));
+    import
+        .pending
+        .named
+        .extend(elsewhere.map(|name| (name.into(), "migManager.config.name".into())));
+    Ok(())
 }
 
 pub(super) fn read(import: &mut Import, file: &Value) -> Result<()> {
@@ -47,13 +46,14 @@ pub(super) fn read(import: &mut Import, file: &Value) -> Result<()> {
     let layouts =
         known.into_iter().map(Ok).chain(all.iter().map(layout)).collect::<Result<Value>>()?;
     import.set("policy.mig.layouts", layouts);
-    import.set("policy.mig.followLabel", true);
+    if import.get("policy.mig.followLabel").is_none() {
+        import.set("policy.mig.followLabel", true);
+    }
     Ok(())
 }
 
 fn rule(mut theirs: Value) -> Result<Value> {
-    let enabled = take(&mut theirs, "mig-enabled")
-        .and_then(|it| it.as_bool())
+    let enabled = take_switch(&mut theirs, "mig-enabled")?
         .context("each entry needs mig-enabled: true or false")?;
     let mut ours = json!({ "enabled": enabled });
     match take(&mut theirs, "devices") {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::{
-    Import, LeftOut, driver, mig,
+    Import, driver, is_blank, mig,
     plugin::{Deployment, mig_strategy},
     take, take_switch, text,
 };
@@ -15,7 +15,7 @@ pub(super) fn read(import: &mut Import, mut spec: Value) -> Result<()> {
     let strategy = take(&mut spec, "mig.strategy").or((!is_unset).then(|| "single".into()));
     let strategy = take_variable(&mut spec["devicePlugin"], "MIG_STRATEGY").or(strategy);
     read_deployment(import, &mut spec, ("devicePlugin.config", "data"), strategy, false)?;
-    mig::read_manager(import, &mut spec);
+    mig::read_manager(import, &mut spec)?;
 
     import.rename(
         &mut spec,
@@ -83,10 +83,8 @@ fn read_deployment(
     };
     import.add_configs(&config[data]);
     import.pending.deployment = Some(Deployment { default: name("default"), fallbacks, strategy });
-    import.pending.config_map = name("name").map(|name| LeftOut {
-        setting: format!("{section}.name"),
-        reason: format!("import the ConfigMap {name} along with this file"),
-    });
+    let elsewhere = name("name").filter(|_| is_blank(&config[data]));
+    import.pending.named.extend(elsewhere.map(|name| (name, format!("{section}.name"))));
     Ok(())
 }
 

@@ -115,7 +115,9 @@ fn read(import: &mut Import, mut config: Value, origin: &str) -> Result<Map<Stri
         ("imex.channelIDs", "imex"),
     ];
     let devices = switches.map(|(path, device)| {
-        take(&mut config, path).filter(|value| *value != false).map(|_| device)
+        take(&mut config, path)
+            .filter(|value| !["false", "no", "off"].contains(&&*text(value)))
+            .map(|_| device)
     });
     if devices.iter().any(Option::is_some) {
         fields.insert("extraDevices".into(), devices.into_iter().flatten().collect());

@@ -29,7 +29,8 @@ pub(super) fn read(import: &mut Import, file: &str, object: &Value) -> Result<()
         let chart = NAMES.iter().find_map(|path| Chart::named(source.pointer(path)?.as_str()?));
         let values = values(source)?;
         // Any chart may have a key such as nodeSelector or scheduler.
-        let is_gpus = ["gpu", "nvidia", "nvdp", "hami"].iter().any(|it| title.contains(it));
+        let named = NAMES[..2].iter().find_map(|path| source.pointer(path)?.as_str());
+        let is_gpus = chart::may_be_named(named.unwrap_or(&title));
         if chart.is_none() && !(is_gpus && chart::is_values(&values)) {
             continue;
         }
@@ -37,10 +38,19 @@ pub(super) fn read(import: &mut Import, file: &str, object: &Value) -> Result<()
         {
             import.leave_out(
                 format!("{title}: {}", path[1..].replace('/', ".")),
-                "those values lie elsewhere; name their file before this one, if you have not",
+                "those values lie elsewhere; import their file along with this one, if you have not",
             );
         }
+        let is_in_git = source.get("path").is_some() || named.is_some_and(|it| it.starts_with('.'));
+        if is_in_git && is_blank(&values) {
+            import
+                .leave_out(title.clone(), "its values lie in Git; import that chart's values.yaml");
+            has_any = true;
+            continue;
+        }
+        let known = import.pending.charts.len();
         chart::add(import, file, chart, values)?;
+        import.pending.charts[known..].iter_mut().for_each(|it| it.is_inline = true);
         has_any = true;
     }
     if !has_any {

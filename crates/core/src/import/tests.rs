@@ -65,7 +65,12 @@ fn a_config_map_becomes_pools() {
     assert_eq!(policy["pools"][0]["timeSlicing"]["resources"][0]["replicas"], 4);
     assert_eq!(
         settings(&import),
-        ["driver.licensingConfig", "sliced: flags.failOnInitError", "mps: sharing.mps"]
+        [
+            "driver.upgradePolicy.maxUnavailable",
+            "driver.licensingConfig",
+            "sliced: flags.failOnInitError",
+            "mps: sharing.mps"
+        ]
     );
     assert!(settings(&of(&[CLUSTER_POLICY]).unwrap()).contains(&"devicePlugin.config.name"));
 }
@@ -111,6 +116,11 @@ fn bad_input_is_named() {
         ("# a\u{a0}\ndriver:\n\u{a0}\u{a0}enabled: false", "line 3 has a no-break"),
         ("driver:\n  enabled: false\u{200b}", "(U+200B)"),
         ("driver: {enabled: 0}", "driver.enabled is 0; give true or false"),
+        ("driver:\n  enabled:false", "would not read its key driver"),
+        ("driver:\nenabled: false", "would not read its key driver"),
+        ("Driver: {enabled: false}", "would not read its key Driver"),
+        ("driver.enabled: false", "would not read its key driver.enabled"),
+        ("driver: {version: 550.90}", "put quotes round driver.version"),
         ("name: x", "not a device plugin's config"),
         (&CONFIG.replace('4', "0"), "1 to 256 replicas"),
         (&CONFIG.replace("mixed", "both"), "give none, single or mixed"),
@@ -160,6 +170,10 @@ fn values_are_found_in_whatever_holds_them() {
             json!({ "source": { "helm": { "valuesObject": { "gpu-operator": values } } } }),
         ),
         object(
+            "Application",
+            json!({ "source": { "path": "x/gpu-operator", "helm": { "valuesObject": { "gpu-operator": values } } } }),
+        ),
+        object(
             "HelmChart",
             json!({ "chart": "nvidia/gpu-operator", "valuesContent": values.to_string() }),
         ),
@@ -196,8 +210,8 @@ fn labels_and_selectors_carry_over_and_the_rest_is_listed() {
     assert_eq!(at(&[monitor], "metrics"), r#"{"labels":{"release":"1"},"serviceMonitor":true}"#);
     assert!(of(&[monitor]).unwrap().left_out[0].reason.ends_with("(not carried: env)"));
     assert_eq!(at(&["nodeSelector: {a.b/c: true}"], "agent.nodeSelector"), r#"{"a.b/c":"true"}"#);
-    let hami = "devicePlugin: {nvidiaNodeSelector: {gpu: null, a: b}}";
-    assert_eq!(at(&[hami], "agent.nodeSelector"), r#"{"a":"b"}"#);
+    let hami = "devicePlugin: {nvidiaNodeSelector: {gpu: null, a: on}}";
+    assert_eq!(at(&[hami], "agent.nodeSelector"), r#"{"a":"on"}"#);
 }
 
 #[test]
@@ -213,10 +227,7 @@ fn driver_objects_become_pools_that_keep_their_configs() {
     assert_eq!(Vec::from_iter(names), ["old-four", "old", "four"]);
     assert_eq!(policy["driver"]["enabled"], false);
     let both = &policy["pools"][0];
-    assert_eq!(
-        both["driver"],
-        json!({ "enabled": true, "version": "580.95.05", "precompiled": false })
-    );
+    assert_eq!(both["driver"], json!({ "enabled": true, "version": "580.95.05" }));
     assert_eq!(
         both["nodeSelector"],
         json!({ "pool": "v100", "nvidia.com/device-plugin.config": "four" })
@@ -225,9 +236,21 @@ fn driver_objects_become_pools_that_keep_their_configs() {
 }
 
 #[test]
+fn only_the_config_map_that_is_named_counts() {
+    let map =
+        json!({ "kind": "ConfigMap", "metadata": { "name": "old" }, "data": { "plain": CONFIG } });
+    let import = of(&[CLUSTER_POLICY, &map.to_string()]).unwrap();
+    assert_eq!(import.get("policy.timeSlicing"), None);
+    assert!(settings(&import).ends_with(&["the ConfigMap old", "devicePlugin.config.name"]));
+}
+
+#[test]
 fn a_result_is_never_empty() {
     for text in [
         "kind: Deployment",
+        "kind: ClusterPolicy\napiVersion: kyverno.io/v1",
+        "kind: Application\nspec: {source: {path: gpu-operator}}",
+        "kind: HelmChart\nspec: {chart: nvidia/network-operator, values: {operator: {a: 1}}}",
         "version: v1",
         "kind: HelmRelease\nspec: {values: {nodeSelector: {a: b}}}",
     ] {

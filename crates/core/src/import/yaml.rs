@@ -17,8 +17,11 @@ pub(super) fn documents(text: &str) -> Result<Vec<Value>> {
             );
         }
     }
+    // A label's value may be `on`.
+    let options = serde_saphyr::options! { strict_booleans: true };
     let mut documents: Vec<Value> =
-        serde_saphyr::from_multiple(&lines.join("\n")).context("it is neither YAML nor JSON")?;
+        serde_saphyr::from_multiple_with_options(&lines.join("\n"), options)
+            .context("it is neither YAML nor JSON")?;
     documents.retain(|document| !document.is_null());
     ensure!(!documents.is_empty(), "it is empty");
     Ok(documents)
@@ -45,7 +48,11 @@ pub(super) fn take(document: &mut Value, path: &str) -> Option<Value> {
 
 pub(super) fn take_switch(document: &mut Value, path: &str) -> Result<Option<bool>> {
     let read = |value: Value| {
-        let switch = text(&value).to_lowercase().parse().ok();
+        let switch = match &*text(&value).to_lowercase() {
+            "true" | "yes" | "on" => Some(true),
+            "false" | "no" | "off" => Some(false),
+            _ => None,
+        };
         switch.with_context(|| format!("{path} is {value}; give true or false"))
     };
     take(document, path).map(read).transpose()

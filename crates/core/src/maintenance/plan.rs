@@ -143,12 +143,23 @@ impl ClusterState {
             .iter()
             .filter_map(|(name, node)| Some((name, node.troubled.as_deref()?)));
         let mut repairs = BTreeMap::from_iter(troubled.clone().filter_map(|(name, node)| {
-            let own = rules.policy.for_pool(node.status.pool.as_deref());
-            let need = repair::need(&faulty_gpus(&node.spec, &node.status), own.health.remediation);
-            let need =
-                need.or_else(|| reshaping(&node.status).filter(|_| own.offering.mig.may_drain()));
-            Some((name.clone(), need?))
+            let allowed = rules.policy.for_pool(node.status.pool.as_deref()).health.remediation;
+            Some((name.clone(), repair::need(&faulty_gpus(&node.spec, &node.status), allowed)?))
         }));
+        // A layout that cannot be made would keep its slot for ever, so layouts give way to repairs.
+        let has_slot = |name: &String| rules.slots.iter().any(|slot| slot.node == *name);
+        let is_repair_waiting =
+            repairs.iter().any(|(name, need)| *need != Need::Outcome && !has_slot(name));
+        for (name, node) in troubled.clone() {
+            let may_drain =
+                rules.policy.for_pool(node.status.pool.as_deref()).offering.mig.may_drain();
+            let may_go_on =
+                |need: &Need| !is_repair_waiting || (has_slot(name) && *need != Need::Outcome);
+            if let Some(need) = reshaping(&node.status).filter(|need| may_drain && may_go_on(need))
+            {
+                repairs.entry(name.clone()).or_insert(need);
+            }
+        }
         // A repair needs a driver, so a change that has begun goes first. One that has not, waits.
         for (name, driver) in progress.drivers.iter_mut() {
             driver.is_up &= !repairs.contains_key(name);
@@ -309,5 +320,26 @@ mod tests {
         cluster.set_gpu_node("a", Some((&NodeSpec::default(), &ready_node(1).plan.status, None)));
         let next = plan(&cluster, Remediation::Reboot, &slots);
         assert_eq!((next.restored, &*next.slots[0].node), (vec!["a".to_owned()], "b"));
+    }
+
+    #[test]
+    fn a_layout_that_is_stuck_gives_its_slot_to_a_repair() {
+        let (mut cluster, mut status) = (two_faulty_nodes(), ready_node(1).plan.status);
+        status.cards[0].reshaping = true;
+        cluster.set_gpu_node("a", Some((&NodeSpec::default(), &status, None)));
+        let slots = [MaintenanceSlot { node: "a".into(), since: 0 }];
+        let holder = |remediation| {
+            let mut policy = Policy::default();
+            (policy.nodes.health.remediation, policy.nodes.offering.mig.follow_label) =
+                (remediation, true);
+            let rules = Rules {
+                policy: &policy,
+                generation: None,
+                slots: &slots,
+                may_change_drivers: true,
+            };
+            cluster.plan(&rules, 0).slots.remove(0).node
+        };
+        assert_eq!([Remediation::Isolate, Remediation::Reboot].map(holder), ["a", "b"]);
     }
 }

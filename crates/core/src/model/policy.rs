@@ -40,6 +40,12 @@ impl Policy {
         all.any(|strategy| strategy == MigStrategy::OnDemand)
     }
 
+    pub fn mig_strategy_for(&self, labels: &Labels) -> MigStrategy {
+        let has = |(key, value)| labels.get(key) == Some(value);
+        let pool = self.pools.iter().find(|pool| pool.node_selector.iter().all(has));
+        pool.and_then(|pool| pool.mig_strategy).unwrap_or(self.nodes.offering.mig_strategy)
+    }
+
     pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {
         let pool = self.pools.iter().find(|pool| Some(&*pool.name) == name);
         self.nodes.clone().with(pool.cloned().unwrap_or_default())

@@ -7,6 +7,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{Memory, Part, Request, ShareRequest, dialect::Quantities, quantity};
+use crate::model::mig::InstanceRequest;
 use crate::model::{
     allocation::Steps,
     resource::{DRA_DRIVER, MIG_CLASS},
@@ -154,6 +155,38 @@ pub enum TimeSlice {
     Long = 3,
 }
 
+pub(super) fn compare(memory: Mib) -> String {
+    format!("device.capacity['{DRA_DRIVER}'].{MEMORY}.compareTo(quantity('{memory}Mi'))")
+}
+
+/// A node lists its smallest devices first, so a size gets the smallest that has it.
+pub(super) fn selector_for(request: InstanceRequest) -> String {
+    match request {
+        InstanceRequest::Profile(name) => {
+            format!("device.attributes['{DRA_DRIVER}'].profile == '{name}'")
+        }
+        InstanceRequest::AtLeast(memory) => format!("{} >= 0", compare(memory)),
+    }
+}
+
+impl Ask {
+    fn count(&self) -> u32 {
+        if self.allocation_mode == "All" { MAX_DEVICES } else { self.count.clamp(1, MAX_DEVICES) }
+    }
+
+    /// Only a selector that is just as [`selector_for`] writes it tells. Any other might let in a whole card.
+    fn instance(&self) -> Option<InstanceRequest> {
+        self.selectors.iter().find_map(|selector| {
+            let test = selector["cel"]["expression"].as_str()?.trim().replace('"', "'");
+            let value = test.rsplit('\'').nth(1)?;
+            let size =
+                || Some(InstanceRequest::AtLeast(Mib(value.strip_suffix("Mi")?.parse().ok()?)));
+            let request = value.parse().ok().map(InstanceRequest::Profile).or_else(size)?;
+            (selector_for(request) == test).then_some(request)
+        })
+    }
+}
+
 impl Claim {
     fn is_allocated(&self) -> bool {
         self.status.allocation.is_some()
@@ -175,20 +208,29 @@ impl Claim {
         self.asks().any(is_ours) || self.given().next().is_some()
     }
 
-    /// The cards that it has, or else those that it asks for first. MIG instances are left out.
+    /// The cards that it has, or else those that it asks for first. MIG instances always count as they were asked for.
     pub fn request(&self) -> Request {
         let asked = self.asks().filter(|_| !self.is_allocated());
         let asked = asked.filter(|ask| ask.device_class_name == DRA_DRIVER && !ask.admin_access);
-        let asked = asked.map(|ask| {
-            let count = if ask.allocation_mode == "All" { MAX_DEVICES } else { ask.count };
-            (count.clamp(1, MAX_DEVICES), &ask.capacity.requests)
-        });
+        let asked = asked.map(|ask| (ask.count(), &ask.capacity.requests));
         let given = self.given().filter(|it| !it.admin_access && !it.device.contains("-mig-"));
         let mut request = Request::default();
         for (cards, amounts) in asked.chain(given.map(|it| (1, &it.consumed_capacity))) {
             match share_in(amounts) {
                 Some((Mib(mib), compute)) => request.parts.push(Part {
                     share: ShareRequest { cards, memory: Memory::Mib(mib), compute },
+                    steps: Steps::ONLY,
+                }),
+                None => request.whole += cards,
+            }
+        }
+        for choice in &self.spec.devices.requests {
+            let all = choice.exactly.iter().chain(&choice.first_available);
+            let counts = all.filter(|it| it.device_class_name == MIG_CLASS && !it.admin_access);
+            let Some(cards) = counts.map(Ask::count).max() else { continue };
+            match choice.exactly.as_ref().and_then(Ask::instance) {
+                Some(it) => request.parts.push(Part {
+                    share: ShareRequest { cards, memory: Memory::Instance(it), compute: 0 },
                     steps: Steps::ONLY,
                 }),
                 None => request.whole += cards,
@@ -323,5 +365,21 @@ mod tests {
             ["gpu-0", "gpu-1"].map(|name| json!({ "driver": DRA_DRIVER, "device": name }));
         claim["status"]["allocation"]["devices"]["results"] = json!(results);
         assert_eq!(request(&claim), Request { whole: 2, ..Request::default() });
+    }
+
+    #[test]
+    fn an_instance_counts_as_its_profile_only_where_no_other_can_be_given() {
+        let request = |test: String| {
+            let ask = json!({ "deviceClassName": MIG_CLASS, "selectors": [{ "cel": { "expression": test } }] });
+            let claim = json!({ "spec": { "devices": { "requests": [{ "exactly": ask }] } } });
+            let request = Claim::deserialize(claim).unwrap().request();
+            (request.whole, request.parts.first().and_then(|it| it.share.memory.instance()))
+        };
+        for it in
+            [InstanceRequest::Profile("1g.10gb".parse().unwrap()), InstanceRequest::AtLeast(Mib(9))]
+        {
+            assert_eq!(request(selector_for(it)), (0, Some(it)));
+            assert_eq!(request(format!("true || {}", selector_for(it))), (1, None));
+        }
     }
 }

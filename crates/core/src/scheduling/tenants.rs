@@ -7,7 +7,11 @@ use std::{
 
 use super::autoscaling::Card;
 use crate::{
-    model::{device::Device, id::PodUid, policy::Labels},
+    model::{
+        device::Device,
+        id::PodUid,
+        policy::{Labels, MigStrategy, Policy},
+    },
     request::{
         admission::DraNodes,
         gpu_pod::GpuPod,
@@ -109,15 +113,22 @@ impl Tenants {
         found
     }
 
-    /// Whether a node that the pod may use offers MIG instances under that name, which exist already.
-    pub fn offers(&self, resource: &str, placement: &Placement) -> bool {
-        let mut offering =
-            self.reports.iter().filter(|(_, report)| report.instances.contains(resource));
-        offering.any(|(name, _)| {
-            self.hosts
-                .get(name)
-                .is_some_and(|host| placement.rules_out(name, &host.labels).is_none())
-        })
+    /// Whether a pod that asks for MIG instances under that name is to have them made, and not wait for ones that exist.
+    pub fn makes(&self, resource: &str, placement: &Placement, policy: &Policy) -> bool {
+        let hosts = self.hosts.iter();
+        let usable = hosts.filter(|(name, host)| placement.rules_out(name, &host.labels).is_none());
+        let is_offered =
+            |name| self.reports.get(name).is_some_and(|it| it.instances.contains(resource));
+        if usable.clone().any(|(name, _)| is_offered(name)) {
+            return false;
+        }
+        // A pool may have no node just now, or none that has made its layout yet.
+        let labels = usable.map(|(_, host)| &host.labels);
+        let absent = labels.clone().next().is_none().then_some(&placement.node_selector);
+        let all = Vec::from_iter(labels.chain(absent).map(|it| policy.mig_strategy_for(it)));
+        all.contains(&MigStrategy::OnDemand)
+            || !all.contains(&MigStrategy::Mixed)
+            || self.dra_nodes(placement).is_some()
     }
 
     pub fn stands(&self, claim: &Claim, now: i64) -> bool {
@@ -142,5 +153,27 @@ impl Tenants {
             warned_at(pod).is_some_and(|at| at.saturating_add(grace_seconds.into()) <= now)
         };
         self.pods().filter(is_overdue).map(|pod| pod.request.uid.clone()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_for_a_static_pool_waits_for_its_instances() {
+        let labels = Labels::from([("pool".into(), "fixed".into())]);
+        let mut policy = Policy::default();
+        policy.nodes.offering.mig_strategy = MigStrategy::OnDemand;
+        policy.pools.push(crate::model::policy::Pool {
+            node_selector: labels.clone(),
+            mig_strategy: Some(MigStrategy::Mixed),
+            ..Default::default()
+        });
+        let makes = |node_selector| {
+            let placement = Placement { node_selector, ..Placement::default() };
+            Tenants::default().makes("nvidia.com/mig-1g.10gb", &placement, &policy)
+        };
+        assert_eq!([makes(labels), makes(Labels::new())], [false, true]);
     }
 }

@@ -106,12 +106,15 @@ pub fn decode(bytes: &[u8]) -> String {
     String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
 }
 
-/// Whether a row's name says that a spreadsheet has added it. A name in Kubernetes has no space or capital,
-/// so `total-1` is a real one.
-fn is_summary(name: &str) -> bool {
-    const WORDS: &str = "total totals subtotal sum average mean summe gesamt somme totale totaal suma 合计 总计 合計";
-    let is_word = |text: &str| WORDS.split(' ').any(|word| word == text);
-    name.to_lowercase().split([' ', ':', '(', '\u{a0}']).any(is_word)
+/// Whether a spreadsheet has added the row. A name that Kubernetes would take may be a real one, so its figures must tell too.
+fn is_summary(name: &str, is_sum: bool) -> bool {
+    const WORDS: [&str; 6] = ["total", "totals", "subtotal", "sum", "average", "mean"];
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-._".contains(c);
+    let has_word = name.to_lowercase().split([' ', ':', '(']).any(|it| WORDS.contains(&it));
+    match name.chars().all(is_plain) {
+        true => is_sum && (has_word || name.is_empty()),
+        false => is_sum || has_word,
+    }
 }
 
 /// The header is the first line that has the columns, under whichever separator.
@@ -148,15 +151,18 @@ fn rows<T>(
         else {
             continue;
         };
-        let (mut all, mut cpu_so_far) = (Vec::new(), 0_u64);
+        let (mut all, mut sums) = (Vec::new(), [0_u64; 3]);
         for record in records {
             let record = record?;
             let row = Row { header: &header, record: &record };
-            let (name, cpu) = (row.text(columns[0]), row.number("cpu_milli", 1 << 40).ok());
-            let is_bare_sum = name.is_empty() && !all.is_empty() && cpu == Some(cpu_so_far);
+            let figures = [1, 2, 3].map(|at| row.number(columns[at], 1 << 40).unwrap_or(0));
+            // A second row may simply be like the first.
+            let name = row.text(columns[0]);
+            let is_sum = figures == sums
+                && (all.len() > 1 || (all.len() == 1 && name.to_lowercase().contains("total")));
             let is_data = record.iter().any(|field| !field.is_empty()) && names(&record) != header;
-            if is_data && !is_bare_sum && !is_summary(name) && !is_summary(&record[0]) {
-                cpu_so_far += cpu.unwrap_or(0);
+            if is_data && !record[0].starts_with("```") && !is_summary(name, is_sum) {
+                sums = [0, 1, 2].map(|at| sums[at] + figures[at]);
                 let line = record.position().map_or(0, csv::Position::line);
                 ensure!(
                     record.iter().skip(header.len()).all(str::is_empty),
@@ -174,6 +180,12 @@ fn rows<T>(
 /// Bracketed, since a selector matches any part of a name, and the trace means the whole.
 fn model(name: &str) -> String {
     format!("<{}>", name.trim().to_lowercase())
+}
+
+impl Node {
+    pub fn has_no_model(&self) -> bool {
+        self.capacity.devices.iter().all(|card| *card.model == model(""))
+    }
 }
 
 pub fn nodes(text: &str) -> Result<Vec<Node>> {
@@ -354,9 +366,18 @@ mod tests {
             nodes(&format!("sn,cpu_milli,memory_mib,gpu\na,1,1,4\nb,1,1,4\n{last}")).unwrap().len()
         };
         assert_eq!(
-            ["Total,2,2,8", "Grand total:,2,2,800", ",2,2,8", "Average,1,1,4.5"].map(count),
-            [2; 4]
+            [
+                "Total,2,2,8",
+                "Grand total:,2,2,800",
+                ",2,2,8",
+                "Average,1,1,4.5",
+                "Итого,2,2,8",
+                "total,2,2,8",
+                "```"
+            ]
+            .map(count),
+            [2; 7]
         );
-        assert_eq!(["total-1,2,2,8", "c,2,2,8"].map(count), [3; 2]);
+        assert_eq!(["total-1,2,2,8", "c,2,2,8", "sum,1,1,4"].map(count), [3; 3]);
     }
 }

@@ -82,6 +82,9 @@ fn says_how_sure_it_is() {
 fn harmless_text_raises_no_alarm() {
     for text in [
         "cudaError_t status = cudaSuccess; CUBLAS_STATUS_SUCCESS; CUDA errors: 0; NVML errors: 0",
+        "SELECT returned 803 rows; cudaGetDeviceCount returned 2 devices; [barracuda] out of memory",
+        "Stopping NVIDIA persistence daemon...\nUnloading NVIDIA driver kernel modules...\nDone",
+        "could not resize shared memory segment to 8 bytes: No space left on device",
         "NCCL INFO Init COMPLETE; nvidia: loading out-of-tree module taints kernel.",
         "Successfully pulled image registry.example/nvidia/driver:580.1-os9",
         "License Status : Licensed (Expiry: 2030-1-1); PM: suspend exit; FROM alpine",

@@ -157,7 +157,7 @@ impl Offering {
         self.is_named_unshared(gpu) || !gpu.compute_mode.is_shareable()
     }
 
-    fn is_named_unshared(&self, gpu: &Gpu) -> bool {
+    pub fn is_named_unshared(&self, gpu: &Gpu) -> bool {
         self.unshared_cards.iter().any(|name| name.names(gpu))
     }
 }

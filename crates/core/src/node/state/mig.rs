@@ -10,7 +10,7 @@ use std::{
     fmt,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::NodeState;
 use crate::{
@@ -62,14 +62,17 @@ impl fmt::Display for MigStep {
 impl NodeState {
     fn layout(&self, gpu: &Gpu) -> Result<Option<Layout>> {
         let on_bus = self.observed.machine.cards.iter().find(|card| card.address == gpu.pci);
-        match self.is_excluded(gpu) {
-            true => Ok(None),
-            false => layout::of_card(
-                &self.checkpoint.policy.offering.mig,
-                gpu,
-                on_bus.map(|card| card.product),
-            ),
+        let offering = &self.checkpoint.policy.offering;
+        if self.is_excluded(gpu) || offering.is_named_unshared(gpu) {
+            return Ok(None);
         }
+        let layout = layout::of_card(&offering.mig, gpu, on_bus.map(|card| card.product))?;
+        let is_offered = offering.dra || offering.mig_strategy != MigStrategy::None;
+        ensure!(
+            is_offered || layout.as_ref().is_none_or(|it| !it.is_enabled),
+            "migStrategy is none, so no pod could have its instances"
+        );
+        Ok(layout)
     }
 
     fn unmet_layout(&self, gpu: &Gpu) -> Option<Layout> {
@@ -92,7 +95,7 @@ impl NodeState {
             && !gpu.mig.profiles.is_empty()
             && offering.may_divide(gpu)
             && (!offering.dra || self.can_publish_partitions())
-            && (offering.mig.dry_run || matches!(self.layout(gpu), Ok(None)));
+            && (offering.mig.dry_run || !matches!(self.layout(gpu), Ok(Some(_))));
         is_able.then_some(())?;
         let all = gpu.mig.gpu_instances.iter().map(|it| it.partition);
         let foreign = Vec::from_iter(all.filter(|it| !self.is_made(gpu, it)));
@@ -102,20 +105,20 @@ impl NodeState {
         (!is_static).then(|| OnDemand { profiles: gpu.mig.profiles.clone(), foreign, may_be_whole })
     }
 
-    /// An instance is the agent's own from its allocation until it is gone. An idle one on a card that makes
-    /// them no more becomes like any that exists.
+    /// An instance is the agent's own from its allocation until it is gone. Once a pod has got one of the card's
+    /// instances as one that exists, the idle ones are like any that exists.
     pub(super) fn note_made_instances(&mut self) {
         let Reshaping { has_asked_driver, busy, .. } = &self.observed.reshaping;
         let mut made = self.checkpoint.made.clone();
         made.retain(|card, own| {
-            let gpu = self
-                .gpus()
-                .iter()
-                .find(|gpu| gpu.uuid == *card)
-                .filter(|gpu| self.on_demand(gpu).is_some());
+            let is_static = |it: &Allocation| it.device != it.card && it.partition().is_none();
+            let gpu = self.gpus().iter().find(|gpu| gpu.uuid == *card);
+            let gpu = gpu.filter(|gpu| !self.users_of(gpu).any(is_static));
             let exists = |it: &Partition| {
-                gpu.is_some_and(|gpu| {
-                    gpu.mig.gpu_instances.iter().any(|other| other.partition == *it)
+                gpu.is_some_and(|Gpu { mig, .. }| {
+                    // With no profiles, the driver has not told.
+                    mig.profiles.is_empty()
+                        || mig.gpu_instances.iter().any(|other| other.partition == *it)
                 })
             };
             let is_known = *has_asked_driver

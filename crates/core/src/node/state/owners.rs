@@ -51,6 +51,8 @@ impl NodeState {
         let left: Mib = left.map(|(_, bytes)| Mib(bytes >> 20)).sum();
         let card = self.plan.status.cards.iter().find(|card| card.uuid == gpu.uuid)?;
         let promised = match card.offer? {
+            // The driver does not tell on which instance they are, and the new container may have that one.
+            _ if card.on_demand.is_some() && gpu.is_in_mig_mode() => card.sellable(),
             Offer::Whole => card.sellable(),
             Offer::Shared => {
                 let shares = Vec::from_iter(self.checkpoint.shares().cloned());

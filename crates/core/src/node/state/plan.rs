@@ -212,7 +212,7 @@ impl NodeState {
             excluded: self.is_excluded(gpu),
             reset_with: self.reset_peers(gpu).iter().map(|peer| peer.uuid.clone()).collect(),
             reserved_by: self.reservation_of(&gpu.uuid).map(|pod| pod.request.name.clone()),
-            reshaping: self.awaits_layout(gpu),
+            reshaping: self.awaits_layout(gpu) && self.objection(gpu).is_none(),
             on_demand,
         };
         let advertised = |device: AdvertisedDevice| {

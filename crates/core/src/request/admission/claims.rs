@@ -18,7 +18,7 @@ use crate::{
     },
     request::{
         MARKER, Memory, SCHEDULER, Selector, ShareRequest,
-        claim::{COMPUTE, IS_SHAREABLE, MEMORY},
+        claim::{COMPUTE, IS_SHAREABLE, MEMORY, compare, selector_for},
         dialect::{self, Ask, Quantities},
         pod::{self, CLAIM_PREFIX, Resources},
         required_plugins,
@@ -157,12 +157,12 @@ impl<'a> Claims<'a> {
             Memory::Mib(mib) if is_shared => {
                 json!({ "name": "gpu", "exactly": ask(Some(Mib(mib)), Some(IS_SHAREABLE.into())) })
             }
-            Memory::Instance(InstanceRequest::Profile(name)) => {
-                json!({ "name": "gpu", "exactly": ask(None, Some(format!("device.attributes['{DRA_DRIVER}'].profile == '{name}'"))) })
+            Memory::Instance(it) => {
+                json!({ "name": "gpu", "exactly": ask(None, Some(selector_for(it))) })
             }
-            // A node lists its smallest devices first.
-            Memory::Mib(mib) | Memory::Instance(InstanceRequest::AtLeast(Mib(mib))) => {
-                json!({ "name": "gpu", "exactly": ask(None, Some(format!("{} >= 0", compare(Mib(mib))))) })
+            Memory::Mib(mib) => {
+                let test = selector_for(InstanceRequest::AtLeast(Mib(mib)));
+                json!({ "name": "gpu", "exactly": ask(None, Some(test)) })
             }
             // A fraction is of whichever card the pod lands on.
             Memory::Milli(_) if is_shared => {
@@ -212,10 +212,6 @@ fn covers(large: ShareRequest, small: ShareRequest) -> bool {
     };
     large.cards == small.cards
         && (large == all_of(large.cards) || (has_memory && large.compute >= small.compute))
-}
-
-fn compare(memory: Mib) -> String {
-    format!("device.capacity['{DRA_DRIVER}'].{MEMORY}.compareTo(quantity('{memory}Mi'))")
 }
 
 fn push(list: &mut Value, item: Value) {

@@ -21,14 +21,24 @@ pub fn ask_for_instances(
     constraints: &[Constraint],
     is_made: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    let renamed =
-        containers(&mut pod["spec"]).flat_map(|it| rename(it, |theirs, _| is_made(theirs)));
-    for (theirs, own) in Vec::from_iter(renamed) {
-        let [theirs, own] = [theirs, own].map(|name| format!("requests.{name}"));
-        let is_blind = |it: &&Constraint| matches!(&it.kind, Kind::Quota(keys) if keys.contains(&theirs) && !keys.contains(&own));
-        if let Some(Constraint { name, .. }) = constraints.iter().find(is_blind) {
+    let mut asked = Vec::new();
+    for container in containers(&mut pod["spec"]) {
+        rename(container, |theirs, _| is_made(theirs));
+        let names = quantities(container).flat_map(|map| map.keys());
+        asked.extend(names.filter(|name| dialect::is_instance(name)).cloned());
+    }
+    for (own, Constraint { name, kind }) in
+        asked.iter().flat_map(|own| constraints.iter().map(move |it| (own, it)))
+    {
+        let (Kind::Quota(keys), own) = (kind, format!("requests.{own}")) else { continue };
+        // A size may come to any profile.
+        let is_got_round = |key: &&String| match own.ends_with("mig-memory") {
+            true => key.contains("/mig-"),
+            false => **key == own.replacen(INSTANCE_PREFIX, MIG_PREFIX, 1),
+        };
+        if let Some(key) = keys.iter().find(is_got_round).filter(|_| !keys.contains(&own)) {
             bail!(
-                "the ResourceQuota {name} has {theirs}, which does not count instances that are made on demand; an admin must add {own}"
+                "the ResourceQuota {name} has {key}, which does not count this pod's MIG instances; an admin must add {own}"
             );
         }
     }
@@ -82,5 +92,16 @@ mod tests {
         let keys = ["requests.nvidia.com/mig-1g.10gb.me", "requests.gpuyard.io/mig-1g.10gb.me"];
         assert!(ask(&keys[..1]).unwrap_err().to_string().ends_with(keys[1]));
         assert!(ask(&keys).is_ok());
+        for own in ["gpuyard.io/mig-1g.10gb.me", "gpuyard.io/mig-memory"] {
+            let mut pod =
+                json!({ "spec": { "containers": [{ "resources": { "limits": { own: "1" } } }] } });
+            let quota = Constraint { name: "q".into(), kind: Kind::Quota(vec![keys[0].into()]) };
+            assert!(
+                ask_for_instances(&mut pod, &[quota], |_| true)
+                    .unwrap_err()
+                    .to_string()
+                    .ends_with(own)
+            );
+        }
     }
 }

@@ -138,3 +138,33 @@ fn each_card_publishes_its_partitions_as_its_cluster_wants_them() {
     assert_eq!(devices(Shares::On, Counters::InOwnSlice), [0, 26, 0, 26]);
     assert_eq!(devices(Shares::FirstDeviceOnly, Counters::WithDevices), [2]);
 }
+
+#[test]
+fn idle_instances_stay_the_agents_through_a_bad_reading_and_another_strategy() {
+    let (mut node, on_demand) = (ready_node(1), json!({ "migStrategy": "on-demand" }));
+    set_policy(&mut node, on_demand.clone());
+    hear(&mut node, &[pod_request("small", instances("1g.10gb", 1))]);
+    settle(&mut node);
+    hear(&mut node, &[]);
+    let told = std::mem::take(&mut card(&mut node, 0).mig);
+    set_policy(&mut node, json!({ "migStrategy": "mixed" }));
+    card(&mut node, 0).mig = told;
+    set_policy(&mut node, on_demand);
+    hear(&mut node, &[pod_request("large", instances("7g.80gb", 1))]);
+    assert_eq!(settle(&mut node), ["destroying 1g.10gb at slice 6", "making 7g.80gb at slice 0"]);
+
+    let gone = crate::container::cgroup::Membership {
+        pod_uid: Some("small".into()),
+        ..Default::default()
+    };
+    assert!(node.leftovers(&node.gpus()[0], &[(gone, 1 << 30)]).is_some());
+}
+
+#[test]
+fn a_layout_leaves_alone_what_nobody_could_have_or_the_admin_keeps_whole() {
+    let (mut node, mig) = (ready_node(1), json!({ "layout": "all-balanced" }));
+    set_policy(&mut node, json!({ "mig": mig }));
+    assert_eq!((settle(&mut node).len(), node.layout_state()), (0, Some("failed")));
+    set_policy(&mut node, json!({ "mig": mig, "migStrategy": "mixed", "unsharedCards": [0] }));
+    assert_eq!(settle(&mut node).len(), 0);
+}
