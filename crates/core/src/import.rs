@@ -10,6 +10,7 @@ mod mig;
 mod operator;
 mod plugin;
 mod release;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod yaml;

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Import, operator, take, take_switch};
+use super::{Import, shared, take, take_switch};
 
 pub(super) fn read(import: &mut Import, mut values: Value) -> Result<()> {
     take(&mut values, "gpuResourcesEnabledOverride");
     import.set("policy.dra", take_switch(&mut values, "resources.gpus.enabled")?.unwrap_or(true));
-    operator::set_driver_root(import, take(&mut values, "nvidiaDriverRoot"));
+    shared::set_driver_root(import, take(&mut values, "nvidiaDriverRoot"));
     if take(&mut values, "consumableShares").is_some_and(|it| it != "memory") {
         import.leave_out(
             "consumableShares".into(),

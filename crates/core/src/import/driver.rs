@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{Import, operator, take, take_switch, text};
+use super::{Import, shared, take, take_switch, text};
 use crate::model::policy::NVIDIAS_IMAGES;
 
 /// Reads the section `driver` of the operator's values.
@@ -63,7 +63,7 @@ fn recipe(import: &mut Import, spec: &mut Value, origin: &str) -> Result<Map<Str
 /// The fields that hold for all of gpuyard's drivers.
 fn read_common(import: &mut Import, spec: &mut Value, origin: &str) -> Result<()> {
     import.rename(spec, &[("imagePullSecrets", "policy.driver.imagePullSecrets")]);
-    operator::read_device(import, spec, "rdma.enabled", origin, "infiniband")?;
+    shared::read_device(import, spec, "rdma.enabled", origin, "infiniband")?;
     let mut env = Map::new();
     for variable in take(spec, "env").iter().filter_map(Value::as_array).flatten() {
         let name = text(&variable["name"]);
@@ -139,7 +139,7 @@ fn read_object(
         import.leave_the_rest(&spec, &origin);
         return Ok(None);
     };
-    let selector = operator::labels(&selector);
+    let selector = shared::labels(&selector);
     if selector.keys().any(|key| key.starts_with("nvidia.com/") && key != "nvidia.com/gpu.present")
     {
         import.leave_out(

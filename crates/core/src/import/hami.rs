@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Import, operator, plugin::mig_strategy, take, text, yaml};
+use super::{Import, plugin::mig_strategy, shared, take, text, yaml};
 
 pub(super) fn read(import: &mut Import, mut values: Value) -> Result<()> {
     let strategy = take(&mut values, "devicePlugin.migStrategy").unwrap_or("none".into());
@@ -17,15 +17,15 @@ pub(super) fn read(import: &mut Import, mut values: Value) -> Result<()> {
             yaml::merge(&mut selector, labels);
         }
     }
-    operator::select(import, "agent.nodeSelector", &selector);
-    operator::set_driver_root(import, take(&mut values, "devicePlugin.nvidiaDriverRoot"));
+    shared::select(import, "agent.nodeSelector", &selector);
+    shared::set_driver_root(import, take(&mut values, "devicePlugin.nvidiaDriverRoot"));
     if let Some(path) = take(&mut values, "devicePlugin.pluginPath").map(|it| text(&it)) {
         import.set("kubeletDir", path.trim_end_matches('/').trim_end_matches("/device-plugins"));
     }
     if let Some(name) = take(&mut values, "schedulerName").filter(|it| it != "hami-scheduler") {
         import.set("policy.scheduling.replaces", json!(["volcano", name]));
     }
-    operator::read_devices(import, &mut values["devicePlugin"], "devicePlugin.")?;
+    shared::read_devices(import, &mut values["devicePlugin"], "devicePlugin.")?;
     import.leave_the_rest(&values, "");
     Ok(())
 }

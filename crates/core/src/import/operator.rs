@@ -1,11 +1,12 @@
 //! A `ClusterPolicy`'s spec, or the Helm values of NVIDIA's operator or device plugin.
 
 use anyhow::Result;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
     Import, driver, is_blank, mig,
     plugin::{Deployment, mig_strategy},
+    shared::{read_device, read_devices, select, set_driver_root},
     take, take_switch, text,
 };
 
@@ -91,47 +92,4 @@ fn read_deployment(
 fn take_variable(section: &mut Value, name: &str) -> Option<Value> {
     let all = section.get_mut("env")?.as_array_mut()?;
     all.extract_if(.., |it| it["name"] == name).last().map(|mut it| it["value"].take())
-}
-
-pub(super) fn read_devices(import: &mut Import, values: &mut Value, origin: &str) -> Result<()> {
-    read_device(import, values, "mofedEnabled", origin, "infiniband")?;
-    read_device(import, values, "gdrcopyEnabled", origin, "gdrcopy")
-}
-
-pub(super) fn read_device(
-    import: &mut Import,
-    spec: &mut Value,
-    switch: &str,
-    origin: &str,
-    device: &str,
-) -> Result<()> {
-    match take_switch(spec, switch)? {
-        Some(true) => {
-            import.add_device(device);
-            import.leave_out(
-                format!("{origin}{switch}"),
-                "pods get the devices, but gpuyard loads no module for them",
-            );
-        }
-        Some(false) => _ = take(spec, switch.trim_end_matches(".enabled")),
-        None => {}
-    }
-    Ok(())
-}
-
-/// The agent finds the host's own driver, and a driver container's, by itself.
-pub(super) fn set_driver_root(import: &mut Import, root: Option<Value>) {
-    if let Some(root) = root.filter(|root| root != "/" && root != crate::driver::installer::ROOT) {
-        import.set("driverRoot", text(&root));
-    }
-}
-
-/// A label's value must be text, whatever YAML has made of it.
-pub(super) fn labels(all: &Value) -> Map<String, Value> {
-    let all = all.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    all.map(|(key, value)| (key.clone(), text(value).into())).collect()
-}
-
-pub(super) fn select(import: &mut Import, path: &str, all: &Value) {
-    Some(labels(all)).filter(|all| !all.is_empty()).into_iter().for_each(|it| import.set(path, it));
 }

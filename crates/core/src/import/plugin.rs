@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{Import, documents, operator, take, take_switch, text};
+use super::{Import, documents, shared, take, take_switch, text};
 
 /// NVIDIA's label, which names the key of a node's config.
 const CONFIG_LABEL: &str = "nvidia.com/device-plugin.config";
@@ -108,7 +108,7 @@ fn read(import: &mut Import, mut config: Value, origin: &str) -> Result<Map<Stri
     if let Some(strategy) = take(&mut config, "flags.migStrategy") {
         fields.insert("migStrategy".into(), mig_strategy(&strategy)?.into());
     }
-    operator::set_driver_root(import, take(&mut config, "flags.nvidiaDriverRoot"));
+    shared::set_driver_root(import, take(&mut config, "flags.nvidiaDriverRoot"));
     let switches = [
         ("flags.mofedEnabled", "infiniband"),
         ("flags.gdrcopyEnabled", "gdrcopy"),

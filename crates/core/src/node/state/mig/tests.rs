@@ -116,7 +116,7 @@ fn a_pending_mode_is_reset_into_being_or_called_off() {
     for (layout, step) in
         [("all-enabled", MigStep::Reset), ("all-disabled", MigStep::SetMode(false))]
     {
-        set_policy(&mut node, json!({ "mig": { "layout": layout } }));
+        set_policy(&mut node, json!({ "migStrategy": "mixed", "mig": { "layout": layout } }));
         assert_eq!(node.plan.mig[0].1, step);
     }
 }
