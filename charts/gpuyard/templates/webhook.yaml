@@ -122,7 +122,7 @@ webhooks:
       - name: asks-for-cards
         expression: >-
           object.spec.?devices.?requests.orValue([]).exists(r,
-            (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(a, a.deviceClassName == 'gpu.nvidia.com'))
+            (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(a, a.deviceClassName in ['gpu.nvidia.com', 'mig.nvidia.com']))
     admissionReviewVersions: [v1]
     sideEffects: NoneOnDryRun
     clientConfig:

@@ -21,6 +21,8 @@ pub const COMPUTE: &str = "compute";
 pub(super) const IS_SHAREABLE: &str = "device.allowMultipleAllocations";
 /// The most devices of one claim. Kubernetes' own quota counts a request for all devices as that many.
 const MAX_DEVICES: u32 = 32;
+/// No profile has this size, so it counts as all of a card.
+const ANY_INSTANCE: InstanceRequest = InstanceRequest::AtLeast(Mib(u32::MAX as u64));
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
@@ -228,13 +230,11 @@ impl Claim {
             let all = choice.exactly.iter().chain(&choice.first_available);
             let counts = all.filter(|it| it.device_class_name == MIG_CLASS && !it.admin_access);
             let Some(cards) = counts.map(Ask::count).max() else { continue };
-            match choice.exactly.as_ref().and_then(Ask::instance) {
-                Some(it) => request.parts.push(Part {
-                    share: ShareRequest { cards, memory: Memory::Instance(it), compute: 0 },
-                    steps: Steps::ONLY,
-                }),
-                None => request.whole += cards,
-            }
+            let instance = choice.exactly.as_ref().and_then(Ask::instance).unwrap_or(ANY_INSTANCE);
+            request.parts.push(Part {
+                share: ShareRequest { cards, memory: Memory::Instance(instance), compute: 0 },
+                steps: Steps::ONLY,
+            });
         }
         request
     }
@@ -379,7 +379,7 @@ mod tests {
             [InstanceRequest::Profile("1g.10gb".parse().unwrap()), InstanceRequest::AtLeast(Mib(9))]
         {
             assert_eq!(request(selector_for(it)), (0, Some(it)));
-            assert_eq!(request(format!("true || {}", selector_for(it))), (1, None));
+            assert_eq!(request(format!("true || {}", selector_for(it))), (0, Some(ANY_INSTANCE)));
         }
     }
 }

@@ -52,9 +52,10 @@ impl GpuPod {
                 .any(|card| !card.takes_shares && card.slices.is_none());
         let parts = Vec::from_iter(request.parts.iter().map(|part| {
             let each = match part.share.memory {
+                Memory::Instance(request) => self.part_of_a_card(request, hosts),
                 _ if gets_whole => 1000,
                 Memory::Milli(milli) => milli,
-                Memory::Instance(request) => self.part_of_a_card(request, hosts),
+
                 // Rounded down, so that three thirds of a card are no more than one.
                 Memory::Mib(mib) => {
                     (mib * 1000 / self.smallest_card(Mib(mib), hosts).0).clamp(1, 1000)
@@ -68,6 +69,11 @@ impl GpuPod {
 
     /// The most that the instance takes of any card that it may land on, in thousandths.
     fn part_of_a_card(&self, request: InstanceRequest, hosts: &Hosts) -> u64 {
+        // A claim can also get an instance that an admin has made, which is no part of a quota of cards.
+        let mut cards = hosts.values().flat_map(|host| &host.cards);
+        if self.is_claim && cards.all(|card| card.slices.is_none()) {
+            return 0;
+        }
         let usable = hosts
             .iter()
             .filter(|(name, host)| self.placement.rules_out(name, &host.labels).is_none());

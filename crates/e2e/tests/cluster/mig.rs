@@ -181,6 +181,14 @@ fn a_layout_drains_its_card_and_comes_back(cluster: &Cluster) -> Result<()> {
 fn claims_get_instances(cluster: &Cluster) -> Result<()> {
     cluster.set_policy(json!({ "dra": true }))?;
     eventually("gpu-0-mig-3g40gb-9-4", || cluster.get("resourceslices", "{..devices[*].name}"))?;
+    cluster.kubectl().words("create quota none --hard requests.nvidia.com/gpu=0").read()?;
+    let requests = json!([{ "name": "a", "exactly": { "deviceClassName": "mig.nvidia.com" } }]);
+    let claim = json!({ "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": { "name": "any" }, "spec": { "devices": { "requests": requests } } });
+    eventually("exceeded quota", || {
+        let made = cluster.kubectl().words("create --dry-run=server -f -").feed(&claim.to_string());
+        Ok(format!("{made:?}"))
+    })?;
+    cluster.delete("quota/none")?;
     let pods =
         [("a", "1g.10gb"), ("b", "4g.40gb")].map(|(name, profile)| asking("node2", name, profile));
     cluster.run_pod(&pods[0])?;
