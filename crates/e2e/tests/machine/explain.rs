@@ -86,8 +86,8 @@ fn score(cases: &str) -> [usize; 4] {
 #[test]
 fn solved_reports_score_no_worse_than_the_docs_say() {
     for (cases, least) in [
-        (include_str!("../../reports/known.jsonl"), [0, 0]),
-        (include_str!("../../reports/set-aside.jsonl"), [0, 0]),
+        (include_str!("../../reports/known.jsonl"), [126, 146]),
+        (include_str!("../../reports/set-aside.jsonl"), [21, 29]),
     ] {
         let [all, first, listed, wrong] = score(cases);
         println!("of {all}: {first} right, {listed} listed, {wrong} certain and wrong");
