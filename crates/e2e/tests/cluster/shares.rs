@@ -141,7 +141,9 @@ fn forgeries_gain_nothing(cluster: &Cluster) -> Result<()> {
         cluster.run_pod(pod)?;
     }
     assert_eq!(cluster.in_pod("no-share", "find /dev -name 'nvidia*'")?, "");
-    assert_eq!(cluster.cards_of("self-placed")?, cluster.cards_of("three-a")?);
+    // The idle card stands in for a planned one that a whole-GPU pod has.
+    let own = cluster.cards_of("self-placed")?;
+    assert!(own.len() == 1 && own != taken && own != cluster.cards_of("three-a")?, "{own:?}");
     cluster.delete("pod/no-share pod/self-placed --wait=false")
 }
 
