@@ -20,8 +20,8 @@ priorityQuota: false
 
 agent:
   nodeSelector:
-    # Empty means any. Set it, here and for the controller, if you have pushed the image for one processor only.
-    kubernetes.io/arch: ""
+    # Empty means any. Empty it, here and for the controller, if your image is for Arm too.
+    kubernetes.io/arch: amd64
   priorityClassName: system-node-critical
   # Lets each agent read only its own Node and pods. Needs the API server's ConstrainedImpersonation,
   # which is on from Kubernetes 1.36.
@@ -61,7 +61,7 @@ controller:
     scheduler: 9410
   podDisruptionBudget: true
   nodeSelector:
-    kubernetes.io/arch: ""
+    kubernetes.io/arch: amd64
   tolerations:
     - key: nvidia.com/gpu
       operator: Exists

@@ -27,9 +27,9 @@ pub struct Options {
     /// The version of the cluster that the plain manifest is for
     #[arg(long, value_name = "X.Y.Z", default_value = "1.34.3")]
     pub kubernetes: String,
-    /// Leave Arm out, which halves the time
+    /// Build for 64-bit Arm too, which doubles the time
     #[arg(long)]
-    pub only_x86: bool,
+    pub arm: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -39,7 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
     let (built, out) = (build(Profile::Dist)?, target_dir().join("dist"));
     let mut images = vec![image::agent(&built)?];
     pack(&built.gpuyard, &built.gpuyard, ["amd64", "x86_64"], &out)?;
-    if !options.only_x86 {
+    if options.arm {
         let gpuyard = arm::build()?;
         images.push(image::agent_for_arm(&gpuyard)?);
         pack(&gpuyard, &built.gpuyard, ["arm64", "aarch64"], &out)?;

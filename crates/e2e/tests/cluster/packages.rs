@@ -21,7 +21,7 @@ fn each_package_runs_a_gpu_container() -> Result<()> {
     dist::run(&dist::Options {
         repository: "unused".into(),
         kubernetes: "1.34.3".into(),
-        only_x86: false,
+        arm: false,
     })?;
     let (out, installed) = (target_dir().join("dist"), tempfile::tempdir()?);
     let url = format!("file://{}", workspace().display());

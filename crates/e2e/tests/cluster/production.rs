@@ -226,7 +226,7 @@ fn the_plain_manifest_can_be_applied_again(cluster: &Cluster) -> Result<()> {
     let options = dist::Options {
         repository: "gpuyard.local/gpuyard".into(),
         kubernetes: tools::kubernetes()?.version().into(),
-        only_x86: true,
+        arm: false,
     };
     let manifest = dist::manifest(&options)?;
     assert_eq!(manifest, dist::manifest(&options)?);
