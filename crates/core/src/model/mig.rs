@@ -175,8 +175,16 @@ impl Slices {
     }
 
     pub fn room_beside(&self, partition: &Partition) -> u32 {
-        let (taken, plain) =
-            (self.taken | partition.mask(), self.profiles.iter().filter(|it| !it.name.has_media));
+        self.room_without(self.taken | partition.mask())
+    }
+
+    /// The sizes of all partitions that are still possible, added up.
+    pub fn room(&self) -> u32 {
+        self.room_without(self.taken)
+    }
+
+    fn room_without(&self, taken: u32) -> u32 {
+        let plain = self.profiles.iter().filter(|it| !it.name.has_media);
         plain
             .flat_map(Profile::partitions)
             .filter(|it| it.mask() & taken == 0)

@@ -176,6 +176,10 @@ impl Packer {
                 .map(|(_, card)| card.free_milli())
                 .sum();
             let (first, second) = match self.strategy {
+                // For instances the mix is a poor guide: where most are small, it packs worse than first-fit.
+                Strategy::LeastFragmentation if !fit.instances.is_empty() => {
+                    (room_for_instances(capacity) - room_for_instances(&after), on_node)
+                }
                 Strategy::LeastFragmentation => (self.mix.cost(&after) - waste_before, on_node),
                 Strategy::Binpack => (on_cards, on_node),
                 Strategy::Spread => (-on_cards, -on_node),
@@ -193,6 +197,15 @@ impl Packer {
         };
         fits.into_iter().map(score).min_by_key(|(score, _)| *score)
     }
+}
+
+fn room_for_instances(capacity: &FreeCapacity) -> f64 {
+    capacity
+        .devices
+        .iter()
+        .filter_map(|card| card.slices.as_ref())
+        .map(|it| f64::from(it.room()))
+        .sum()
 }
 
 #[cfg(test)]

@@ -139,4 +139,28 @@ mod tests {
         let own = allocated_milli(&pods, &replay(&nodes, &pods, Options::default()));
         assert_eq!([own, first_fit, best_static], [1625.0, 1125.0, 1000.0]);
     }
+
+    #[test]
+    fn mostly_small_instances_that_come_and_go_pack_better_than_by_first_fit() {
+        let urn = [("1g.10gb", 12), ("2g.20gb", 4), ("3g.40gb", 2), ("4g.40gb", 1), ("7g.80gb", 1)];
+        let urn = urn.map(|(name, times)| vec![name; times]).concat();
+        let mut random = fastrand::Rng::with_seed(1);
+        let rows = String::from_iter((0..16_000).map(|at| {
+            let (name, life) = (urn[random.usize(..urn.len())], random.usize(1..256));
+            format!("\npod{at},0,0,1,,{name},{at},{}", at + life)
+        }));
+        let title = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,mig,creation_time,deletion_time";
+        let mut pods = trace::pods(&format!("{title}{rows}"), true).unwrap();
+        let mut nodes =
+            trace::nodes("sn,cpu_milli,memory_mib,gpu\na,9,9,8\nb,9,9,8\nc,9,9,8\nd,9,9,8")
+                .unwrap();
+        equip(&mut nodes, &mut pods, &mig_profiles()).unwrap();
+        let [own, first_fit] = [false, true].map(|first_fit| {
+            allocated_milli(
+                &pods,
+                &replay(&nodes, &pods, Options { first_fit, ..Options::default() }),
+            )
+        });
+        assert!(own > first_fit, "{own} against {first_fit}");
+    }
 }
