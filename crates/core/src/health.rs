@@ -66,6 +66,8 @@ pub struct Symptom {
     pub finding: Finding,
     pub repair: RepairAction,
     pub by_driver: bool,
+    /// The card gave no vitals at all. No release excuses that, since no pod could use it.
+    pub is_unread: bool,
 }
 
 /// What the controller or an admin wants done about one fault. It counts for one try, so it can be
@@ -111,7 +113,7 @@ pub struct Health {
 
 impl Symptom {
     pub fn new(finding: Finding, repair: RepairAction) -> Self {
-        Self { finding, repair, by_driver: false }
+        Self { finding, repair, by_driver: false, is_unread: false }
     }
 }
 
@@ -180,7 +182,7 @@ impl Fault {
     }
 
     /// The blame stays on the first sign.
-    fn worsen(&mut self, Symptom { finding, repair, by_driver }: Symptom) {
+    fn worsen(&mut self, Symptom { finding, repair, by_driver, .. }: Symptom) {
         if matches!(self.stage, Stage::Treated | Stage::Testing) {
             (self.repair, self.by_driver) = (repair, by_driver);
             return self.fail(&finding.evidence);
@@ -242,7 +244,7 @@ impl Health {
             Some(fault) if fault.repair != RepairAction::Wait => return fault.worsen(symptom),
             _ => {}
         }
-        let Symptom { finding: Finding { cause, evidence, .. }, repair, by_driver } = symptom;
+        let Symptom { finding: Finding { cause, evidence, .. }, repair, by_driver, .. } = symptom;
         let stage = Stage::Isolated;
         let mut fault = Fault {
             id: now,
@@ -266,11 +268,14 @@ impl Health {
 
     /// Takes all the symptoms of one reading.
     pub fn observe(&mut self, card: &Uuid, mut symptoms: Vec<Symptom>, now: u64) {
-        symptoms.extend(self.proofs.get(card).and_then(Proof::symptom));
-        if let Some(excused) = self.excused.get_mut(card) {
+        let is_read = symptoms.iter().all(|symptom| !symptom.is_unread);
+        // A released card is not blamed for its self-test again because one reading has failed.
+        if is_read || !self.excused.contains_key(card) {
+            symptoms.extend(self.proofs.get(card).and_then(Proof::symptom));
+        }
+        if let Some(excused) = self.excused.get_mut(card).filter(|_| is_read) {
             let seen = symptoms.iter().map(|symptom| symptom.finding.evidence.clone());
             let excused = excused.get_or_insert_with(|| seen.collect());
-            // A card that cannot be read has not got better.
             if symptoms.is_empty() {
                 excused.clear();
             }

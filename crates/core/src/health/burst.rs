@@ -107,7 +107,7 @@ impl Burst {
             false => xid::cause(if by_driver { first.code } else { report.code }),
         };
         (self.is_told, self.has_isolated) = (true, true);
-        Symptom { finding: cause.found(evidence), repair, by_driver }
+        Symptom { by_driver, ..Symptom::new(cause.found(evidence), repair) }
     }
 }
 

@@ -39,7 +39,11 @@ impl Node {
     }
 
     fn reads(&mut self, vitals: Vitals) -> &mut Self {
-        let seen = examine(&Reading::Vitals(vitals), History::default(), &self.rules);
+        self.answers(&Reading::Vitals(vitals))
+    }
+
+    fn answers(&mut self, reading: &Reading) -> &mut Self {
+        let seen = examine(reading, History::default(), &self.rules);
         self.health.observe(&CARD.into(), seen.symptoms, self.millis);
         self
     }
@@ -166,6 +170,22 @@ fn a_release_holds_until_something_new() {
     node.reads(errors(0, 1)).health.release(&CARD.into(), 0);
     assert_eq!(node.reads(errors(0, 1)).reads(errors(5, 1)).repair(), None);
     assert_eq!(node.reads(errors(0, 2)).repair(), Some(RepairAction::Reset));
+}
+
+#[test]
+fn a_release_does_not_offer_a_card_that_cannot_be_read() {
+    for reading in [Reading::Lost, Reading::Unreadable("not found".into()), Reading::Silent] {
+        let mut node = Node::default();
+        node.answers(&reading).health.release(&CARD.into(), 0);
+        assert!(node.answers(&reading).repair().is_some(), "{reading:?}");
+    }
+}
+
+#[test]
+fn a_release_outlasts_a_reading_that_fails() {
+    let mut node = Node::default();
+    node.reads(errors(0, 1)).health.release(&CARD.into(), 0);
+    assert_eq!(node.answers(&Reading::Silent).reads(errors(0, 1)).repair(), None);
 }
 
 #[test]

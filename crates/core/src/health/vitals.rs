@@ -139,7 +139,7 @@ impl Examination {
                 _ => "reset",
             };
             let finding = cause::GPU_FAULT.found(format!("the driver asks for a {what}"));
-            self.symptoms.push(Symptom { finding, repair, by_driver: true });
+            self.symptoms.push(Symptom { by_driver: true, ..Symptom::new(finding, repair) });
         }
         if let Some(Err(why)) = &vitals.fabric {
             self.note(&cause::FABRIC_MANAGER_NOT_RUNNING, Some(RepairAction::Wait), why);
@@ -173,6 +173,8 @@ pub fn examine(reading: &Reading, history: History, rules: &HealthRules) -> Exam
         ),
         Reading::Silent => seen.note(&cause::DRIVER_HUNG, in_time, "an NVML call on it hangs"),
     }
+    let is_unread = !matches!(reading, Reading::Vitals(_));
+    seen.symptoms.iter_mut().for_each(|symptom| symptom.is_unread = is_unread);
     seen
 }
 

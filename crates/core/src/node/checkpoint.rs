@@ -35,11 +35,12 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// A card that NVML has lost stays listed while it is on the bus or has a fault, unless another has
-    /// taken its slot. So it shows as faulty, and the node's capacity holds still.
+    /// A card that NVML has lost stays listed while it is on the bus or has a fault that no admin has released,
+    /// unless another has taken its slot. So it shows as faulty, and the node's capacity holds still.
     pub fn record_inventory(&mut self, mut inventory: Inventory, bus: &[PciCard]) {
         for mut known in self.inventory.take().into_iter().flat_map(|known| known.gpus) {
-            let is_expected = self.health.faults.contains_key(&known.uuid)
+            let is_expected = (self.health.faults.contains_key(&known.uuid)
+                && !self.health.excused.contains_key(&known.uuid))
                 || bus.iter().any(|card| card.address == known.pci);
             if is_expected
                 && inventory.gpus.iter().all(|gpu| gpu.uuid != known.uuid && gpu.pci != known.pci)
@@ -108,5 +109,30 @@ impl Checkpoint {
         // The kubelet's order is random, and would rewrite the file at every poll.
         self.allocations.sort();
         self.allocations.dedup();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{
+        fixtures::ready_node,
+        health::{RepairAction, Symptom},
+        model::cause,
+    };
+
+    #[test]
+    fn a_faulty_card_that_has_left_the_machine_is_listed_until_it_is_released() {
+        let mut checkpoint = ready_node(2).checkpoint;
+        let mut left = checkpoint.inventory.clone().unwrap();
+        let gone = left.gpus.pop().unwrap().uuid;
+        let lost = Symptom::new(cause::GPU_FALLEN_OFF_BUS.found("seen"), RepairAction::Reboot);
+        for is_released in [false, true] {
+            if is_released {
+                checkpoint.health.release(&gone, 1);
+            }
+            checkpoint.health.suffer(&gone, lost.clone(), 1);
+            checkpoint.record_inventory(left.clone(), &[]);
+            assert_eq!(checkpoint.health.faults.is_empty(), is_released);
+        }
     }
 }
