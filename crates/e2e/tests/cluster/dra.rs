@@ -10,7 +10,7 @@ use testbed::{
 };
 
 use crate::support::{
-    AGENTS, ALLOCATABLE, Steps, assert_fails, container, eventually, examples, list, pod, pod_with,
+    ALLOCATABLE, Steps, assert_fails, container, eventually, examples, list, pod, pod_with, series,
 };
 
 const PAGE: &str = include_str!("../../../../docs/dra.md");
@@ -138,21 +138,7 @@ fn a_share_is_held_to_its_claim(cluster: &Cluster) -> Result<()> {
         0
     );
     eventually("share-exhausted", || cluster.diagnose("why first"))?;
-    let agent = cluster.get(
-        &format!("{AGENTS} --field-selector spec.nodeName=node1"),
-        "{.items[0].metadata.name}",
-    )?;
-    eventually(r#"pod="first""#, || {
-        let metrics = cluster
-            .kubectl()
-            .words("get --raw")
-            .arg(format!("/api/v1/namespaces/gpuyard/pods/{agent}:9400/proxy/metrics"))
-            .read()?;
-        Ok(metrics
-            .lines()
-            .filter(|line| line.starts_with("gpuyard_container_memory_used"))
-            .collect())
-    })?;
+    eventually(r#"pod="first""#, || series(&cluster, "node1", "gpuyard_container_memory_used"))?;
     wait_for("the claim to be held to a quarter of the time", || {
         cluster.in_pod("first", "killall -KILL cuda-client || true")?;
         let output = cluster.in_pod("second", "cuda-client burn=1400,3")?;

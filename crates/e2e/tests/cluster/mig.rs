@@ -10,7 +10,7 @@ use testbed::{
     tools,
 };
 
-use crate::support::{AGENTS, Steps, assert_fails, eventually, list, pod_with};
+use crate::support::{Steps, assert_fails, eventually, list, pod_with, series};
 
 const STATE: &str = r"{.metadata.labels.nvidia\.com/mig\.config\.state}";
 
@@ -115,20 +115,9 @@ fn an_instance_is_chosen_by_size_and_outlasts_trouble(cluster: &Cluster) -> Resu
     cluster.delete("quota/cards")?;
     let status = cluster.diagnose("status")?;
     assert!(status.contains("default/sized-node2 (40448)"), "{status}");
-    let agent = cluster.get(
-        &format!("{AGENTS} --field-selector spec.nodeName=node2"),
-        "{.items[0].metadata.name}",
-    )?;
     eventually(r#"pod="sized-node2""#, || {
-        let metrics = cluster
-            .kubectl()
-            .words("get --raw")
-            .arg(format!("/api/v1/namespaces/gpuyard/pods/{agent}:9400/proxy/metrics"))
-            .read()?;
-        Ok(metrics
-            .lines()
-            .filter(|line| line.starts_with("DCGM_FI_DEV_FB_USED") && line.contains("3g.40gb"))
-            .collect())
+        let used = series(&cluster, "node2", "DCGM_FI_DEV_FB_USED")?;
+        Ok(used.lines().filter(|line| line.contains("3g.40gb")).collect())
     })?;
 
     // An H100 comes back with MIG off.

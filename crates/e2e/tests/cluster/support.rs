@@ -202,6 +202,15 @@ impl Steps for Cluster {
     }
 }
 
+/// The lines of one metric, as the node's agent serves them.
+pub(crate) fn series(cluster: &Cluster, node: &str, metric: &str) -> Result<String> {
+    let on_node = format!("{AGENTS} --field-selector spec.nodeName={node}");
+    let agent = cluster.get(&on_node, "{.items[0].metadata.name}")?;
+    let path = format!("/api/v1/namespaces/gpuyard/pods/{agent}:9400/proxy/metrics");
+    let page = cluster.kubectl().args(["get", "--raw", &path]).read()?;
+    Ok(Vec::from_iter(page.lines().filter(|line| line.starts_with(metric))).join("\n"))
+}
+
 /// Replaces the agents, and returns when node1's has reported.
 pub(crate) fn restart_agents(cluster: &Cluster) -> Result<()> {
     cluster.delete(AGENTS)?;
