@@ -17,7 +17,7 @@ const MAGIC: &str = r"\x7fELF\x02\x01\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x0
 /// The tests that need no program or library of NVIDIA's or this machine's, which are for x86-64.
 const TESTS: [&str; 2] = [
     "--lib -- --skip model_based",
-    "--test machine -- limiter:: cdi:: staging:: gpus:: it_takes_little large_pages",
+    "--test machine -- limiter:: shim:: cdi:: staging:: gpus:: it_takes_little large_pages",
 ];
 
 fn tool(name: &str) -> Result<PathBuf> {
@@ -38,12 +38,22 @@ fn cargo_with(flags: &str) -> Result<Command> {
     Ok(cargo)
 }
 
-fn cargo() -> Result<Command> {
+/// rustc's flag for our own standard library, where the toolchain has none for Arm.
+fn library_flag() -> Result<Option<String>> {
     let own = Command::new("rustc").words("--print target-libdir --target").arg(TARGET).read()?;
-    match Path::new(&own).exists() {
-        true => cargo_with(""),
-        false => cargo_with(&format!("--sysroot={}", standard_library()?.display())),
-    }
+    let built = (!Path::new(&own).exists()).then(standard_library).transpose()?;
+    Ok(built.map(|sysroot| format!("--sysroot={}", sysroot.display())))
+}
+
+fn cargo() -> Result<Command> {
+    cargo_with(&library_flag()?.unwrap_or_default())
+}
+
+pub fn rustc() -> Result<Command> {
+    let mut rustc = Command::new("rustc");
+    rustc.args(["--target", TARGET]).args(library_flag()?);
+    rustc.arg(format!("-Clinker={}", tool("gcc")?.display()));
+    Ok(rustc)
 }
 
 /// For a toolchain that lacks the target. Cargo's `build-std` would not serve the limiter and the hook, which call rustc themselves.
@@ -98,7 +108,8 @@ pub fn emulating(inner: &Command) -> Result<Command> {
     let qemu = system.join("usr/bin/qemu-aarch64-static");
     let mut command = Command::new("unshare");
     command.words("--user --map-root-user --mount sh -ec").args([script, "sh"]);
-    command.arg(format!(":arm:M::{MAGIC}:{}:P", qemu.display())).arg(etc);
+    // F has the kernel open qemu at once, so that it serves containers too.
+    command.arg(format!(":arm:M::{MAGIC}:{}:PF", qemu.display())).arg(etc);
     command.arg(inner.get_program()).args(inner.get_args());
     for (name, value) in inner.get_envs() {
         match value {

@@ -31,13 +31,14 @@ fn symbols(file: &Path, which: &str) -> Vec<String> {
     listing.lines().map(Into::into).collect()
 }
 
-/// No `abort` means that no panic is left, and no version that any glibc will do.
+/// No `abort` means that no panic is left, and no version, or Arm's first, that any glibc will do.
 #[test]
 fn it_takes_little_from_libc_and_does_nothing_when_loaded() {
     let container = Container::new();
     let allowed = "bcmp calloc clock_gettime close dladdr dlopen dlvsym dprintf fcntl free getpid lseek \
         memcmp memcpy memmove memset mmap open pwrite realloc snprintf strlen usleep";
     for name in symbols(&container.library(), "--undefined-only") {
+        let name = name.trim_end_matches("@GLIBC_2.17");
         assert!(allowed.split(' ').any(|allowed| allowed == name), "it needs {name}");
     }
     let dynamic = Command::new("readelf").arg("--dynamic").arg(container.library()).read().unwrap();

@@ -250,7 +250,8 @@ fn a_program_that_is_linked_with_the_driver_is_capped() {
             print!("{:?}", [cuInit(0), cuCtxCreate_v2(&mut 0, 0, 0), cuMemAlloc_v2(&mut 0, 2 << 30), cuMemAlloc_v2(&mut 0, 2 << 30)]);
         }"#;
     fs::write(&source, text).unwrap();
-    let mut rustc = Command::new("rustc");
+    let is_arm = cfg!(target_arch = "aarch64");
+    let mut rustc = if is_arm { testbed::arm::rustc().unwrap() } else { Command::new("rustc") };
     rustc.words("--edition 2024 -l dylib:+verbatim=libcuda.so.1 -L").arg(container.libraries());
     rustc.arg(source).arg("-o").arg(&program).run().unwrap();
     let output = Command::new(program)

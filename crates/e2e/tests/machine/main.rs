@@ -18,6 +18,7 @@ mod outputs;
 mod pacing;
 mod released;
 mod selftest;
+mod shim;
 mod simulator;
 mod staging;
 
