@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use gpuyard_api::notice::Notice;
+use gpuyard_api::{error_text, notice::Notice};
 use kube::Client;
 use tokio::sync::mpsc;
 
@@ -35,7 +35,7 @@ impl Outbox {
 pub(crate) async fn deliver(client: Client, config: &Config, mut inbox: Inbox) -> Infallible {
     while let Some(notice) = inbox.recv().await {
         if let Err(error) = notice.post(&client, "gpuyard-agent", &config.node_name).await {
-            tracing::warn!("the API server has not taken {notice:?}: {error}");
+            tracing::warn!("the API server has not taken {notice:?}: {}", error_text(&error));
         }
     }
     std::future::pending().await

@@ -4,7 +4,7 @@ use std::{convert::Infallible, pin::pin};
 
 use futures::StreamExt;
 use gpuyard_api::{
-    DRIVER_LABEL,
+    DRIVER_LABEL, error_text,
     pod::{LIVE, Pod, evicts_on_fault},
 };
 use gpuyard_core::{diagnosis::module, node::state::RunningPod, request::admission::SCHEDULER};
@@ -56,7 +56,9 @@ pub(crate) async fn follow(client: Client, config: &Config, shared: &Shared) -> 
                 shared.set(|state| &mut state.observed.driver_failure, failure);
                 shared.set(|state| &mut state.observed.pods, Some(running.collect()));
             }
-            Some(Err(error)) => tracing::warn!("cannot watch this node's pods: {error}"),
+            Some(Err(error)) => {
+                tracing::warn!("cannot watch this node's pods: {}", error_text(&error))
+            }
             None => return std::future::pending().await,
         }
     }

@@ -14,7 +14,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt};
 use gpuyard_api::{
-    AGENT_MANAGER, GPU_RESOURCE,
+    AGENT_MANAGER, GPU_RESOURCE, error_text,
     gpu_node::{GpuNode, GpuNodeSpec},
     gpu_policy,
     node::Node,
@@ -119,7 +119,7 @@ pub(crate) async fn run(
         match outcome {
             Ok(false) => continue,
             Ok(true) => {}
-            Err(error) => tracing::warn!("cannot publish this node's GPUs: {error}"),
+            Err(error) => tracing::warn!("cannot publish this node's GPUs: {}", error_text(&error)),
         }
         sleep(BETWEEN_WRITES).await;
     }

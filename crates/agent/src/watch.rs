@@ -3,6 +3,7 @@
 use std::{fmt::Debug, future};
 
 use futures::{Stream, StreamExt};
+use gpuyard_api::error_text;
 use k8s_openapi::serde::de::DeserializeOwned;
 use kube::{
     Api, Client, Resource,
@@ -18,7 +19,9 @@ where
     watch.default_backoff().filter_map(|event| {
         future::ready(
             event
-                .inspect_err(|error| tracing::warn!("cannot watch the {}: {error}", K::kind(&())))
+                .inspect_err(|error| {
+                    tracing::warn!("cannot watch the {}: {}", K::kind(&()), error_text(error))
+                })
                 .ok(),
         )
     })

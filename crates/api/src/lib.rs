@@ -13,6 +13,8 @@ pub mod nri;
 pub mod pod;
 pub mod quota;
 
+use std::{error::Error, iter};
+
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
@@ -57,6 +59,17 @@ pub fn client(mut config: kube::Config) -> kube::Result<kube::Client> {
     config.try_into()
 }
 
+/// The error and its causes, with a refusal in the API server's own words. kube adds a dump of the whole reply.
+pub fn error_text(error: &(dyn Error + 'static)) -> String {
+    let causes = || iter::successors(Some(error), |&error| error.source());
+    let text = Vec::from_iter(causes().map(ToString::to_string)).join(": ");
+    let shortened = causes().find_map(|cause| {
+        let kube::Error::Api(status) = cause.downcast_ref()? else { return None };
+        Some(format!("{}{}", text.split_once(&cause.to_string())?.0, status.message.trim_end()))
+    });
+    shortened.unwrap_or(text)
+}
+
 #[cfg(test)]
 mod tests {
     use std::{env, fs, path::Path};
@@ -64,6 +77,15 @@ mod tests {
     use kube::CustomResourceExt;
 
     use crate::{gpu_node::GpuNode, gpu_policy::GpuPolicy};
+
+    #[test]
+    fn a_refusal_is_told_once_in_the_servers_words() {
+        let refusal =
+            || kube::Error::Api(kube::core::Status::failure("no rights", "Forbidden").boxed());
+        let wrapped = kube::runtime::watcher::Error::InitialListFailed(refusal());
+        assert_eq!(crate::error_text(&refusal()), "no rights");
+        assert_eq!(crate::error_text(&wrapped), "failed to perform initial object list: no rights");
+    }
 
     fn is_written_back<K: serde::Serialize + serde::de::DeserializeOwned>(text: &str) {
         let stored: serde_json::Value = serde_json::from_str(text).unwrap();

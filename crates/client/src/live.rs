@@ -98,7 +98,7 @@ pub async fn fetch(client: &Client, scope: &Scope) -> Result<Live> {
     let gap = pending
         .as_ref()
         .err()
-        .map(|error| format!("Waiting pods are unknown: {}", agents::brief(error)));
+        .map(|error| format!("Waiting pods are unknown: {}", gpuyard_api::error_text(error)));
     let mut pending = Vec::from_iter(pending.into_iter().flatten());
     let claims = GpuClaims::of(&pending, scope.api(client)).await;
     pending.retain(|pod| {

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, convert::Infallible, pin::pin, sync::Arc, time:
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use gpuyard_api::{gpu_policy::GpuPolicy, pod::Pod};
+use gpuyard_api::{error_text, gpu_policy::GpuPolicy, pod::Pod};
 use gpuyard_core::scheduling::autoscaling::{self, Reservation};
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -44,7 +44,8 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
                 reconcile(cluster, &api, release, policy.as_ref(), store.state()).await
             {
                 let message = format!(
-                    "cannot show shares to autoscalers; is policy.scheduling.autoscaler set in the chart's values too? {error:#}"
+                    "cannot show shares to autoscalers; is policy.scheduling.autoscaler set in the chart's values too? {}",
+                    error_text(&*error)
                 );
                 tracing::warn!("{message}");
                 if let Some(policy) = policy.filter(|_| !has_told) {

@@ -6,6 +6,7 @@
 use std::{convert::Infallible, fmt::Debug, time::Duration};
 
 use anyhow::{Context, Result};
+use gpuyard_api::error_text;
 use k8s_openapi::{
     ByteString,
     api::{
@@ -99,8 +100,13 @@ pub(crate) async fn keep(
                 .await
                 .map(|acceptor| identity.send_replace(Some(acceptor)));
             let again_in = outcome
-                .inspect_err(|error| {
-                    tracing::warn!("cannot keep the webhook's certificate: {error:#}")
+                .inspect_err(|error| match error.downcast_ref() {
+                    // Another replica has written first, and the next round takes its certificate.
+                    Some(kube::Error::Api(status)) if status.is_conflict() => {}
+                    _ => tracing::warn!(
+                        "cannot keep the webhook's certificate: {}",
+                        error_text(&**error)
+                    ),
                 })
                 .map_or(1, |_| 3600);
             _ = timeout(Duration::from_secs(again_in), changed.notified()).await;

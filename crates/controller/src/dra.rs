@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use gpuyard_api::{
     GPU_RESOURCE,
     dra::{OWN_CLASS_LABEL, ResourceClaim},
+    error_text,
 };
 use gpuyard_core::{
     model::resource::{DRA_DRIVER, MIG_CLASS},
@@ -70,7 +71,7 @@ async fn keep_classes(cluster: &Cluster) -> Infallible {
         loop {
             is_due.notified().await;
             while let Err(error) = make_classes(cluster).await {
-                tracing::warn!("cannot make the DeviceClasses: {error}");
+                tracing::warn!("cannot make the DeviceClasses: {}", error_text(&error));
                 sleep(RETRY).await;
             }
         }

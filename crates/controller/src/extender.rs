@@ -10,8 +10,8 @@ use std::{
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use gpuyard_api::{
-    GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, extender as wire, gpu_node::GpuNode,
-    node::Node, pod::Pod,
+    GPU_RESOURCE, PLAN_ANNOTATION, WAKE_ANNOTATION, error_text, extender as wire,
+    gpu_node::GpuNode, node::Node, pod::Pod,
 };
 use gpuyard_core::{
     request::admission::SCHEDULER,
@@ -98,7 +98,7 @@ async fn take_step(cluster: &Cluster, verb: &str, body: &[u8]) -> Reply {
                 .err()
                 .inspect(|_| cluster.scheduler().unclaim(&binding.pod_uid));
             http::json(&wire::Outcome {
-                error: failure.map(|error| format!("{error:#}")).unwrap_or_default(),
+                error: failure.map(|error| error_text(&*error)).unwrap_or_default(),
             })
         }
         _ => Ok(None),
@@ -200,7 +200,7 @@ pub(crate) async fn wake_pods(cluster: &Cluster) -> Infallible {
             .patch_status(&name, &PatchParams::default(), &patch)
             .await
         {
-            tracing::info!("cannot wake {namespace}/{name}: {error}");
+            tracing::info!("cannot wake {namespace}/{name}: {}", error_text(&error));
         }
     };
     loop {

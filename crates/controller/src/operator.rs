@@ -12,6 +12,7 @@ mod status;
 use std::{convert::Infallible, time::Duration};
 
 use gpuyard_api::{
+    error_text,
     gpu_policy::{self, GpuPolicy},
     notice::Notice,
     pod::evicts_on_fault,
@@ -59,7 +60,9 @@ fn report(outcome: kube::Result<()>) {
     match outcome {
         // Another replica was quicker.
         Err(kube::Error::Api(status)) if status.is_conflict() => {}
-        Err(error) => tracing::warn!("cannot go on with a repair or a driver change: {error}"),
+        Err(error) => {
+            tracing::warn!("cannot go on with a repair or a driver change: {}", error_text(&error))
+        }
         Ok(()) => {}
     }
 }

@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 
 use anyhow::{Result, ensure};
+use gpuyard_api::error_text;
 use gpuyard_core::request::{gpu_pod::GpuPod, quota::Claim};
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use kube::{Api, ResourceExt, api::PostParams};
@@ -67,7 +68,8 @@ pub(crate) async fn review(
                 Ok(None) => {}
                 Err(error) => {
                     let refusal = format!(
-                        "the quota cannot be checked, so try again: the Lease {name}: {error:#}"
+                        "the quota cannot be checked, so try again: the Lease {name}: {}",
+                        error_text(&*error)
                     );
                     tracing::warn!("{refusal}");
                     break vec![Err(refusal); batch.len()];

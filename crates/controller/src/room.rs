@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
+use gpuyard_api::error_text;
 use gpuyard_client::room;
 use gpuyard_core::{
     model::{id::PodUid, policy::Policy},
@@ -71,7 +72,7 @@ pub(crate) async fn run(cluster: &Cluster, name: &str) -> Infallible {
         loop {
             let lease = stored.borrow().clone().unwrap_or_default();
             if let Err(error) = room.step(lease).await {
-                tracing::warn!("cannot make room for waiting pods: {error:#}");
+                tracing::warn!("cannot make room for waiting pods: {}", error_text(&*error));
                 sleep(LONG_REST).await;
             }
             sleep(EVERY).await;
@@ -107,7 +108,11 @@ impl Room<'_> {
         // The replica that schedules must hear of the holds before any room comes free.
         sleep(EVERY).await;
         if let Err(error) = evict::carry_out(cluster, &plans.plans[at]).await {
-            tracing::info!("gives up making room on {}: {error}", plans.plans[at].node);
+            tracing::info!(
+                "gives up making room on {}: {}",
+                plans.plans[at].node,
+                error_text(&error)
+            );
             plans.plans[at].close(&*cluster.scheduler());
             room::write(&self.leases, lease, &plans).await?;
         }

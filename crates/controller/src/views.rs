@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
-use gpuyard_api::gpu_view::{Command, GpuView, GpuViewSpec, GpuViewStatus};
+use gpuyard_api::{
+    error_text,
+    gpu_view::{Command, GpuView, GpuViewSpec, GpuViewStatus},
+};
 use gpuyard_client::{live, overview, scope::Scope, why};
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -68,7 +71,11 @@ pub(crate) async fn run(client: &Client) -> Infallible {
             let each = async |view: View| match serve(client, &view).await {
                 Err(kube::Error::Api(status)) if status.is_not_found() => {}
                 Err(error) => {
-                    tracing::warn!("cannot answer a GpuView in {}: {error}", view.namespace)
+                    tracing::warn!(
+                        "cannot answer a GpuView in {}: {}",
+                        view.namespace,
+                        error_text(&error)
+                    )
                 }
                 Ok(()) => {}
             };
@@ -106,7 +113,7 @@ async fn serve(client: &Client, view: &View) -> kube::Result<()> {
     let outcome = timeout(PATIENCE, answer(client, &view.namespace, question)).await;
     let status = match outcome.context("the API server is too slow").flatten() {
         Ok(answer) => GpuViewStatus { answer, error: String::new() },
-        Err(error) => GpuViewStatus { answer: String::new(), error: format!("{error:#}") },
+        Err(error) => GpuViewStatus { answer: String::new(), error: error_text(&*error) },
     };
     let patch = Patch::Merge(json!({ "status": status }));
     views.patch_status(&view.name, &PatchParams::default(), &patch).await.map(drop)

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, convert::Infallible, future};
 
 use gpuyard_api::{
+    error_text,
     gpu_policy::{Condition, GpuPolicy},
     notice,
 };
@@ -81,7 +82,7 @@ pub(crate) async fn warn(client: &Client, about: &ObjectReference, reason: &str,
     if let Err(error) =
         notice::record(client, (COMPONENT, COMPONENT), about, true, reason, message).await
     {
-        tracing::warn!("the API server has not taken an event: {error}");
+        tracing::warn!("the API server has not taken an event: {}", error_text(&error));
     }
 }
 
@@ -101,6 +102,6 @@ async fn mark_policy(client: &Client, about: &ObjectReference, generation: i64, 
     if let Err(error) =
         policies.patch_status(name.unwrap_or_default(), &PatchParams::default(), &patch).await
     {
-        tracing::warn!("cannot mark the GpuPolicy: {error}");
+        tracing::warn!("cannot mark the GpuPolicy: {}", error_text(&error));
     }
 }

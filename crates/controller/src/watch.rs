@@ -3,6 +3,7 @@
 use std::{collections::HashSet, convert::Infallible, fmt::Debug, pin::pin};
 
 use futures::StreamExt;
+use gpuyard_api::error_text;
 use kube::{
     Api, Resource,
     runtime::{WatchStreamExt, watcher, watcher::Event},
@@ -46,7 +47,9 @@ where
                 std::mem::take(&mut unconfirmed).into_iter().for_each(|key| on(Change::Gone(key)));
                 on(Change::Listed);
             }
-            Some(Err(error)) => tracing::warn!("cannot watch {}: {error}", K::plural(&())),
+            Some(Err(error)) => {
+                tracing::warn!("cannot watch {}: {}", K::plural(&()), error_text(&error))
+            }
             None => return std::future::pending().await,
         }
     }

@@ -20,7 +20,7 @@ mod top;
 mod ui;
 mod usage;
 
-use std::{env, fmt::Display, io, path::PathBuf, process::ExitCode};
+use std::{env, io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use gpuyard_core::{
@@ -103,7 +103,7 @@ fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
         // A reader such as `head` may leave early.
         Some(io::ErrorKind::BrokenPipe) => ExitCode::FAILURE,
-        Some(io::ErrorKind::PermissionDenied) => fail(format!("{error:#}; run it as root")),
+        Some(io::ErrorKind::PermissionDenied) => fail(anyhow::anyhow!("{error:#}; run it as root")),
         _ => fail(error),
     })
 }
@@ -137,7 +137,7 @@ fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn fail(error: impl Display) -> ExitCode {
-    eprintln!("gpuyard: {error:#}");
+fn fail(error: anyhow::Error) -> ExitCode {
+    eprintln!("gpuyard: {}", gpuyard_api::error_text(&*error));
     ExitCode::FAILURE
 }

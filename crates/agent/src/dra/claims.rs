@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuyard_api::dra::ResourceClaim;
+use gpuyard_api::{dra::ResourceClaim, error_text};
 use gpuyard_core::{
     model::{
         cause::{self, Finding},
@@ -174,7 +174,12 @@ impl Claims {
                 if let Ok(None) = self.read(&name).await
                     && let Err(error) = self.unprepare(&name.uid).await
                 {
-                    tracing::warn!("claim {}/{}: {error:#}", name.namespace, name.name);
+                    tracing::warn!(
+                        "claim {}/{}: {}",
+                        name.namespace,
+                        name.name,
+                        error_text(&*error)
+                    );
                 }
             }
         }

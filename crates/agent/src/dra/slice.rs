@@ -4,7 +4,7 @@ use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::{FutureExt, StreamExt};
-use gpuyard_api::{AGENT_MANAGER, dra::ResourceSlice};
+use gpuyard_api::{AGENT_MANAGER, dra::ResourceSlice, error_text};
 use gpuyard_core::{
     model::{cause, resource::DRA_DRIVER},
     node::{
@@ -80,7 +80,7 @@ pub(super) async fn keep(
                 Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 404 => {
                     (is_listed, obstacle) = (true, Some("the cluster does not serve resource.k8s.io/v1".into()));
                 }
-                Err(error) => tracing::warn!("cannot watch this node's ResourceSlices: {error}"),
+                Err(error) => tracing::warn!("cannot watch this node's ResourceSlices: {}", error_text(&error)),
             },
             _ = changes.changed() => {}
             () = sleep(RETRY), if has_failed || keeper.gone_since.is_some() => {}
@@ -99,7 +99,7 @@ pub(super) async fn keep(
         }
         let is_welcome = obstacle.is_none() && !shared.read(|state| state.desired.is_leaving);
         may_serve.send_if_modified(|may| std::mem::replace(may, is_welcome) != is_welcome);
-        let failure = keeper.reconcile(is_welcome).await.err().map(|error| format!("{error:#}"));
+        let failure = keeper.reconcile(is_welcome).await.err().map(|error| error_text(&*error));
         has_failed = failure.is_some();
         let evidence = obstacle.clone().or(failure).filter(|_| shared.read(NodeState::is_dra));
         shared.report(&cause::DRA_UNAVAILABLE, evidence);

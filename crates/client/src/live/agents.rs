@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use gpuyard_api::{METRICS_PORT, USAGE_PATH, pod::Pod};
+use gpuyard_api::{METRICS_PORT, USAGE_PATH, error_text, pod::Pod};
 use gpuyard_core::metrics::Glance;
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams, core::Request};
@@ -31,7 +31,9 @@ pub(super) async fn poll(client: &Client, nodes: &[&str]) -> (Glances, Option<St
     let running = ListParams::default().labels(AGENTS).fields("status.phase=Running").match_any();
     let agents = match Api::<Pod>::all(client.clone()).list(&running).await {
         Ok(agents) => agents.items,
-        Err(error) => return (Glances::new(), Some(format!("Use is unknown: {}", brief(&error)))),
+        Err(error) => {
+            return (Glances::new(), Some(format!("Use is unknown: {}", error_text(&error))));
+        }
     };
     let agents = HashMap::<_, _>::from_iter(
         agents.iter().filter_map(|agent| Some((agent.spec.node_name.as_deref()?, agent))),
@@ -76,7 +78,7 @@ async fn ask(client: &Client, agent: &Pod) -> Result<Glances, String> {
                     format!("the metrics are secured, and a port-forward fails: {error:#}")
                 })
             }
-            answer => answer.map_err(|error| brief(&error)),
+            answer => answer.map_err(|error| error_text(&error)),
         }
     };
     let answer = timeout(AGENT_PATIENCE, ask).await;
@@ -91,11 +93,4 @@ async fn forward(client: &Client, agent: &Pod) -> Result<Glances> {
     let mut reply = String::new();
     stream.take(MAX_REPLY_BYTES).read_to_string(&mut reply).await?;
     Ok(serde_json::from_str(reply.split_once("\r\n\r\n").context("there is no reply")?.1)?)
-}
-
-pub(super) fn brief(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Api(status) => status.message.clone(),
-        error => error.to_string(),
-    }
 }

@@ -1,6 +1,6 @@
 //! The steps of one node's repair. Each can be repeated.
 
-use gpuyard_api::{REPAIR_TAINT, gpu_node::GpuNode, notice::Notice, pod::LIVE};
+use gpuyard_api::{REPAIR_TAINT, error_text, gpu_node::GpuNode, notice::Notice, pod::LIVE};
 use gpuyard_core::{
     health::{Action, Order},
     maintenance::{
@@ -110,7 +110,12 @@ impl Target<'_> {
                 // A disruption budget says no for now, or the pod has gone already.
                 Err(kube::Error::Api(status)) if matches!(status.code, 429 | 404 | 409) => {}
                 Err(error) => {
-                    tracing::warn!("cannot evict {}/{}: {error}", pod.namespace, pod.name)
+                    tracing::warn!(
+                        "cannot evict {}/{}: {}",
+                        pod.namespace,
+                        pod.name,
+                        error_text(&error)
+                    )
                 }
             }
         }
@@ -152,7 +157,7 @@ impl Target<'_> {
 
     pub(crate) async fn tell(&self, notice: Notice) {
         if let Err(error) = notice.post(self.client, COMPONENT, self.name).await {
-            tracing::warn!("the API server has not taken {notice:?}: {error}");
+            tracing::warn!("the API server has not taken {notice:?}: {}", error_text(&error));
         }
     }
 }
