@@ -77,10 +77,19 @@ pub fn observe(
 
 /// Asks NVML once, in a worker of its own. Leaves out the links, which take hundreds of calls.
 pub fn inventory(root: &Root, driver: &Driver) -> Result<Inventory, Finding> {
+    inventory_while(root, driver, |_| ())
+}
+
+fn inventory_while(
+    root: &Root,
+    driver: &Driver,
+    meanwhile: impl FnOnce(&Driver),
+) -> Result<Inventory, Finding> {
     let libraries = stage::borrow_libraries(root, driver)
         .map_err(|error| cause::NVML_FAILED.found(format!("{error:#}")))?;
     let pool = WorkerPool::default();
     let _worker = Worker::start(libraries.path(), &pool)?;
+    meanwhile(driver);
     pool.connect(worker::DEADLINE).cards()
 }
 
@@ -89,6 +98,16 @@ pub fn prepare(
     root: &Root,
     driver_root: Option<&Path>,
     wanted: Capabilities,
+) -> Result<(DriverResources, Inventory), Finding> {
+    prepare_while(root, driver_root, wanted, |_| ())
+}
+
+/// Works as [`prepare`], and does `meanwhile` in the time that NVML takes to start.
+pub(crate) fn prepare_while(
+    root: &Root,
+    driver_root: Option<&Path>,
+    wanted: Capabilities,
+    meanwhile: impl FnOnce(&Driver),
 ) -> Result<(DriverResources, Inventory), Finding> {
     let mut resources = observe(root, &cards(root), driver_root)?;
     let needs_cuda = wanted.has_any(Capabilities::COMPUTE);
@@ -100,7 +119,7 @@ pub fn prepare(
     if needs_cuda {
         resources::check_cuda(&resources)?;
     }
-    let inventory = inventory(root, &resources.driver)?;
+    let inventory = inventory_while(root, &resources.driver, meanwhile)?;
     device_nodes::complete(root, &mut resources, &inventory)?;
     Ok((resources, inventory))
 }

@@ -83,8 +83,12 @@ fn edits(root: &Root, bundle: &Path, spec: &Spec) -> Result<Edits> {
 }
 
 fn edits_for(root: &Root, bundle: &Path, spec: &Spec, wish: &DeviceRequest) -> Result<Edits> {
-    let (resources, inventory) = crate::prepare(root, None, wish.capabilities)?;
-    let (devices, links) = (&wish.resolve(&inventory)?, &root.resolve(bundle.join(LINKS)));
+    let (links, mut linked) = (&root.resolve(bundle.join(LINKS)), Ok(()));
+    let (resources, inventory) = crate::prepare_while(root, None, wish.capabilities, |driver| {
+        linked = stage::link(root, driver, wish.capabilities, links);
+    })?;
+    linked?;
+    let devices = &wish.resolve(&inventory)?;
     let files = Files::Installed(wish.capabilities, links);
     let mut edits = container_edits(&resources, Access { devices, extras: &[], files });
     wish.extras.add_to(&mut edits, &resources.nodes, |path| root.exists(path))?;
@@ -93,7 +97,6 @@ fn edits_for(root: &Root, bundle: &Path, spec: &Spec, wish: &DeviceRequest) -> R
         mig_minors: root.read("/proc/driver/nvidia-caps/mig-minors").unwrap_or_default(),
     }));
     edits.mounts.extend(cap(root, bundle, spec, devices)?);
-    stage::link(root, &resources.driver, wish.capabilities, links)?;
     stage::complete(root, &edits)?;
     Ok(edits)
 }
