@@ -145,7 +145,7 @@ fn idle(agent: IpAddr) -> Result<()> {
 }
 
 pub(super) fn memory() -> Result<()> {
-    let (mut processes, mut ours, mut drivers) = (0, 0.0, 0.0);
+    let (mut processes, mut ours, mut anonymous, mut drivers) = (0, 0.0, 0.0, 0.0);
     for process in agent_processes()? {
         processes += 1;
         let mut is_drivers = false;
@@ -155,6 +155,7 @@ pub(super) fn memory() -> Result<()> {
                     *(if is_drivers { &mut drivers } else { &mut ours }) +=
                         kib.parse::<f64>()? / 1024.0
                 }
+                ["Anonymous:", kib, _] if !is_drivers => anonymous += kib.parse::<f64>()? / 1024.0,
                 [first, ..] if !first.ends_with(':') => {
                     is_drivers = line.contains("libnvidia") || line.contains("libcuda")
                 }
@@ -164,7 +165,7 @@ pub(super) fn memory() -> Result<()> {
     }
     ensure!(processes > 0, "no agent runs on this node");
     println!(
-        "  ours, {processes} process(es)      {ours:6.1} MiB\n  the driver's own         {drivers:6.1} MiB"
+        "  ours, {processes} process(es)      {ours:6.1} MiB, of which {anonymous:.1} are anonymous\n  the driver's own         {drivers:6.1} MiB"
     );
     Ok(())
 }

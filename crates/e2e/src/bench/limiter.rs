@@ -42,12 +42,13 @@ pub(super) fn run() -> Result<()> {
         let output = cluster.kubectl().args(["exec", pod, "--", "cuda-client", step]).read()?;
         number(&output)
     };
-    let bare = cluster
-        .on("node1")?
-        .words("bash -c")
-        .arg("exec -a cuda-client /usr/sbin/modprobe time-launch")
-        .read()?;
-    let (bare, limited) = (number(&bare)?, figure("counting", "time-launch")?);
+    let (mut bare, mut limited) = (f64::MAX, f64::MAX);
+    // In turns, since a machine's speed drifts by more than the difference that is sought.
+    for _ in 0..10 {
+        let script = "exec -a cuda-client /usr/sbin/modprobe time-launch";
+        bare = bare.min(number(&cluster.on("node1")?.args(["bash", "-c", script]).read()?)?);
+        limited = limited.min(figure("counting", "time-launch")?);
+    }
     println!(
         "\nA launch: {bare:.1} ns bare, {limited:.1} ns limited, {:.1} ns added",
         limited - bare

@@ -41,9 +41,13 @@ pub fn on_node() -> Result<()> {
     spec["process"]["terminal"] = false.into();
     spec["process"]["args"] = json!(["/bin/true"]);
 
-    let mut time = |runtime: &str, env: &[&str]| {
-        spec["process"]["env"] = json!(env);
-        fs::write(&config, spec.to_string())?;
+    // With no variables to set, the bundle stays as the last run has left it.
+    let mut time = |runtime: &str, env: Option<&[&str]>| {
+        if let Some(env) = env {
+            spec["process"]["env"] = json!(env);
+            fs::write(&config, spec.to_string())?;
+            shell(&format!("rm -rf {BUNDLE}/gpuyard*"))?;
+        }
         // A fresh root each time, since making the mount points is part of the cost.
         shell(&format!(
             "cd {BUNDLE}; mkdir upper work; mount -t overlay -o lowerdir=/run/image,upperdir=upper,workdir=work overlay rootfs"
@@ -56,29 +60,32 @@ pub fn on_node() -> Result<()> {
         let time = start.elapsed();
         shell(&format!("cd {BUNDLE}; umount rootfs; rm -r upper work")).map(|_| time)
     };
-    let mut times: [Vec<Duration>; 4] = Default::default();
+    let mut times: [Vec<Duration>; 5] = Default::default();
     // In turns, so that a busy moment hits each alike.
     for _ in 0..RUNS {
         let round = [
-            time("runc", &[])?,
-            time("gpuyard-runtime", &[])?,
-            time("gpuyard-runtime", &["NVIDIA_VISIBLE_DEVICES=0"])?,
+            time("runc", Some(&[]))?,
+            time("gpuyard-runtime", Some(&[]))?,
+            time("gpuyard-runtime", Some(&["NVIDIA_VISIBLE_DEVICES=0"]))?,
+            time("runc", None)?,
             driver_start()?,
         ];
         times.iter_mut().zip(round).for_each(|(times, time)| times.push(time));
     }
 
     println!("\n`run` of a container, from exec to exit");
-    for (name, times) in
-        ["runc", "shim, no GPU", "shim, one GPU", "  the driver's own"].iter().zip(&mut times)
-    {
+    let names =
+        ["runc", "shim, no GPU", "shim, one GPU", "runc, on its edits", "the driver's own start"];
+    for (name, times) in names.iter().zip(&mut times) {
         println!("  {name:24} {}", summary(times));
     }
-    let [bare, plain, gpu, driver] = times.map(|mut times| median(&mut times).as_secs_f64() * 1e3);
+    let [bare, plain, gpu, edited, driver] =
+        times.map(|mut times| median(&mut times).as_secs_f64() * 1e3);
     println!(
-        "Added by the shim\n  with no GPU              {:6.1} ms\n  with one, less the driver{:6.1} ms",
+        "Added by the shim\n  with no GPU              {:6.1} ms\n  with one, less the driver{:6.1} ms\n    of which runc's own    {:6.1} ms",
         plain - bare,
-        gpu - bare - driver
+        gpu - bare - driver,
+        edited - bare
     );
     Ok(())
 }
