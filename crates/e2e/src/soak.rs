@@ -97,9 +97,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     wait_for("the ledgers to agree with the containers", || agree(&cluster))?;
     let lives = witness::lives(&cluster)?;
     witness::judge(&lives)?;
-    let refused = cluster
-        .get("pods", r#"{.items[?(@.status.reason=="UnexpectedAdmissionError")].metadata.name}"#)?;
-    let refused = BTreeSet::from_iter(refused.split_whitespace());
+    let refused = witness::refused(&cluster);
     kubectl("delete replicasets --all --cascade=foreground")?;
     cluster.wait_until(
         "gpunodes",
@@ -120,9 +118,9 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     // A kubelet that restarts admits its running pods anew, and can fail those with devices (kubernetes#118559).
     let (killed, stopped): (Vec<_>, Vec<_>) = witness::stopped(&lives, &deleted)
         .into_iter()
-        .partition(|life| refused.contains(&*life.pod));
+        .partition(|life| refused.contains(&life.pod));
     println!(
-        "A kubelet that had no plugin failed {} pods with whole GPUs, {} of them while they ran.",
+        "A kubelet failed {} pods with whole GPUs at admission, {} of them while they ran.",
         refused.len(),
         killed.len()
     );

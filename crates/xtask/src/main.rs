@@ -28,7 +28,7 @@ enum Task {
     },
     /// Check format and lints, and run every test
     Test,
-    /// Build for Arm, and run the unit and limiter tests under qemu
+    /// Build for Arm, and run the unit, limiter and shim tests under qemu
     Arm,
     /// Run libFuzzer on the parsers
     Fuzz(fuzz::Options),
