@@ -43,6 +43,8 @@ fn converse(mut socket: &TcpStream, lists: &HashMap<&str, Vec<String>>) -> Resul
                     .rsplit('/')
                     .next()
                     .and_then(|resource| lists.get(resource))
+                    // None of the objects has a label that the controller selects by.
+                    .filter(|_| !query.contains("labelSelector="))
                     .map_or(&[][..], Vec::as_slice);
                 let from = query
                     .split('&')
