@@ -85,6 +85,7 @@ fn plan(
             Some(node) => by_node.entry(node).or_default().push(Reservation {
                 name,
                 age_seconds: pod.creation_timestamp().map_or(0, |time| now - time.0.as_second()),
+                is_running: pod.status.phase == "Running",
                 is_terminating: pod.metadata.deletion_timestamp.is_some(),
             }),
             None => delete.extend(stand_ins.remove(&name).is_none().then_some(name)),

@@ -45,6 +45,7 @@ pub struct Card {
 pub struct Reservation {
     pub name: String,
     pub age_seconds: i64,
+    pub is_running: bool,
     pub is_terminating: bool,
 }
 
@@ -67,20 +68,22 @@ fn name(kind: &str, of: &impl Serialize, number: usize) -> String {
 pub fn reservations(node: &str, host: &Host, cards: &[Card], existing: &[Reservation]) -> Changes {
     let held =
         |pod: &Reservation| cards.iter().find(|card| card.reserved_by.as_ref() == Some(&pod.name));
-    let (kept, useless): (Vec<_>, Vec<_>) = existing
-        .iter()
-        .filter(|pod| !pod.is_terminating)
-        .partition(|pod| held(pod).map_or(pod.age_seconds < RETRY_SECONDS, |card| card.is_shared));
+    let mut bare = cards.iter().filter(|card| card.is_shared && card.reserved_by.is_none()).count();
+    let mut delete = Vec::new();
+    for pod in existing.iter().filter(|pod| !pod.is_terminating) {
+        match held(pod) {
+            Some(card) if card.is_shared => {}
+            // One that runs has a card, though an agent or a kubelet that has just started cannot tell which.
+            None if pod.age_seconds < RETRY_SECONDS || pod.is_running && bare > 0 => {
+                bare = bare.saturating_sub(1);
+            }
+            _ => delete.push(pod.name.clone()),
+        }
+    }
     let is_draining = host.taints.iter().any(|taint| DRAINING.contains(&&*taint.key));
-    let bare =
-        cards.iter().filter(|card| card.is_shared && card.reserved_by.is_none() && !is_draining);
-    let coming = kept.iter().filter(|pod| held(pod).is_none()).count();
     let names = (0..).map(|number| name("reservation", &node, number));
     let unused = names.filter(|name| existing.iter().all(|pod| pod.name != *name));
-    Changes {
-        create: unused.take(bare.count().saturating_sub(coming)).collect(),
-        delete: useless.into_iter().map(|pod| pod.name.clone()).collect(),
-    }
+    Changes { create: unused.take(if is_draining { 0 } else { bare }).collect(), delete }
 }
 
 /// By name. `sharing` has the labels of the nodes that take shares.
@@ -182,7 +185,7 @@ mod tests {
         let pod = |number, age_seconds| Reservation {
             name: name("reservation", &"n", number),
             age_seconds,
-            is_terminating: false,
+            ..Reservation::default()
         };
         let card = |is_shared, number: Option<usize>| Card {
             is_shared,
@@ -204,5 +207,18 @@ mod tests {
             ..Host::default()
         };
         assert_eq!(reservations("n", &cordoned, &cards, &[]), Changes::default());
+    }
+
+    #[test]
+    fn reservations_that_run_outlast_an_agent_that_has_not_heard_of_them_yet() {
+        let running = [0, 1, 2].map(|number| Reservation {
+            name: name("reservation", &"n", number),
+            age_seconds: 99,
+            is_running: true,
+            is_terminating: false,
+        });
+        let cards = vec![Card { is_shared: true, reserved_by: None }; 2];
+        let expected = Changes { create: Vec::new(), delete: vec![running[2].name.clone()] };
+        assert_eq!(reservations("n", &Host::default(), &cards, &running), expected);
     }
 }
