@@ -5,7 +5,10 @@ mod witness;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -44,9 +47,10 @@ const KINDS: [(&str, u32, u64); 10] = [
 ];
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
-const FAULTS_AT_ONCE: usize = 8;
-/// In a row.
-const MAX_MISSES: usize = 80;
+const FAULTS_A_NODE: usize = 6;
+/// What the policy has switched off by default, less what evicts pods for a fault or for being idle.
+const FEATURES: &str = "--set policy.scheduling.autoscaler=true,policy.scheduling.defragment=true \
+    --set policy.sharing.evictOverruns=true,policy.idlePods.warnAfterSeconds=30";
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Options {
@@ -54,7 +58,7 @@ pub struct Options {
     pub faults: usize,
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
-    /// Leave out the nodes with DRA and MIG
+    /// Use the default policy, and leave out the quota and the nodes with DRA and MIG
     #[arg(long)]
     pub plain: bool,
 }
@@ -71,10 +75,15 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     cluster.install_for_shares(&if plain {
         String::new()
     } else {
-        format!("--set-json policy.pools={pools}")
+        format!("{FEATURES} --set-json policy.pools={pools}")
     })?;
     loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
+    if !plain {
+        // It is generous, so that each pod is checked and the cards stay full.
+
+        kubectl("create quota gpus --hard requests.nvidia.com/gpu=20")?;
+    }
     let kinds = KINDS
         .into_iter()
         .filter(|kind| !(plain && [DRA, MIG].iter().any(|start| kind.0.starts_with(start))));
@@ -84,13 +93,13 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
 
     let (mut random, is_over) = (Rng::with_seed(seed), AtomicBool::new(false));
     let churn_random = random.fork();
-    let (dealt, deleted) = thread::scope(|scope| {
+    let (dealt, ended) = thread::scope(|scope| {
         let churner = scope.spawn(|| churn(&cluster, churn_random, &is_over));
         let dealt = deal(&cluster, nodes, faults, &mut random);
         is_over.store(true, Relaxed);
         (dealt, churner.join())
     });
-    let (dealt, deleted) = (dealt?, deleted.ok().context("the churn has panicked")?);
+    let (dealt, (deleted, moved)) = (dealt?, ended.ok().context("the churn has panicked")?);
 
     step("waiting for the cluster to converge");
     wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
@@ -98,6 +107,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     let lives = witness::lives(&cluster)?;
     witness::judge(&lives)?;
     let refused = witness::refused(&cluster);
+    let moved = &moved | &moved_pods(&cluster);
     kubectl("delete replicasets --all --cascade=foreground")?;
     cluster.wait_until(
         "gpunodes",
@@ -112,12 +122,15 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     cluster.wait_until("nodes node1 node2", r"{..allocatable.nvidia\.com/gpu}", "3 3")?;
     println!("{faults} faults: {dealt:?}");
     println!(
-        "{} containers ran. Each had its own cards and its cap, and no card was oversold or leaked.",
-        lives.len()
+        "{} containers ran: {:?}. Each had its own cards and its cap, and no card was oversold or leaked.",
+        lives.len(),
+        witness::by_kind(&lives)
     );
+    println!("{} pods were moved to make room.", moved.len());
     // A kubelet that restarts admits its running pods anew, and can fail those with devices (kubernetes#118559).
     let (killed, stopped): (Vec<_>, Vec<_>) = witness::stopped(&lives, &deleted)
         .into_iter()
+        .filter(|life| !moved.contains(&life.pod))
         .partition(|life| refused.contains(&life.pod));
     println!(
         "A kubelet failed {} pods with whole GPUs at admission, {} of them while they ran.",
@@ -155,11 +168,25 @@ fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
 }
 
-/// Returns when it first tried to delete each pod.
-fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<String, f64> {
-    let mut deleted = BTreeMap::new();
-    while !is_over.load(Relaxed) {
+/// Those whose events have not expired.
+fn moved_pods(cluster: &Cluster) -> BTreeSet<String> {
+    let events = "events --request-timeout 3s --field-selector reason=GpuPodMoved";
+    let names = cluster.get(events, "{.items[*].involvedObject.name}").unwrap_or_default();
+    names.split_whitespace().map(Into::into).collect()
+}
+
+/// Returns when it first tried to delete each pod, and the pods that gpuyard has moved meanwhile.
+fn churn(
+    cluster: &Cluster,
+    mut random: Rng,
+    is_over: &AtomicBool,
+) -> (BTreeMap<String, f64>, BTreeSet<String>) {
+    let (mut deleted, mut moved) = (BTreeMap::new(), BTreeSet::new());
+    for turn in (0..).take_while(|_| !is_over.load(Relaxed)) {
         thread::sleep(CHURN_EVERY);
+        if turn % 100 == 0 {
+            moved.extend(moved_pods(cluster));
+        }
         let running = cluster
             .get(
                 "pods --request-timeout 3s --field-selector status.phase=Running",
@@ -175,17 +202,18 @@ fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<S
                 .read();
         }
     }
-    deleted
+    (deleted, moved)
 }
 
+/// Only the faults that find their victim count.
 fn deal(
     cluster: &Cluster,
     nodes: &[&str],
     count: usize,
     random: &mut Rng,
 ) -> Result<BTreeMap<Fault, usize>> {
-    let (mut dealt, mut due, mut misses) = (BTreeMap::new(), faults::sequence(count, random), 0);
-    while !due.is_empty() {
+    let mut dealt = BTreeMap::new();
+    while let left @ 1.. = count - dealt.values().sum::<usize>() {
         let before = witness::count(cluster)?;
         wait_for("a GPU container to start", || {
             ensure!(witness::count(cluster)? > before, "none has");
@@ -196,34 +224,41 @@ fn deal(
             witness::hold_to(&grants, &lives, witness::now()?)?;
             witness::all_served(&lives)?;
         }
-        let mut batch = Vec::from_iter(
-            due.drain(..FAULTS_AT_ONCE.min(due.len()))
-                .map(|fault| (fault, nodes[random.usize(..nodes.len())])),
-        );
-        step(format!("{batch:?}, {} to go", due.len()));
-        for &(fault, node) in &batch {
-            match fault.deal(cluster, node) {
-                Ok(()) => {
-                    *dealt.entry(fault).or_default() += 1;
-                    misses = 0;
-                }
-                Err(error) if misses == MAX_MISSES => {
-                    return Err(error.context(format!("{fault:?} finds no victim")));
-                }
-                // Its victim has not come back from another.
-                Err(_) => {
-                    misses += 1;
-                    due.push(fault);
-                }
-            }
-            // The gap is part of the fault: it decides what the next one interrupts.
-            thread::sleep(Duration::from_millis(random.u64(..600)));
+        let mut batch = faults::batch(left.min(FAULTS_A_NODE * nodes.len()), nodes, &dealt, random);
+        step(format!("{batch:?}, {left} to go"));
+        for fault in strike(cluster, nodes, &batch, random) {
+            *dealt.entry(fault).or_default() += 1;
         }
         // The objects are mended last, so that the nodes come back to unreadable ones.
         batch.sort();
         batch.iter().try_for_each(|(fault, node)| fault.lift(cluster, node))?;
     }
     Ok(dealt)
+}
+
+/// Deals each node its faults in turn, and all nodes at once. Returns those that found their victim.
+fn strike(
+    cluster: &Cluster,
+    nodes: &[&str],
+    batch: &[(Fault, &str)],
+    random: &mut Rng,
+) -> Vec<Fault> {
+    let (found, faults) = mpsc::channel();
+    thread::scope(|scope| {
+        for &node in nodes {
+            let (mut random, found) = (random.fork(), &found);
+            scope.spawn(move || {
+                for &(fault, _) in batch.iter().filter(|(_, target)| *target == node) {
+                    if fault.deal(cluster, node).is_ok() {
+                        _ = found.send(fault);
+                        // The gap is part of the fault: it decides what the next one interrupts.
+                        thread::sleep(Duration::from_millis(random.u64(..600)));
+                    }
+                }
+            });
+        }
+    });
+    faults.try_iter().collect()
 }
 
 /// Each pod with each of its cards.

@@ -1,5 +1,7 @@
 //! The faults. Each acts inside the cluster's own namespaces.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -51,15 +53,31 @@ const WEIGHTS: [(Fault, usize); 14] = [
 const SMALL_DISK: &str = NODES[0];
 const MOVE_STATE: &str = "mkdir -p /dev/shm/gpuyard; ln -sfn /dev/shm/gpuyard /var/lib/gpuyard";
 
-/// Each kind once, so that a short run has all, and then by weight.
-pub(super) fn sequence(count: usize, random: &mut Rng) -> Vec<Fault> {
-    let mut all = WEIGHTS.map(|(fault, _)| fault);
-    random.shuffle(&mut all);
+/// First the kinds that have not been dealt yet, so that a short run has all, and then by weight.
+/// No fault comes twice for one victim, since the second would change nothing.
+pub(super) fn batch<'a>(
+    size: usize,
+    nodes: &[&'a str],
+    dealt: &BTreeMap<Fault, usize>,
+    random: &mut Rng,
+) -> Vec<(Fault, &'a str)> {
+    let mut new = Vec::from_iter(
+        WEIGHTS.into_iter().map(|(fault, _)| fault).filter(|it| !dealt.contains_key(it)),
+    );
+    random.shuffle(&mut new);
     let urn = Vec::from_iter(WEIGHTS.iter().flat_map(|&(fault, weight)| [fault].repeat(weight)));
-    all.into_iter()
-        .chain(std::iter::repeat_with(|| urn[random.usize(..urn.len())]))
-        .take(count)
-        .collect()
+    let mut batch = Vec::<(Fault, &str)>::new();
+    while batch.len() < size {
+        let fault = new.pop().unwrap_or_else(|| urn[random.usize(..urn.len())]);
+        let node = nodes[random.usize(..nodes.len())];
+        if !batch
+            .iter()
+            .any(|&(other, at)| other == fault && (at == node || fault.has_one_victim()))
+        {
+            batch.push((fault, node));
+        }
+    }
+    batch
 }
 
 pub(super) fn prepare(cluster: &Cluster, nodes: &[&str]) -> Result<()> {
@@ -95,6 +113,10 @@ fn kill(cluster: &Cluster, node: &str, file: &str, entry: &str) -> Result<String
 }
 
 impl Fault {
+    fn has_one_victim(self) -> bool {
+        matches!(self, Self::Leader | Self::ApiServer | Self::FullDisk | Self::UnreadablePolicy)
+    }
+
     /// Makes an object unreadable, or readable again.
     fn mangle(self, cluster: &Cluster, node: &str, is_mangled: bool) -> Result<String> {
         let too_large = is_mangled.then_some(5_000_000_000_u64);

@@ -68,6 +68,11 @@ pub(super) fn lives(cluster: &Cluster) -> Result<Vec<Life>> {
     Ok(lives)
 }
 
+/// How many containers of each kind of pod have run.
+pub(super) fn by_kind(lives: &[Life]) -> [(&str, usize); KINDS.len()] {
+    KINDS.map(|(kind, ..)| (kind, lives.iter().filter(|life| life.pod.starts_with(kind)).count()))
+}
+
 /// The pods with whole GPUs that a kubelet has failed at admission. Only its log has them all: a pod's
 /// status can lose the reason, and events expire.
 pub(super) fn refused(cluster: &Cluster) -> BTreeSet<String> {
