@@ -32,22 +32,23 @@ pub(super) enum Fault {
     UnreadableNode,
 }
 
-/// Those that take long to get over come less often.
+/// Those that take long to get over come less often. With the API server lost every minute, Kubernetes' own
+/// controllers back off until they make no pods.
 const WEIGHTS: [(Fault, usize); 14] = [
-    (Fault::Agent, 24),
-    (Fault::Worker, 24),
-    (Fault::Leader, 8),
-    (Fault::Kubelet, 24),
-    (Fault::Containerd, 24),
+    (Fault::Agent, 200),
+    (Fault::Worker, 200),
+    (Fault::Leader, 14),
+    (Fault::Kubelet, 200),
+    (Fault::Containerd, 200),
     (Fault::ApiServer, 4),
-    (Fault::CutOff, 24),
+    (Fault::CutOff, 200),
     (Fault::LongCutOff, 1),
-    (Fault::Reboot, 4),
-    (Fault::FullDisk, 16),
-    (Fault::DamagedLedger, 16),
-    (Fault::UnreadablePolicy, 12),
-    (Fault::UnreadableGpuNode, 12),
-    (Fault::UnreadableNode, 12),
+    (Fault::Reboot, 10),
+    (Fault::FullDisk, 130),
+    (Fault::DamagedLedger, 130),
+    (Fault::UnreadablePolicy, 100),
+    (Fault::UnreadableGpuNode, 100),
+    (Fault::UnreadableNode, 100),
 ];
 /// Its state lies in memory, where a disk can be filled without filling the machine's.
 const SMALL_DISK: &str = NODES[0];
