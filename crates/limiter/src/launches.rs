@@ -7,6 +7,7 @@ use crate::{
     abi::Status,
     account::Account,
     driver::{self, ask},
+    layout::{Allowance, Counters},
     process::files,
     sys,
 };
@@ -17,27 +18,31 @@ const PATIENCE_NANOS: u64 = 2_000_000_000;
 
 #[inline]
 pub(crate) fn in_turn(call: impl FnOnce() -> Status) -> Status {
-    if let Some(account) = account() {
-        let number = account.counters.launches.fetch_add(1, Relaxed);
-        if number >= account.allowance.launches.load(Relaxed) {
-            wait(account, number);
-        }
-    }
+    take_turn();
     call()
 }
 
-#[inline]
-fn account() -> Option<Account> {
-    match files()? {
-        (budget, _) if budget.count == 1 => Account::find(|_, _| true),
-        // It only reads the thread's own state, which no capture minds.
-        _ => Account::of(ask(driver::cuCtxGetDevice)?),
+fn take_turn() -> Option<()> {
+    let (budget, usage) = files()?;
+    let card = if budget.count == 1 { 0 } else { current_card()? };
+    let (allowance, counters) = (budget.cards.get(card)?, usage.cards.get(card)?);
+    let number = counters.launches.fetch_add(1, Relaxed);
+    if number >= allowance.launches.load(Relaxed) {
+        wait(allowance, counters, number);
     }
+    Some(())
+}
+
+/// It only reads the thread's own state, which no capture minds. It is kept out of line, so that a
+/// launch on a container's only card needs no stack.
+#[inline(never)]
+fn current_card() -> Option<usize> {
+    Some(Account::of(ask(driver::cuCtxGetDevice)?)?.number)
 }
 
 /// Once the beat has stopped, work goes on unhindered until it starts again.
 #[cold]
-fn wait(Account { allowance, counters, .. }: Account, number: u64) {
+fn wait(allowance: &Allowance, counters: &Counters, number: u64) {
     let mut beat = allowance.beat.load(Relaxed);
     let mut heard = None;
     while number >= allowance.launches.load(Relaxed) && beat != counters.last_beat.load(Relaxed) {
