@@ -70,7 +70,10 @@ pub fn reservations(node: &str, host: &Host, cards: &[Card], existing: &[Reserva
         |pod: &Reservation| cards.iter().find(|card| card.reserved_by.as_ref() == Some(&pod.name));
     let mut bare = cards.iter().filter(|card| card.is_shared && card.reserved_by.is_none()).count();
     let mut delete = Vec::new();
-    for pod in existing.iter().filter(|pod| !pod.is_terminating) {
+    // Those that run have the first claim, and every replica deletes the same ones.
+    let mut living = Vec::from_iter(existing.iter().filter(|pod| !pod.is_terminating));
+    living.sort_by_key(|pod| (!pod.is_running, &pod.name));
+    for pod in living {
         match held(pod) {
             Some(card) if card.is_shared => {}
             // One that runs has a card, though an agent or a kubelet that has just started cannot tell which.
@@ -220,5 +223,10 @@ mod tests {
         let cards = vec![Card { is_shared: true, reserved_by: None }; 2];
         let expected = Changes { create: Vec::new(), delete: vec![running[2].name.clone()] };
         assert_eq!(reservations("n", &Host::default(), &cards, &running), expected);
+
+        let young = Reservation { name: "young".into(), ..Reservation::default() };
+        let [first, second, third] = running;
+        let shuffled = [young, third, second, first];
+        assert_eq!(reservations("n", &Host::default(), &cards, &shuffled), expected);
     }
 }
