@@ -32,9 +32,20 @@ pub struct FittedInstance {
     pub partition: Partition,
 }
 
+/// The part of a pod that wants one share of one card and no more, as most do. Such a pod needs no search.
+fn only_share(request: &Request) -> Option<&Part> {
+    let ([part], 0) = (&request.parts[..], request.whole) else { return None };
+    (part.share.cards == 1 && part.share.memory.instance().is_none()).then_some(part)
+}
+
 impl FreeDevice {
     fn has_room_for(&self, (memory, floor): (Mib, u32)) -> bool {
         memory <= self.free && floor <= self.free_compute
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let state = |it: &Self| (it.free, it.size, it.free_compute, it.units, it.taken_slices());
+        state(self) == state(other)
     }
 
     /// The memory that one pod with that request takes here, and how many such fit, if any does.
@@ -131,26 +142,47 @@ impl FreeCapacity {
             .unwrap_or_default()
     }
 
-    /// Whether there is any fit. It is asked of thousands of nodes at once, so the usual pods need no search.
+    fn cards_for(&self, part: &Part, selector: &Selector) -> impl Iterator<Item = usize> {
+        let may_open = self.pending == 0 || self.units() > self.pending;
+        (0..self.devices.len()).filter(move |&at| {
+            let card = &self.devices[at];
+            card.free > Mib::ZERO
+                && (may_open || card.units == 0)
+                && card.has_room_for(card.needed_by(part))
+                && card.suits(selector)
+        })
+    }
+
+    /// Whether there is any fit. It is asked of thousands of nodes at once.
     pub fn admits(&self, request: &Request) -> bool {
-        let spare = self.units().saturating_sub(self.pending);
-        let mut cards = self
+        if let Some(part) = only_share(request) {
+            return self.cards_for(part, &request.selector).next().is_some();
+        }
+        if !request.parts.is_empty() {
+            return !self.search(request).is_empty();
+        }
+        let cards = self
             .devices
             .iter()
             .filter(|card| card.free > Mib::ZERO && card.suits(&request.selector));
-        match (request.whole, &request.parts[..]) {
-            (whole, []) => spare.min(cards.map(|card| card.units).sum()) >= whole,
-            (0, [part]) if part.share.cards == 1 && part.share.memory.instance().is_none() => cards
-                .any(|card| {
-                    (spare > 0 || card.units == 0) && card.has_room_for(card.needed_by(part))
-                }),
-            _ => !self.fits(request).is_empty(),
-        }
+        let spare = self.units().saturating_sub(self.pending);
+        spare.min(cards.map(|card| card.units).sum()) >= request.whole
     }
 
     /// The fits that are worth comparing: one for each kind of card that the pod could start on.
     /// They speak of GPUs only.
     pub fn fits(&self, request: &Request) -> Vec<Fit> {
+        let Some(part) = only_share(request) else { return self.search(request) };
+        let mut fits = Vec::<Fit>::new();
+        for at in self.cards_for(part, &request.selector) {
+            if !fits.iter().any(|fit| self.devices[fit.parts[0][0]].is_like(&self.devices[at])) {
+                fits.push(Fit { parts: vec![vec![at]], ..Fit::default() });
+            }
+        }
+        fits
+    }
+
+    fn search(&self, request: &Request) -> Vec<Fit> {
         if request.parts.is_empty() {
             return Vec::from_iter(self.fit(request, |_, _| false));
         }
@@ -164,12 +196,8 @@ impl FreeCapacity {
             .enumerate()
             .filter(|(_, card)| takes_a_part(card) && card.suits(&request.selector))
         {
-            let is_alike = |other: &FreeDevice| {
-                (other.size, other.free, other.free_compute, other.units)
-                    == (card.size, card.free, card.free_compute, card.units)
-                    && other.taken_slices() == card.taken_slices()
-                    && other.suits(&request.selector)
-            };
+            let is_alike =
+                |other: &FreeDevice| other.is_like(card) && other.suits(&request.selector);
             if !self.devices[..first].iter().any(is_alike) {
                 fits.extend(
                     self.fit(request, |_, card| card == first).filter(|fit| !fits.contains(fit)),
@@ -300,7 +328,13 @@ impl FreeCapacity {
             }
             count => (at, Taken::Units(count as u32)),
         };
-        let devices = (0..self.devices.len()).filter(|&at| fit.uses(at)).map(taken).collect();
+        let devices = match (only_share(request), &fit.parts[..]) {
+            (Some(part), [cards]) => Vec::from_iter(cards.iter().map(|&at| {
+                let (memory, floor) = self.devices[at].needed_by(part);
+                (at, Taken::Share(memory, floor))
+            })),
+            _ => (0..self.devices.len()).filter(|&at| fit.uses(at)).map(taken).collect(),
+        };
         Footprint { cpu_milli: request.cpu_milli, ram_mib: request.ram_mib, pending: 0, devices }
     }
 
@@ -410,7 +444,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 5000, ..seeded() })]
 
         #[test]
-        fn a_room_admits_just_the_pods_that_it_has_a_fit_for(
+        fn the_shortcuts_for_usual_pods_agree_with_the_search(
             cards in vec((0..=4_u64, 0..=2_u32), 0..4),
             mib in vec(1..=5_u64, 0..2),
             (pending, whole, compute, barred) in (0..2_u32, 0..3_u32, 0..3_u32, 0..4_u8),
@@ -420,7 +454,9 @@ mod tests {
             let mut pod = Request { whole, ..shares(&mib) };
             pod.parts.iter_mut().for_each(|part| part.share.compute = compute * 25);
             pod.selector.not_uuids = vec![format!("gpu-{barred}")];
-            prop_assert_eq!(capacity.admits(&pod), !capacity.fits(&pod).is_empty());
+            let (fits, searched) = (capacity.fits(&pod), capacity.search(&pod));
+            prop_assert_eq!(capacity.admits(&pod), !searched.is_empty());
+            prop_assert!(fits.len() == searched.len() && fits.iter().all(|fit| searched.contains(fit)));
         }
     }
 }

@@ -15,6 +15,7 @@ use crate::{
 
 /// The commonest classes, which are all that is weighed.
 const WEIGHED: usize = 96;
+const _: () = assert!(WEIGHED <= u128::BITS as usize);
 /// Past either, counts are halved: old habits fade, and memory stays bounded.
 const MAX_PODS: u64 = 50_000;
 const MAX_CLASSES: usize = 4096;
@@ -53,8 +54,8 @@ pub struct Mix {
     togetherness: f64,
     revise_at: u64,
     shapes: Vec<(Shape, Vec<Weighed>)>,
-    /// Whether each shape may use a model, by model.
-    allowed: HashMap<Arc<str>, Arc<[bool]>>,
+    /// The shapes that may use a model, one bit each, by model.
+    allowed: HashMap<Arc<str>, u128>,
 }
 
 impl Mix {
@@ -134,29 +135,29 @@ impl Mix {
         }
     }
 
+    fn shapes_for(&mut self, model: &Arc<str>) -> u128 {
+        self.allowed.get(model).copied().unwrap_or_else(|| {
+            let allows = self.shapes.iter().map(|(shape, _)| shape.selector.allows_model(model));
+            let bits = allows.rev().fold(0, |bits, allows| bits << 1 | u128::from(allows));
+            self.allowed.insert(model.clone(), bits);
+            bits
+        })
+    }
+
     /// The thousandths of a card that the next pod can be expected to find of no use on this node.
     pub fn waste(&mut self, capacity: &FreeCapacity) -> f64 {
         let mut pending = capacity.pending;
-        let mut cards = Vec::new();
+        let mut cards = Vec::with_capacity(capacity.devices.len());
         for card in capacity.devices.iter().filter(|card| card.free > Mib::ZERO) {
             let taken = card.units.min(pending);
             pending -= taken;
             if taken > 0 && taken == card.units {
                 continue;
             }
-            if !self.allowed.contains_key(&card.model) {
-                self.allowed.insert(
-                    card.model.clone(),
-                    self.shapes
-                        .iter()
-                        .map(|(shape, _)| shape.selector.allows_model(&card.model))
-                        .collect(),
-                );
-            }
             // Each free replica serves as a card.
             let copies = (card.units - taken).max(1);
             let each = card.free_milli().min(1000.0);
-            cards.push((card, each * f64::from(copies), self.allowed[&card.model].clone(), copies));
+            cards.push((card, each * f64::from(copies), self.shapes_for(&card.model), copies));
         }
         let free: f64 = cards.iter().map(|card| card.1).sum();
         // Never quite nothing, so that a class which asks for none always has enough.
@@ -166,7 +167,9 @@ impl Mix {
         for (number, (shape, classes)) in self.shapes.iter().enumerate() {
             // These sums go over the cards that can take it: their number, their room, and what its pods would fill.
             let (mut count, mut reachable, mut slots, mut filled) = (0, 0.0, 0, 0.0);
-            for (card, free_milli, _, copies) in cards.iter().filter(|card| card.2[number]) {
+            for (card, free_milli, _, copies) in
+                cards.iter().filter(|card| card.2 >> number & 1 == 1)
+            {
                 if let Some((need, times)) = card.room_for(shape.memory) {
                     let times = times * u64::from(*copies);
                     (count, reachable, slots) =

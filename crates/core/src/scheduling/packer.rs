@@ -1,6 +1,6 @@
 //! Scores the ways to place a pod, by the policy's strategy.
 
-use std::hash::BuildHasher;
+use std::{cell::LazyCell, hash::BuildHasher};
 
 use foldhash::{HashMap, quality::FixedState};
 
@@ -9,7 +9,7 @@ use crate::{model::policy::Strategy, request::Request};
 
 const MAX_REMEMBERED: usize = 400_000;
 /// The most nodes that one call scores anew. The next pod of that kind goes on from there.
-pub(super) const EFFORT: usize = 128;
+pub(super) const EFFORT: usize = 64;
 
 /// Lower is better. The second figure breaks ties.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -164,26 +164,24 @@ impl Packer {
         } else {
             0.0
         };
+        // One copy serves all fits, since each changes few cards.
+        let mut after = LazyCell::new(|| capacity.clone());
         let score = |fit: Fit| {
-            let mut after = capacity.clone();
-            after.take(request, &fit);
+            let (after, footprint) = (&mut *after, capacity.footprint(request, &fit));
+            after.occupy(&footprint);
             let on_node = after.free_milli();
-            let on_cards: f64 = after
-                .devices
-                .iter()
-                .enumerate()
-                .filter(|&(at, _)| fit.uses(at))
-                .map(|(_, card)| card.free_milli())
-                .sum();
+            let on_cards: f64 = footprint.cards().map(|at| after.devices[at].free_milli()).sum();
             let (first, second) = match self.strategy {
                 // For instances the mix is a poor guide: where most are small, it packs worse than first-fit.
                 Strategy::LeastFragmentation if !fit.instances.is_empty() => {
-                    (room_for_instances(capacity) - room_for_instances(&after), on_node)
+                    (room_for_instances(capacity) - room_for_instances(after), on_node)
                 }
-                Strategy::LeastFragmentation => (self.mix.cost(&after) - waste_before, on_node),
+                Strategy::LeastFragmentation => (self.mix.cost(after) - waste_before, on_node),
                 Strategy::Binpack => (on_cards, on_node),
                 Strategy::Spread => (-on_cards, -on_node),
             };
+            (after.cpu_milli, after.ram_mib) = (capacity.cpu_milli, capacity.ram_mib);
+            footprint.cards().for_each(|at| after.devices[at] = capacity.devices[at].clone());
             // The kubelet offers such a card like any other, so it is a last resort and no obstacle.
             let is_poor = fit.whole.iter().any(|&at| capacity.devices[at].is_encumbered());
             (
