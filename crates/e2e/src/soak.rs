@@ -48,7 +48,9 @@ const KINDS: [(&str, u32, u64); 10] = [
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
 const FAULTS_A_NODE: usize = 6;
-/// What the policy has switched off by default, less what evicts pods for a fault or for being idle.
+/// A fault may miss a victim that another has just taken away, but not so often in a row.
+const MAX_MISSES: usize = 50;
+/// The optional features that act on pods as they come and go. Remediation and the eviction of idle pods stay off.
 const FEATURES: &str = "--set policy.scheduling.autoscaler=true,policy.scheduling.defragment=true \
     --set policy.sharing.evictOverruns=true,policy.idlePods.warnAfterSeconds=30";
 
@@ -81,7 +83,6 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
     if !plain {
         // It is generous, so that each pod is checked and the cards stay full.
-
         kubectl("create quota gpus --hard requests.nvidia.com/gpu=20")?;
     }
     let kinds = KINDS
@@ -115,6 +116,9 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         if plain { "3 3" } else { "3 3 1 1" },
     )?;
     if !plain {
+        let reservations =
+            "--namespace gpuyard pods --selector app.kubernetes.io/component=reservation";
+        cluster.wait_until(reservations, "{.items}", "[]")?;
         wait_for("the claims' files to go", || {
             cluster.shell(NODES[2], "! ls /run/gpuyard/claims/* && ! ls /run/cdi/*claim*")
         })?;
@@ -127,10 +131,14 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         witness::by_kind(&lives)
     );
     println!("{} pods were moved to make room.", moved.len());
+    let was_moved = |life: &Life| {
+        let is_later = |other: &Life| other.pod == life.pod && other.first > life.first;
+        moved.contains(&life.pod) && !lives.iter().any(is_later)
+    };
     // A kubelet that restarts admits its running pods anew, and can fail those with devices (kubernetes#118559).
     let (killed, stopped): (Vec<_>, Vec<_>) = witness::stopped(&lives, &deleted)
         .into_iter()
-        .filter(|life| !moved.contains(&life.pod))
+        .filter(|life| !was_moved(life))
         .partition(|life| refused.contains(&life.pod));
     println!(
         "A kubelet failed {} pods with whole GPUs at admission, {} of them while they ran.",
@@ -212,7 +220,7 @@ fn deal(
     count: usize,
     random: &mut Rng,
 ) -> Result<BTreeMap<Fault, usize>> {
-    let mut dealt = BTreeMap::new();
+    let (mut dealt, mut misses) = (BTreeMap::new(), BTreeMap::<_, usize>::new());
     while let left @ 1.. = count - dealt.values().sum::<usize>() {
         let before = witness::count(cluster)?;
         wait_for("a GPU container to start", || {
@@ -226,8 +234,16 @@ fn deal(
         }
         let mut batch = faults::batch(left.min(FAULTS_A_NODE * nodes.len()), nodes, &dealt, random);
         step(format!("{batch:?}, {left} to go"));
-        for fault in strike(cluster, nodes, &batch, random) {
-            *dealt.entry(fault).or_default() += 1;
+        for (fault, outcome) in strike(cluster, nodes, &batch, random) {
+            let misses = misses.entry(fault).or_default();
+            match outcome {
+                Ok(()) => {
+                    *dealt.entry(fault).or_default() += 1;
+                    *misses = 0;
+                }
+                Err(_) if *misses < MAX_MISSES => *misses += 1,
+                Err(error) => return Err(error.context(format!("{fault:?} finds no victim"))),
+            }
         }
         // The objects are mended last, so that the nodes come back to unreadable ones.
         batch.sort();
@@ -236,29 +252,30 @@ fn deal(
     Ok(dealt)
 }
 
-/// Deals each node its faults in turn, and all nodes at once. Returns those that found their victim.
+/// Deals each node its faults in turn, and all nodes at once.
 fn strike(
     cluster: &Cluster,
     nodes: &[&str],
     batch: &[(Fault, &str)],
     random: &mut Rng,
-) -> Vec<Fault> {
-    let (found, faults) = mpsc::channel();
+) -> Vec<(Fault, Result<()>)> {
+    let (sender, outcomes) = mpsc::channel();
     thread::scope(|scope| {
         for &node in nodes {
-            let (mut random, found) = (random.fork(), &found);
+            let (mut random, sender) = (random.fork(), &sender);
             scope.spawn(move || {
                 for &(fault, _) in batch.iter().filter(|(_, target)| *target == node) {
-                    if fault.deal(cluster, node).is_ok() {
-                        _ = found.send(fault);
+                    let outcome = fault.deal(cluster, node).map(drop);
+                    if outcome.is_ok() {
                         // The gap is part of the fault: it decides what the next one interrupts.
                         thread::sleep(Duration::from_millis(random.u64(..600)));
                     }
+                    _ = sender.send((fault, outcome));
                 }
             });
         }
     });
-    faults.try_iter().collect()
+    outcomes.try_iter().collect()
 }
 
 /// Each pod with each of its cards.

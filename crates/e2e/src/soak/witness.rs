@@ -27,7 +27,7 @@ pub(super) struct Life {
     instances: Vec<String>,
     /// How many cards' device nodes it could open.
     opened: usize,
-    first: f64,
+    pub(super) first: f64,
     last: f64,
     /// The first look that was unlike the first.
     change: Option<String>,
