@@ -2,6 +2,6 @@ apiVersion: v2
 name: gpuyard
 description: NVIDIA GPUs on Kubernetes, in one binary
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.26.0-0"
