@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
-use crate::{build, run::Run, step, tools, workspace};
+use crate::{build, run::Run, step, target_dir, tools, workspace};
 
 pub const VERSION: &str = "0.2.0";
 pub const COMMIT: &str = "a39fefc";
@@ -34,7 +34,12 @@ pub fn build() -> Result<Release> {
             .context("this checkout lacks the release's commit; run `git fetch --unshallow`")?;
         tar::Archive::new(fs::File::open(archive)?).unpack(&source)?;
         let mut cargo = build::cargo()?;
-        cargo.current_dir(&source).words("build --locked --package gpuyard --target-dir");
+        // It shares most dependencies with today's code. Cargo tells the two workspaces' own crates apart by version alone.
+        if VERSION != env!("CARGO_PKG_VERSION") {
+            cargo.env("CARGO_BUILD_BUILD_DIR", target_dir());
+        }
+        cargo.env("CARGO_INCREMENTAL", "0");
+        cargo.current_dir(&source).words("build --locked --workspace --bin gpuyard --target-dir");
         cargo.arg(&target).run()?;
         fs::rename(build::stripped(&target.join("debug/gpuyard"))?, &gpuyard)?;
         fs::remove_dir_all(target)?;
