@@ -149,7 +149,9 @@ impl Publisher {
             let raised = changes.resources.as_ref().and_then(resources::count_in);
             let raised = raised
                 .filter(|&count| Some(count.into()) > resources::allocatable(&node, GPU_RESOURCE));
-            reading = Some((state.desired.is_leaving, changes, state.plan.status.clone()));
+            // The webhook gives a share a whole card, for life, where the status says that no card takes shares.
+            let status = (!state.awaits_dra_features()).then(|| state.plan.status.clone());
+            reading = Some((state.desired.is_leaving, changes, status));
             raised.is_some_and(|count| state.observe_count(count, Instant::now()))
         });
         let Some((is_leaving, changes, status)) = reading else { return Ok(false) };
@@ -179,6 +181,7 @@ impl Publisher {
             }
         }
 
+        let Some(status) = status else { return Ok(wrote) };
         let status = Some(status.convert());
         let stands = |found: &DeserializeGuard<GpuNode>| {
             *found.0.as_ref().map_or(&self.status, |found| &found.status) == status

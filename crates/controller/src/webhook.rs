@@ -186,7 +186,7 @@ async fn admit_pod(
     }
     let admitted = admit("Pod", pod, rules)?;
     let Some(nodes) = dra_nodes else { return Ok(admitted) };
-    let (templates, warnings) = make_claims(pod, &nodes);
+    let (templates, warnings) = make_claims(pod, &nodes)?;
     if !request.dry_run {
         dra::make_templates(cluster, request.namespace.as_deref().unwrap_or_default(), templates)
             .await?;

@@ -82,6 +82,8 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
     if !plain {
+        // A pod that comes sooner is not given a claim, and waits for a node without DRA.
+        cluster.wait_until("gpunode/node3", "{.status.dra} {.status.offered}", "true 1")?;
         // It is generous, so that each pod is checked and the cards stay full.
         kubectl("create quota gpus --hard requests.nvidia.com/gpu=20")?;
     }

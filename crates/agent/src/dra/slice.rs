@@ -99,8 +99,9 @@ pub(super) async fn keep(
         }
         let is_welcome = obstacle.is_none() && !shared.read(|state| state.desired.is_leaving);
         may_serve.send_if_modified(|may| std::mem::replace(may, is_welcome) != is_welcome);
-        let failure = keeper.reconcile(is_welcome).await.err().map(|error| error_text(&*error));
+        let failure = keeper.reconcile(is_welcome).await.err();
         has_failed = failure.is_some();
+        let failure = failure.and_then(evidence_in);
         let evidence = obstacle.clone().or(failure).filter(|_| shared.read(NodeState::is_dra));
         shared.report(&cause::DRA_UNAVAILABLE, evidence);
         // The watch tells of the slices one by one, and a pool that is half told of looks wrong.
@@ -113,6 +114,16 @@ pub(super) async fn keep(
             sleep(RETRY).await;
         }
     }
+}
+
+/// An API server that cannot be reached says nothing about DRA.
+fn evidence_in(error: anyhow::Error) -> Option<String> {
+    let text = error_text(&*error);
+    if let Some(kube::Error::Service(_) | kube::Error::HyperError(_)) = error.downcast_ref() {
+        tracing::warn!("{text}");
+        return None;
+    }
+    Some(text)
 }
 
 impl Keeper<'_> {

@@ -105,8 +105,9 @@ impl Tenants {
                 .filter(|host| placement.rules_out(name, &host.labels).is_none());
             let Some(host) = host else { continue };
             report.is_dra.then_some(())?;
+            let found = found.get_or_insert_default();
+            found.have_cards |= !report.cards.is_empty();
             found
-                .get_or_insert_default()
                 .shared_sizes
                 .extend(host.cards.iter().filter(|card| card.takes_shares).map(|card| card.memory));
         }

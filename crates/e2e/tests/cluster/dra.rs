@@ -239,12 +239,21 @@ fn claims_outlast_restarts(cluster: &Cluster) -> Result<()> {
     let version =
         || cluster.get("resourceslice/node2-gpu.nvidia.com", "{.metadata.resourceVersion}");
     let before = version()?;
+    let last_status = cluster.get("gpunode/node1", "{.metadata.resourceVersion}")?;
     cluster.on_node("node2", "rm /var/lib/gpuyard/ledger.json /run/gpuyard/ledger.json; kill -9 $(grep -lzx -- '--root=/hos[t]' /proc/[0-9]*/cmdline | cut -d/ -f3)")?;
     cluster.reboot("node1")?;
     cluster.wait_until("pod/first", "{..restartCount} {..ready}", "1 true")?;
     eventually("/ 2048 MiB", || cluster.in_pod("first", "nvidia-smi"))?;
     eventually("whole", || cluster.on_node("node2", "cat /var/lib/gpuyard/ledger.json"))?;
     assert_eq!(version()?, before, "a slice was rewritten though nothing had changed");
+
+    // The webhook would have given a whole card to each share that came meanwhile.
+    let since = format!(
+        "get --raw /apis/gpuyard.io/v1alpha1/gpunodes?watch=1&timeoutSeconds=1&fieldSelector=metadata.name=node1&resourceVersion={last_status}"
+    );
+    let statuses = cluster.kubectl().words(&since).read()?;
+    assert!(!statuses.contains(r#""type":"ERROR""#), "{statuses}");
+    assert!(!statuses.contains(r#""unshared":true"#), "the card took no shares for a while");
     Ok(())
 }
 

@@ -18,6 +18,13 @@ impl NodeState {
         self.checkpoint.policy.offering.dra && !self.stands_back()
     }
 
+    /// Whether the cluster has yet to say if it can share cards through DRA, or why it has no DRA.
+    pub fn awaits_dra_features(&self) -> bool {
+        self.is_dra()
+            && self.observed.dra_shares.is_none()
+            && !self.observed.reports.contains_key(cause::DRA_UNAVAILABLE.id)
+    }
+
     /// Whether the kubelet may have claims to prepare or to unprepare.
     pub fn serves_claims(&self) -> bool {
         self.checkpoint.has_slice || self.checkpoint.allocations.iter().any(|it| it.is_by_claim())

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -33,6 +34,8 @@ const MAX_SIZES: usize = 8;
 pub struct DraNodes {
     /// The sizes of the cards that take shares.
     pub shared_sizes: BTreeSet<Mib>,
+    /// Whether any has listed a card. Until then, nobody knows whether they take shares.
+    pub have_cards: bool,
 }
 
 /// The ResourceClaimTemplates that a pod names. Each name follows from its spec, so pods share them.
@@ -40,7 +43,7 @@ pub type Templates = BTreeMap<String, Value>;
 
 /// Turns the limits of a pod that [`admit`](super::admit) has passed into claims, and leaves it to the stock scheduler.
 /// Gives the templates that must exist, and warnings for the user.
-pub fn make_claims(pod: &mut Value, nodes: &DraNodes) -> (Templates, Vec<String>) {
+pub fn make_claims(pod: &mut Value, nodes: &DraNodes) -> Result<(Templates, Vec<String>)> {
     let (mut claims, mut warnings) =
         (Claims::new(nodes, &pod["metadata"]["annotations"]), Vec::new());
     required_plugins::remove(pod);
@@ -63,7 +66,7 @@ pub fn make_claims(pod: &mut Value, nodes: &DraNodes) -> (Templates, Vec<String>
                 env.retain(|variable| variable["name"] != MARKER);
             }
             let runs_alone = list != "containers" && container["restartPolicy"] != "Always";
-            let warning = claims.add(container, share, list == "containers", runs_alone);
+            let warning = claims.add(container, share, list == "containers", runs_alone)?;
             let name = container["name"].as_str().unwrap_or_default();
             warnings.extend(warning.map(|warning| format!("container {name}: {warning}")));
         }
@@ -75,7 +78,7 @@ pub fn make_claims(pod: &mut Value, nodes: &DraNodes) -> (Templates, Vec<String>
             spec["schedulerName"] = "default-scheduler".into();
         }
     }
-    (templates, warnings)
+    Ok((templates, warnings))
 }
 
 /// The claims of one pod.
@@ -101,16 +104,20 @@ impl<'a> Claims<'a> {
         share: ShareRequest,
         is_main: bool,
         runs_alone: bool,
-    ) -> Option<String> {
+    ) -> Result<Option<String>> {
         let name = |number| json!({ "name": format!("{CLAIM_PREFIX}{number}") });
         let lends = |(_, other): &(String, Option<ShareRequest>)| {
             runs_alone && other.is_some_and(|it| covers(it, share))
         };
         if let Some(number) = self.made.iter().position(lends) {
             push(&mut container["resources"]["claims"], name(number));
-            return None;
+            return Ok(None);
         }
         let is_whole = share == all_of(share.cards) || share.memory.instance().is_some();
+        ensure!(
+            is_whole || self.nodes.have_cards,
+            "the nodes that this pod may use have listed no GPU yet, so its share cannot be sized; create it again once `kubectl get gpunodes` shows their cards [dra-shares-unavailable]"
+        );
         let is_shared = !is_whole
             && self.nodes.shared_sizes.iter().any(|&size| share.memory.on_card_of(size) <= size);
         let spec = self.spec(share, is_shared);
@@ -122,10 +129,10 @@ impl<'a> Claims<'a> {
         push(&mut container["resources"]["claims"], name(self.made.len()));
         self.made.push((template.clone(), (is_main || runs_alone).then_some(share)));
         self.templates.insert(template, spec);
-        match !is_whole && !is_shared {
+        Ok(match !is_whole && !is_shared {
             true => Some("it gets whole cards with no cap, since its nodes offer no such share through DRA [dra-shares-unavailable]".into()),
             false => adds_up.then(|| "with DRA, it holds its GPU beside the other containers' for as long as the pod lives; give it no more than one of them has".into()),
-        }
+        })
     }
 
     fn finish(self, spec: &mut Value) -> Templates {
@@ -237,8 +244,11 @@ mod tests {
             "initContainers": [container("first", &small)],
             "containers": [container("whole", &whole), container("half", &half), container("plain", &json!({}))],
         } });
-        let nodes = DraNodes { shared_sizes: [Mib(14912)].into() };
-        let (templates, warnings) = make_claims(&mut pod, &nodes);
+        let refusal = make_claims(&mut pod.clone(), &DraNodes::default()).unwrap_err();
+        assert!(refusal.to_string().contains("listed no GPU yet"));
+
+        let nodes = DraNodes { shared_sizes: [Mib(14912)].into(), have_cards: true };
+        let (templates, warnings) = make_claims(&mut pod, &nodes).unwrap();
         assert_eq!((templates.len(), warnings.len()), (2, 0));
         assert!(json!(templates).to_string().contains(r#""memory":"7456Mi""#));
         // The init container takes the card of one that follows it.
@@ -249,7 +259,7 @@ mod tests {
         assert!(!spec.request(&annotations).0.wants_gpus());
         assert_eq!(spec.charge(&annotations).parts.len(), 3);
         let before = pod.clone();
-        assert!(make_claims(&mut pod, &nodes).0.is_empty());
+        assert!(make_claims(&mut pod, &nodes).unwrap().0.is_empty());
         assert_eq!(pod, before);
     }
 }
