@@ -116,7 +116,7 @@ impl<'a> Claims<'a> {
         let is_whole = share == all_of(share.cards) || share.memory.instance().is_some();
         ensure!(
             is_whole || self.nodes.have_cards,
-            "the nodes that this pod may use have listed no GPU yet, so its share cannot be sized; create it again once `kubectl get gpunodes` shows their cards [dra-shares-unavailable]"
+            "the nodes that this pod may use have listed no GPU yet, so its share cannot be sized; create it again once `kubectl get gpunodes` shows their cards"
         );
         let is_shared = !is_whole
             && self.nodes.shared_sizes.iter().any(|&size| share.memory.on_card_of(size) <= size);
