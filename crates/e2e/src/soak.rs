@@ -112,11 +112,12 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     let refused = witness::refused(&cluster);
     let moved = &moved | &moved_pods(&cluster);
     kubectl("delete replicasets --all --cascade=foreground")?;
-    cluster.wait_until(
-        "gpunodes",
-        "{..offered} {..grants[*]}",
-        if plain { "3 3" } else { "3 3 1 1" },
-    )?;
+    wait_for("the grants to end", || {
+        let left = grants(&cluster)?;
+        ensure!(left.is_empty(), "these are left: {left:?}");
+        Ok(())
+    })?;
+    cluster.wait_until("gpunodes", "{..offered}", if plain { "3 3" } else { "3 3 1 1" })?;
     if !plain {
         let reservations =
             "--namespace gpuyard pods --selector app.kubernetes.io/component=reservation";
@@ -280,12 +281,14 @@ fn strike(
     outcomes.try_iter().collect()
 }
 
-/// Each pod with each of its cards.
+/// Each pod with each of its cards. kubectl's JSONPath would stop at the first node that has none.
 fn grants(cluster: &Cluster) -> Result<BTreeSet<(String, String)>> {
-    let path = r#"{range ..grants[*]}{.pod} {.card}{"\n"}{end}"#;
-    let listed = cluster.get("gpunodes --request-timeout 3s", path)?;
-    let pairs = listed.lines().filter_map(|line| line.split_once(' '));
-    Ok(pairs.map(|(pod, card)| (pod.into(), card.into())).collect())
+    let listed = cluster.kubectl().words("get gpunodes --request-timeout 3s -o json").read()?;
+    let listed: Value = serde_json::from_str(&listed)?;
+    let nodes = listed["items"].as_array().context("kubectl gave no list")?;
+    let grants = nodes.iter().filter_map(|node| node["status"]["grants"].as_array()).flatten();
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    Ok(grants.map(|grant| (text(&grant["pod"]), text(&grant["card"]))).collect())
 }
 
 /// Every pod on a node has a living container, which sees just the cards that the ledger has for it.
