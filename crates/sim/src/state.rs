@@ -48,9 +48,13 @@ impl State {
     }
 
     pub(crate) fn write(&self, file: &File) -> Result<()> {
+        let mut bytes = serde_json::to_vec(self)?;
+        let length = bytes.len();
         file.lock()?;
-        file.set_len(0)?;
-        file.write_all_at(&serde_json::to_vec(self)?, 0)?;
+        // A writer may be killed between the two steps, so the first covers all of the old state.
+        bytes.resize(length.max(file.metadata()?.len() as usize), b' ');
+        file.write_all_at(&bytes, 0)?;
+        file.set_len(length as u64)?;
         Ok(file.unlock()?)
     }
 }
