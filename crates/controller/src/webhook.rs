@@ -149,7 +149,9 @@ async fn rewrite(
                 ))
                 .into())
         }
-        ("Pod", None) if policy.uses_dra() || policy.makes_instances() => {
+        ("Pod", None)
+            if policy.uses_dra() || policy.makes_instances() || cluster.is_policy_unknown() =>
+        {
             admit_pod(cluster, request, &mut after, rules, &policy).await
         }
         (kind, _) => admit(kind, &mut after, rules),
@@ -177,8 +179,15 @@ async fn admit_pod(
 ) -> Result<Vec<String>> {
     let Ok(spec) = PodSpec::deserialize(&pod["spec"]) else { return admit("Pod", pod, rules) };
     let placement = spec.placement();
+    // A pod keeps the form that it gets here, and with the wrong one no node takes it.
+    cluster.complete().await;
+    if cluster.is_policy_unknown() && cluster.tenants().lacks_reports(&placement) {
+        let evidence = "neither the GpuPolicy nor a GpuNode says whether the pod's nodes have DRA";
+        return Err(cause::OBJECT_UNREADABLE.found(evidence).into());
+    }
     // Only a scheduler allocates claims.
-    let dra_nodes = cluster.tenants().dra_nodes(&placement).filter(|_| spec.node_name.is_none());
+    let dra_nodes =
+        cluster.tenants().dra_nodes(&placement, policy).filter(|_| spec.node_name.is_none());
     if policy.makes_instances() || dra_nodes.is_some() {
         ask_for_instances(pod, rules.constraints, |name| {
             cluster.tenants().makes(name, &placement, policy)

@@ -82,8 +82,6 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
     if !plain {
-        // A pod that comes sooner is not given a claim, and waits for a node without DRA.
-        cluster.wait_until("gpunode/node3", "{.status.dra} {.status.offered}", "true 1")?;
         // It is generous, so that each pod is checked and the cards stay full.
         kubectl("create quota gpus --hard requests.nvidia.com/gpu=20")?;
     }
@@ -235,6 +233,7 @@ fn deal(
             witness::hold_to(&grants, &lives, witness::now()?)?;
             witness::all_served(&lives)?;
         }
+        all_have_claims(cluster)?;
         let mut batch = faults::batch(left.min(FAULTS_A_NODE * nodes.len()), nodes, &dealt, random);
         step(format!("{batch:?}, {left} to go"));
         for (fault, outcome) in strike(cluster, nodes, &batch, random) {
@@ -279,6 +278,15 @@ fn strike(
         }
     });
     outcomes.try_iter().collect()
+}
+
+/// A pod for the node with DRA that has got no claim would wait for good, and leave that node untried.
+fn all_have_claims(cluster: &Cluster) -> Result<()> {
+    let each = r#"{range .items[*]}{.metadata.name}={.spec.resourceClaims[*].name} {end}"#;
+    let pods = cluster.get("pods --request-timeout 3s", each).unwrap_or_default();
+    let bare = pods.split(' ').find(|pod| pod.starts_with(DRA) && pod.ends_with('='));
+    ensure!(bare.is_none(), "a pod has got no claim: {bare:?}");
+    Ok(())
 }
 
 /// Each pod with each of its cards. kubectl's JSONPath would stop at the first node that has none.

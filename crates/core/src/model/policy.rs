@@ -40,10 +40,18 @@ impl Policy {
         all.any(|strategy| strategy == MigStrategy::OnDemand)
     }
 
-    pub fn mig_strategy_for(&self, labels: &Labels) -> MigStrategy {
+    fn pool_with(&self, labels: &Labels) -> Option<&Pool> {
         let has = |(key, value)| labels.get(key) == Some(value);
-        let pool = self.pools.iter().find(|pool| pool.node_selector.iter().all(has));
-        pool.and_then(|pool| pool.mig_strategy).unwrap_or(self.nodes.offering.mig_strategy)
+        self.pools.iter().find(|pool| pool.node_selector.iter().all(has))
+    }
+
+    pub fn uses_dra_for(&self, labels: &Labels) -> bool {
+        self.pool_with(labels).and_then(|pool| pool.dra).unwrap_or(self.nodes.offering.dra)
+    }
+
+    pub fn mig_strategy_for(&self, labels: &Labels) -> MigStrategy {
+        let own = self.pool_with(labels).and_then(|pool| pool.mig_strategy);
+        own.unwrap_or(self.nodes.offering.mig_strategy)
     }
 
     pub fn for_pool(&self, name: Option<&str>) -> NodePolicy {

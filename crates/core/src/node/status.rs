@@ -186,7 +186,7 @@ impl NodeStatus {
             uid,
             cards: cards.collect(),
             warned_at: self.idle_pods.clone(),
-            is_dra: self.dra,
+            is_dra: (self.dra || self.policy_generation.is_some()).then_some(self.dra),
             instances,
         }
     }

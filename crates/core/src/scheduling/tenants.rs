@@ -15,7 +15,7 @@ use crate::{
     request::{
         admission::DraNodes,
         gpu_pod::GpuPod,
-        placement::{Hosts, Placement, Taint},
+        placement::{Host, Hosts, Placement, Taint},
         quota::{CLAIM_SECONDS, Claim, Usage},
     },
 };
@@ -41,8 +41,8 @@ pub struct Report {
     pub uid: String,
     pub cards: Vec<Card>,
     pub warned_at: BTreeMap<PodUid, u64>,
-    /// Whether it offers its cards through DRA.
-    pub is_dra: bool,
+    /// Whether it offers its cards through DRA. Absent while it has read no policy.
+    pub is_dra: Option<bool>,
     /// The resources of the MIG instances that its device plugin offers.
     pub instances: BTreeSet<String>,
 }
@@ -95,41 +95,58 @@ impl Tenants {
         self.pods.values().flat_map(BTreeMap::values).filter(|pod| !pod.is_claim)
     }
 
-    /// Nothing unless the pod may use some nodes with DRA, and no others with GPUs. Taints are left out, since they come and go.
-    pub fn dra_nodes(&self, placement: &Placement) -> Option<DraNodes> {
-        let mut found = None::<DraNodes>;
-        for (name, report) in &self.reports {
-            let host = self
-                .hosts
-                .get(name)
-                .filter(|host| placement.rules_out(name, &host.labels).is_none());
-            let Some(host) = host else { continue };
-            report.is_dra.then_some(())?;
-            let found = found.get_or_insert_default();
-            found.have_cards |= !report.cards.is_empty();
-            found
-                .shared_sizes
-                .extend(host.cards.iter().filter(|card| card.takes_shares).map(|card| card.memory));
+    /// The GPU nodes that a pod may use. Taints are left out, since they come and go.
+    fn usable<'a>(
+        &'a self,
+        placement: &'a Placement,
+    ) -> impl Iterator<Item = (&'a Host, Option<&'a Report>)> + Clone {
+        let hosts = self.hosts.iter();
+        hosts
+            .filter(|(name, host)| placement.rules_out(name, &host.labels).is_none())
+            .map(|(name, host)| (&**host, self.reports.get(name)))
+    }
+
+    /// Whether the pod may use some GPU nodes, and none of them has a report.
+    pub fn lacks_reports(&self, placement: &Placement) -> bool {
+        let mut usable = self.usable(placement).peekable();
+        usable.peek().is_some() && usable.all(|(_, report)| report.is_none())
+    }
+
+    /// Nothing unless all GPU nodes that the pod may use have DRA. The policy speaks for a node that has not said
+    /// so itself, and for a pool that has no node just now.
+    pub fn dra_nodes(&self, placement: &Placement, policy: &Policy) -> Option<DraNodes> {
+        let (mut found, mut usable) = (DraNodes::default(), self.usable(placement).peekable());
+        if usable.peek().is_none() {
+            return policy.uses_dra_for(&placement.node_selector).then_some(found);
         }
-        found
+        for (host, report) in usable {
+            match report.and_then(|report| report.is_dra) {
+                Some(true) => {
+                    found.have_cards |= report.is_some_and(|report| !report.cards.is_empty());
+                    let shared = host.cards.iter().filter(|card| card.takes_shares);
+                    found.shared_sizes.extend(shared.map(|card| card.memory));
+                }
+                None if policy.uses_dra_for(&host.labels) => {}
+                _ => return None,
+            }
+        }
+        Some(found)
     }
 
     /// Whether a pod that asks for MIG instances under that name is to have them made, and not wait for ones that exist.
     pub fn makes(&self, resource: &str, placement: &Placement, policy: &Policy) -> bool {
-        let hosts = self.hosts.iter();
-        let usable = hosts.filter(|(name, host)| placement.rules_out(name, &host.labels).is_none());
-        let is_offered =
-            |name| self.reports.get(name).is_some_and(|it| it.instances.contains(resource));
-        if usable.clone().any(|(name, _)| is_offered(name)) {
+        let usable = self.usable(placement);
+        if usable.clone().filter_map(|(_, report)| report).any(|it| it.instances.contains(resource))
+        {
             return false;
         }
         // A pool may have no node just now, or none that has made its layout yet.
-        let labels = usable.map(|(_, host)| &host.labels);
+        let labels = usable.map(|(host, _)| &host.labels);
         let absent = labels.clone().next().is_none().then_some(&placement.node_selector);
         let all = Vec::from_iter(labels.chain(absent).map(|it| policy.mig_strategy_for(it)));
         all.contains(&MigStrategy::OnDemand)
             || !all.contains(&MigStrategy::Mixed)
-            || self.dra_nodes(placement).is_some()
+            || self.dra_nodes(placement, policy).is_some()
     }
 
     pub fn stands(&self, claim: &Claim, now: i64) -> bool {
@@ -176,5 +193,40 @@ mod tests {
             Tenants::default().makes("nvidia.com/mig-1g.10gb", &placement, &policy)
         };
         assert_eq!([makes(labels), makes(Labels::new())], [false, true]);
+    }
+
+    #[test]
+    fn the_policy_speaks_for_a_dra_node_that_has_not() {
+        let labels = Labels::from([(GPU_NODE_LABEL.into(), "true".into())]);
+        let mut policy = Policy::default();
+        policy.pools.push(crate::model::policy::Pool {
+            node_selector: labels.clone(),
+            dra: Some(true),
+            ..Default::default()
+        });
+        let placement = Placement { node_selector: labels.clone(), ..Placement::default() };
+        let seen = |tenants: &Tenants| {
+            let have_cards = tenants.dra_nodes(&placement, &policy).map(|nodes| nodes.have_cards);
+            (have_cards, tenants.lacks_reports(&placement))
+        };
+        let mut tenants = Tenants::default();
+        assert_eq!(seen(&tenants), (Some(false), false), "the pool has no node");
+        assert_eq!(tenants.dra_nodes(&Placement::default(), &policy), None);
+        tenants.set_node("a", Some((&labels, &[])));
+        assert_eq!(seen(&tenants), (Some(false), true), "the node has no report");
+
+        for (is_dra, have_cards) in
+            [(None, Some(false)), (Some(false), None), (Some(true), Some(true))]
+        {
+            let report = Report {
+                uid: String::new(),
+                cards: vec![Card { is_shared: false, reserved_by: None }],
+                warned_at: BTreeMap::new(),
+                is_dra,
+                instances: BTreeSet::new(),
+            };
+            tenants.set_gpu_node("a", Some((report, Vec::new())));
+            assert_eq!(seen(&tenants), (have_cards, false), "{is_dra:?}");
+        }
     }
 }
