@@ -457,6 +457,15 @@ mod tests {
             let (fits, searched) = (capacity.fits(&pod), capacity.search(&pod));
             prop_assert_eq!(capacity.admits(&pod), !searched.is_empty());
             prop_assert!(fits.len() == searched.len() && fits.iter().all(|fit| searched.contains(fit)));
+            for fit in &fits {
+                let held = |at: usize| {
+                    let (memory, floor) = capacity.devices[at].held_by(fit.parts_on(&pod, at));
+                    (at, Taken::Share(memory, floor))
+                };
+                let mut shared = capacity.footprint(&pod, fit).devices;
+                shared.retain(|(_, taken)| matches!(taken, Taken::Share(..)));
+                prop_assert_eq!(shared, Vec::from_iter(fit.parts.concat().into_iter().map(held)));
+            }
         }
     }
 }
