@@ -79,8 +79,6 @@ enum Command {
     UpgradeCrds,
     #[command(hide = true)]
     Pause,
-    #[command(name = worker::SUBCOMMAND, hide = true)]
-    Worker { libraries: PathBuf },
     #[command(name = gpuyard_host::selftest::SUBCOMMAND, hide = true)]
     Probe { request: String },
 }
@@ -88,16 +86,21 @@ enum Command {
 fn main() -> ExitCode {
     let mut words = env::args_os();
     let program = PathBuf::from(words.next().unwrap_or_default());
+    let words = Vec::from_iter(words);
     // runc's arguments are not ours to parse, and every container's start waits for this.
     let outcome = match program.file_name().and_then(|name| name.to_str()) {
-        Some(SHIM | NVIDIA_SHIM) => {
-            return shim::run(&words.collect::<Vec<_>>()).unwrap_or_else(fail);
-        }
+        Some(SHIM | NVIDIA_SHIM) => return shim::run(&words).unwrap_or_else(fail),
         Some(HOOK) => Err(cause::RUNTIME_NOT_DEFAULT
             .found("the container asked for GPUs, but did not run on the nvidia runtime")
             .into()),
         Some(validator::PROGRAM) => gpuyard_agent::run_validator().map(|()| ExitCode::SUCCESS),
         Some(inspect::NAME) => inspect::run(Parser::parse()).map(|()| ExitCode::SUCCESS),
+        // The shim waits for a worker, and the agent's would keep the parser's pages for life.
+        _ if let [command, libraries] = &words[..]
+            && command == worker::SUBCOMMAND =>
+        {
+            worker::serve(libraries.as_ref()).map(|()| ExitCode::SUCCESS)
+        }
         name => run(Command::parse(), name == Some("kubectl-gpuyard")),
     };
     outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
@@ -132,7 +135,6 @@ fn run(command: Command, is_plugin: bool) -> anyhow::Result<ExitCode> {
         Command::Cdi(command) => cdi::run(command)?,
         Command::Agent(args) => services::agent(args)?,
         Command::Controller(args) => services::controller(args)?,
-        Command::Worker { libraries } => worker::serve(&libraries)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -89,13 +89,18 @@ impl Root {
         self.0.join(path.strip_prefix("/").unwrap_or(path))
     }
 
+    /// Works as [`Self::local`], for a call that follows symlinks. On this machine the kernel does that in one step.
+    fn followed(&self, path: impl AsRef<Path>) -> PathBuf {
+        if self.is_this_machine() { self.unresolved(path.as_ref()) } else { self.local(path) }
+    }
+
     /// The machine's own name for a path that was given either so, or as this process finds it.
     pub fn own_path(&self, path: &Path) -> PathBuf {
         Path::new("/").join(path.strip_prefix(&self.0).unwrap_or(path))
     }
 
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
-        self.local(path).exists()
+        self.followed(path).exists()
     }
 
     pub fn is_noexec(&self, path: &Path) -> bool {
@@ -112,7 +117,7 @@ impl Root {
 
     pub fn read(&self, path: impl AsRef<Path>) -> io::Result<String> {
         let mut text = String::new();
-        File::open(self.local(path))?.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text)?;
+        File::open(self.followed(path))?.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text)?;
         if text.len() as u64 > MAX_TEXT_BYTES {
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is larger than 16 MiB"));
         }
@@ -137,7 +142,7 @@ impl Root {
     }
 
     pub fn list_where(&self, folder: impl AsRef<Path>, keep: impl Fn(&str) -> bool) -> Vec<String> {
-        let entries = fs::read_dir(self.local(folder)).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.followed(folder)).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         let mut names: Vec<_> = names.filter(|name| keep(name)).collect();
         names.sort();

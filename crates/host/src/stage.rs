@@ -107,6 +107,10 @@ fn place(
         return Ok(());
     }
     make_folder(local.parent().unwrap_or(&local))?;
+    // A new link is whole at once, and the shim makes dozens for each container.
+    if let (Staged::Link(target), Err(_)) = (staged, &current) {
+        return symlink(target, &local);
+    }
     _ = fs::remove_file(&draft);
     // containerd makes a folder of a mount source that it finds missing.
     if current.is_ok_and(|current| current.is_dir()) {
