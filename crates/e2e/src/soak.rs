@@ -1,5 +1,6 @@
 //! `cargo xtask soak`: faults under pod churn, judged by what the containers themselves saw.
 
+mod excuses;
 mod faults;
 mod witness;
 
@@ -50,9 +51,10 @@ const CHURN_EVERY: Duration = Duration::from_millis(2500);
 const FAULTS_A_NODE: usize = 6;
 /// A fault may miss a victim that another has just taken away, but not so often in a row.
 const MAX_MISSES: usize = 50;
-/// The optional features that act on pods as they come and go. Remediation and the eviction of idle pods stay off.
+/// Every optional feature that acts on pods. The soak's pods are all idle, and a restart of the agent starts their count again.
 const FEATURES: &str = "--set policy.scheduling.autoscaler=true,policy.scheduling.defragment=true \
-    --set policy.sharing.evictOverruns=true,policy.idlePods.warnAfterSeconds=30";
+    --set policy.sharing.evictOverruns=true,policy.health.remediation=Reboot \
+    --set policy.idlePods.warnAfterSeconds=10,policy.idlePods.graceSeconds=1,policy.idlePods.evict=true";
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Options {
@@ -100,15 +102,13 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         is_over.store(true, Relaxed);
         (dealt, churner.join())
     });
-    let (dealt, (deleted, moved)) = (dealt?, ended.ok().context("the churn has panicked")?);
+    let (dealt, deleted) = (dealt?, ended.ok().context("the churn has panicked")?);
 
     step("waiting for the cluster to converge");
     wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
     wait_for("the ledgers to agree with the containers", || agree(&cluster))?;
     let lives = witness::lives(&cluster)?;
     witness::judge(&lives)?;
-    let refused = witness::refused(&cluster);
-    let moved = &moved | &moved_pods(&cluster);
     kubectl("delete replicasets --all --cascade=foreground")?;
     wait_for("the grants to end", || {
         let left = grants(&cluster)?;
@@ -131,23 +131,32 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         lives.len(),
         witness::by_kind(&lives)
     );
-    println!("{} pods were moved to make room.", moved.len());
-    let was_moved = |life: &Life| {
-        let is_later = |other: &Life| other.pod == life.pod && other.first > life.first;
-        moved.contains(&life.pod) && !lives.iter().any(is_later)
-    };
-    // A kubelet that restarts admits its running pods anew, and can fail those with devices (kubernetes#118559).
-    let (killed, stopped): (Vec<_>, Vec<_>) = witness::stopped(&lives, &deleted)
-        .into_iter()
-        .filter(|life| !was_moved(life))
-        .partition(|life| refused.contains(&life.pod));
-    println!(
-        "A kubelet failed {} pods with whole GPUs at admission, {} of them while they ran.",
-        refused.len(),
-        killed.len()
-    );
-    ensure!(stopped.is_empty(), "running containers were stopped: {stopped:?}");
+    explain_stops(&cluster, &lives, &deleted)?;
     cluster.end();
+    Ok(())
+}
+
+/// Fails for a container that has stopped with no known cause.
+fn explain_stops(cluster: &Cluster, lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<()> {
+    let mut stopped = witness::stopped(lives, deleted);
+    let mut excuse =
+        |has_cause: &dyn Fn(&Life) -> bool| stopped.extract_if(.., |life| has_cause(life)).count();
+    let is_last =
+        |life: &Life| !lives.iter().any(|other| other.pod == life.pod && other.first > life.first);
+
+    let evicted = excuses::evicted(cluster)?;
+    let count = excuse(&|life| evicted.contains(&life.pod) && is_last(life));
+    println!("gpuyard evicted {count} running pods.");
+    let refused = excuses::refused(cluster);
+    let count = excuse(&|life| refused.contains(&life.pod));
+    println!(
+        "A kubelet failed {} pods with whole GPUs at admission, {count} of them while they ran.",
+        refused.len()
+    );
+    let half_started = excuses::half_started(cluster);
+    let count = excuse(&|life| half_started.contains(&life.pod) && life.is_brief());
+    println!("containerd ended {count} containers whose start a fault had cut short.");
+    ensure!(stopped.is_empty(), "running containers were stopped: {stopped:?}");
     Ok(())
 }
 
@@ -177,25 +186,11 @@ fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
 }
 
-/// Those whose events have not expired.
-fn moved_pods(cluster: &Cluster) -> BTreeSet<String> {
-    let events = "events --request-timeout 3s --field-selector reason=GpuPodMoved";
-    let names = cluster.get(events, "{.items[*].involvedObject.name}").unwrap_or_default();
-    names.split_whitespace().map(Into::into).collect()
-}
-
-/// Returns when it first tried to delete each pod, and the pods that gpuyard has moved meanwhile.
-fn churn(
-    cluster: &Cluster,
-    mut random: Rng,
-    is_over: &AtomicBool,
-) -> (BTreeMap<String, f64>, BTreeSet<String>) {
-    let (mut deleted, mut moved) = (BTreeMap::new(), BTreeSet::new());
-    for turn in (0..).take_while(|_| !is_over.load(Relaxed)) {
+/// Returns when it first tried to delete each pod.
+fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<String, f64> {
+    let mut deleted = BTreeMap::new();
+    while !is_over.load(Relaxed) {
         thread::sleep(CHURN_EVERY);
-        if turn % 100 == 0 {
-            moved.extend(moved_pods(cluster));
-        }
         let running = cluster
             .get(
                 "pods --request-timeout 3s --field-selector status.phase=Running",
@@ -211,7 +206,7 @@ fn churn(
                 .read();
         }
     }
-    (deleted, moved)
+    deleted
 }
 
 /// Only the faults that find their victim count.

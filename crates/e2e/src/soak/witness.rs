@@ -73,21 +73,6 @@ pub(super) fn by_kind(lives: &[Life]) -> [(&str, usize); KINDS.len()] {
     KINDS.map(|(kind, ..)| (kind, lives.iter().filter(|life| life.pod.starts_with(kind)).count()))
 }
 
-/// The pods with whole GPUs that a kubelet has failed at admission. Only its log has them all: a pod's
-/// status can lose the reason, and events expire.
-pub(super) fn refused(cluster: &Cluster) -> BTreeSet<String> {
-    let log = |node| fs::read_to_string(cluster.dir().join(node).join("var/log/kubelet.log"));
-    let logs = NODES.map(|node| log(node).unwrap_or_default());
-    logs.iter().flat_map(|log| log.lines()).filter_map(refused_pod).map(Into::into).collect()
-}
-
-fn refused_pod(line: &str) -> Option<&str> {
-    let (_, fields) = line.split_once(r#""Pod admission denied""#)?;
-    let (pod, _) = fields.split_once(r#" pod="default/"#)?.1.split_once('"')?;
-    let (kind, _) = pod.rsplit_once('-')?;
-    KINDS.iter().any(|&(name, _, milli)| name == kind && milli >= 1000).then_some(pod)
-}
-
 impl Life {
     fn parse(pod: &str, log: &str, reboots: &[f64]) -> Option<Self> {
         let looks = Vec::from_iter(log.lines().filter_map(|line| line.split_once(' ')));
@@ -124,6 +109,11 @@ impl Life {
 
     pub(super) fn is_alive(&self, now: f64) -> bool {
         now - self.last < SILENCE
+    }
+
+    /// Whether it has lived no longer than containerd takes to come back.
+    pub(super) fn is_brief(&self) -> bool {
+        self.last - self.first < 2.0 * SILENCE
     }
 
     /// Whether it has just what it asked for.
@@ -192,17 +182,6 @@ pub(super) fn judge(lives: &[Life]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_a_whole_pod_is_excused_by_the_kubelets_refusal() {
-        let line = |pod| {
-            format!(
-                r#"I1230 a.go:1] "Pod admission denied" podUID="1" pod="default/{pod}" reason="OutOfnvidia.com/gpu""#
-            )
-        };
-        assert_eq!(refused_pod(&line("two-abcde")), Some("two-abcde"));
-        assert_eq!(refused_pod(&line("half-abcde")), None);
-    }
 
     #[test]
     fn each_broken_promise_is_caught() {
