@@ -102,7 +102,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         is_over.store(true, Relaxed);
         (dealt, churner.join())
     });
-    let (dealt, deleted) = (dealt?, ended.ok().context("the churn has panicked")?);
+    let (dealt, mut ended) = (dealt?, ended.ok().context("the churn has panicked")?);
 
     step("waiting for the cluster to converge");
     wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
@@ -131,30 +131,36 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         lives.len(),
         witness::by_kind(&lives)
     );
-    explain_stops(&cluster, &lives, &deleted)?;
+    ended.evicted.extend(excuses::evicted(&cluster));
+    explain_stops(&cluster, &lives, &ended)?;
     cluster.end();
     Ok(())
 }
 
 /// Fails for a container that has stopped with no known cause.
-fn explain_stops(cluster: &Cluster, lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<()> {
+fn explain_stops(
+    cluster: &Cluster,
+    lives: &[Life],
+    Ended { deleted, evicted }: &Ended,
+) -> Result<()> {
     let mut stopped = witness::stopped(lives, deleted);
     let mut excuse =
         |has_cause: &dyn Fn(&Life) -> bool| stopped.extract_if(.., |life| has_cause(life)).count();
     let is_last =
         |life: &Life| !lives.iter().any(|other| other.pod == life.pod && other.first > life.first);
 
-    let evicted = excuses::evicted(cluster)?;
     let count = excuse(&|life| evicted.contains(&life.pod) && is_last(life));
-    println!("gpuyard evicted {count} running pods.");
+    println!("gpuyard evicted {count} running pods to make room.");
     let refused = excuses::refused(cluster);
     let count = excuse(&|life| refused.contains(&life.pod));
     println!(
         "A kubelet failed {} pods with whole GPUs at admission, {count} of them while they ran.",
         refused.len()
     );
-    let half_started = excuses::half_started(cluster);
-    let count = excuse(&|life| half_started.contains(&life.pod) && life.is_brief());
+    let starts = excuses::half_starts(cluster)?;
+    let count = excuse(&|life| {
+        starts.iter().any(|(pod, at)| *pod == life.pod && life.ended_with_start(*at))
+    });
     println!("containerd ended {count} containers whose start a fault had cut short.");
     ensure!(stopped.is_empty(), "running containers were stopped: {stopped:?}");
     Ok(())
@@ -186,11 +192,20 @@ fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
 }
 
-/// Returns when it first tried to delete each pod.
-fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<String, f64> {
-    let mut deleted = BTreeMap::new();
-    while !is_over.load(Relaxed) {
+/// The pods that were meant to end.
+struct Ended {
+    /// With the time of the first try.
+    deleted: BTreeMap<String, f64>,
+    evicted: BTreeSet<String>,
+}
+
+fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> Ended {
+    let (mut deleted, mut evicted) = (BTreeMap::new(), BTreeSet::new());
+    for turn in (0..).take_while(|_| !is_over.load(Relaxed)) {
         thread::sleep(CHURN_EVERY);
+        if turn % 100 == 0 {
+            evicted.extend(excuses::evicted(cluster));
+        }
         let running = cluster
             .get(
                 "pods --request-timeout 3s --field-selector status.phase=Running",
@@ -206,7 +221,7 @@ fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<S
                 .read();
         }
     }
-    deleted
+    Ended { deleted, evicted }
 }
 
 /// Only the faults that find their victim count.

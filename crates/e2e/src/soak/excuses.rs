@@ -1,4 +1,4 @@
-//! Why a container may have stopped though nobody deleted its pod, by the logs of Kubernetes and containerd.
+//! Why a container may have stopped though nobody deleted its pod, by what Kubernetes and containerd have recorded.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::Value;
+use jiff::Timestamp;
 use testbed::cluster::Cluster;
 
-use super::{KINDS, NODES};
+use super::{KINDS, NODES, witness};
 
 fn logs(cluster: &Cluster, name: &str) -> [String; NODES.len()] {
     let log = |node| fs::read_to_string(cluster.dir().join(node).join("var/log").join(name));
@@ -34,15 +34,18 @@ fn refused_pod(line: &str) -> Option<&str> {
     KINDS.iter().any(|&(name, _, milli)| name == kind && milli >= 1000).then_some(pod)
 }
 
-/// The pods with a container whose start containerd never finished, since it or the kubelet was killed meanwhile.
-/// The container's command may have begun, and containerd then ends it.
-pub(super) fn half_started(cluster: &Cluster) -> BTreeSet<String> {
-    let logs = logs(cluster, "containerd.log");
-    logs.iter().flat_map(|log| half_started_in(log)).map(Into::into).collect()
+/// The starts that containerd never finished, since it or the kubelet was killed meanwhile: each pod, with the machine's
+/// uptime then. The container's command may have begun, and containerd then ends it.
+pub(super) fn half_starts(cluster: &Cluster) -> Result<Vec<(String, f64)>> {
+    let (logs, uptime, now) = (logs(cluster, "containerd.log"), witness::now()?, Timestamp::now());
+    let starts = logs.iter().flat_map(|log| half_starts_in(log));
+    Ok(starts
+        .map(|(pod, at)| (pod.into(), uptime - now.duration_since(at).as_secs_f64()))
+        .collect())
 }
 
-fn half_started_in(log: &str) -> Vec<&str> {
-    let (mut pods, mut starting) = (BTreeMap::new(), BTreeSet::new());
+fn half_starts_in(log: &str) -> Vec<(&str, Timestamp)> {
+    let (mut pods, mut starting) = (BTreeMap::new(), BTreeMap::new());
     for line in log.lines() {
         let id = |after: &str| between(line, &format!(r#"{after} \""#), '\\');
         if let Some(sandbox) = id("returns sandbox id") {
@@ -51,28 +54,24 @@ fn half_started_in(log: &str) -> Vec<&str> {
             let pod = id("within sandbox").and_then(|sandbox| pods.get(sandbox).copied());
             pods.extend(pod.map(|pod| (container, pod)));
         } else if let Some(container) = id("StartContainer for") {
-            match line.contains("returns successfully") {
-                true => starting.remove(container),
-                false => starting.insert(container),
-            };
+            if line.ends_with(r#"\"""#) {
+                let at = between(line, r#"time=""#, '"').and_then(|at| at.parse().ok());
+                starting.extend(at.map(|at| (container, at)));
+            } else if !line.contains("context canceled") {
+                starting.remove(container);
+            }
         }
     }
-    starting.into_iter().filter_map(|container| pods.get(container).copied()).collect()
+    starting.into_iter().filter_map(|(container, at)| Some((*pods.get(container)?, at))).collect()
 }
 
-/// The pods that gpuyard has asked to evict. The audit log has them also if the controller died before it wrote the event.
-pub(super) fn evicted(cluster: &Cluster) -> Result<BTreeSet<String>> {
-    let mut pods = BTreeSet::new();
-    for file in fs::read_dir(cluster.dir())?.flatten() {
-        let name = file.file_name().to_string_lossy().into_owned();
-        if name.starts_with("audit") && name.ends_with(".log") {
-            let log = fs::read_to_string(file.path())?;
-            let lines = log.lines().filter(|line| line.contains(r#""subresource":"eviction""#));
-            let requests = lines.filter_map(|line| serde_json::from_str::<Value>(line).ok());
-            pods.extend(requests.filter_map(|it| it["objectRef"]["name"].as_str().map(Into::into)));
-        }
-    }
-    Ok(pods)
+/// The pods that gpuyard has evicted to make room, as far as their events have not expired. No other eviction is called for.
+pub(super) fn evicted(cluster: &Cluster) -> BTreeSet<String> {
+    let names = ["GpuIdleEvicted", "GpuPodMoved"].map(|reason| {
+        let events = format!("events --request-timeout 3s --field-selector reason={reason}");
+        cluster.get(&events, "{.items[*].involvedObject.name}").unwrap_or_default()
+    });
+    names.iter().flat_map(|names| names.split_whitespace()).map(Into::into).collect()
 }
 
 #[cfg(test)]
@@ -91,17 +90,28 @@ mod tests {
     }
 
     #[test]
-    fn only_a_start_that_never_returned_is_half_done() {
-        let start = |pod| {
-            format!(
-                r#"msg="RunPodSandbox for &PodSandboxMetadata{{Name:{pod},Uid:1,}} returns sandbox id \"s{pod}\""
-                msg="CreateContainer within sandbox \"s{pod}\" for &ContainerMetadata{{Name:main,}} returns container id \"c{pod}\""
-                msg="StartContainer for \"c{pod}\""
-                "#
-            )
+    fn only_a_start_that_was_cut_short_is_half_done() {
+        let start = |(pod, end): (&str, Option<&str>)| {
+            let start =
+                format!(r#"time="2026-01-01T00:00:00Z" msg="StartContainer for \"c{pod}\""#);
+            [
+                format!(
+                    r#"RunPodSandbox for &PodSandboxMetadata{{Name:{pod},}} returns sandbox id \"s{pod}\""#
+                ),
+                format!(
+                    r#"CreateContainer within sandbox \"s{pod}\" returns container id \"c{pod}\""#
+                ),
+                format!("{start}\""),
+                end.map(|end| format!("{start} {end}")).unwrap_or_default(),
+            ]
         };
-        let log =
-            start("a") + &start("b") + r#"msg="StartContainer for \"ca\" returns successfully""#;
-        assert_eq!(half_started_in(&log), ["b"]);
+        let ends = [
+            ("a", Some("returns successfully")),
+            ("b", None),
+            ("c", Some("failed: error running hook")),
+            ("d", Some("failed: context canceled")),
+        ];
+        let log = ends.map(start).concat().join("\n");
+        assert_eq!(Vec::from_iter(half_starts_in(&log).iter().map(|start| start.0)), ["b", "d"]);
     }
 }
