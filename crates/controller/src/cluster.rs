@@ -180,6 +180,11 @@ impl Cluster {
         _ = self.listed.subscribe().wait_for(|listed| *listed == [true; 3]).await;
     }
 
+    /// Waits for the Nodes and the GpuNodes, and not for the pods, which take longest.
+    pub(crate) async fn nodes_listed(&self) {
+        _ = self.listed.subscribe().wait_for(|listed| listed[0] && listed[1]).await;
+    }
+
     pub(crate) async fn follow(&self, unreadable: &Unreadable) -> Infallible {
         let listed = |kind: usize| self.listed.send_modify(|listed| listed[kind] = true);
         let nodes =

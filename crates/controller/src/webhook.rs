@@ -47,6 +47,8 @@ pub(crate) async fn serve(
     identity.wait_for(Option::is_some).await?;
     cluster.policy.subscribe().wait_for(Option::is_some).await?;
     cluster.constraints.listed().await;
+    // A pod keeps the form that it gets here, which depends on its nodes. With the wrong one, none of them takes it.
+    cluster.nodes_listed().await;
     let open = |socket| {
         let acceptor = identity.borrow().clone();
         async { acceptor.ok_or(io::ErrorKind::NotConnected)?.accept(socket).await }
@@ -179,12 +181,6 @@ async fn admit_pod(
 ) -> Result<Vec<String>> {
     let Ok(spec) = PodSpec::deserialize(&pod["spec"]) else { return admit("Pod", pod, rules) };
     let placement = spec.placement();
-    // A pod keeps the form that it gets here, and with the wrong one no node takes it.
-    cluster.complete().await;
-    if cluster.is_policy_unknown() && cluster.tenants().lacks_reports(&placement) {
-        let evidence = "neither the GpuPolicy nor a GpuNode says whether the pod's nodes have DRA";
-        return Err(cause::OBJECT_UNREADABLE.found(evidence).into());
-    }
     // Only a scheduler allocates claims.
     let dra_nodes =
         cluster.tenants().dra_nodes(&placement, policy).filter(|_| spec.node_name.is_none());
@@ -194,6 +190,14 @@ async fn admit_pod(
         })?;
     }
     let admitted = admit("Pod", pod, rules)?;
+    if cluster.is_policy_unknown()
+        && spec.node_name.is_none()
+        && cluster.tenants().lacks_reports(&placement)
+        && Pod::deserialize(&*pod)?.gpu_pod().is_some()
+    {
+        let evidence = "neither the GpuPolicy nor a GpuNode says whether the pod's nodes have DRA";
+        return Err(cause::OBJECT_UNREADABLE.found(evidence).into());
+    }
     let Some(nodes) = dra_nodes else { return Ok(admitted) };
     let (templates, warnings) = make_claims(pod, &nodes)?;
     if !request.dry_run {

@@ -49,6 +49,12 @@ impl Policy {
         self.pool_with(labels).and_then(|pool| pool.dra).unwrap_or(self.nodes.offering.dra)
     }
 
+    /// As [`Self::uses_dra_for`], for nodes of whose labels only these are known.
+    pub fn surely_uses_dra_for(&self, labels: &Labels) -> bool {
+        let has_exception = self.pools.iter().any(|pool| pool.dra == Some(false));
+        self.uses_dra_for(labels) && (self.pool_with(labels).is_some() || !has_exception)
+    }
+
     pub fn mig_strategy_for(&self, labels: &Labels) -> MigStrategy {
         let own = self.pool_with(labels).and_then(|pool| pool.mig_strategy);
         own.unwrap_or(self.nodes.offering.mig_strategy)

@@ -117,7 +117,7 @@ impl Tenants {
     pub fn dra_nodes(&self, placement: &Placement, policy: &Policy) -> Option<DraNodes> {
         let (mut found, mut usable) = (DraNodes::default(), self.usable(placement).peekable());
         if usable.peek().is_none() {
-            return policy.uses_dra_for(&placement.node_selector).then_some(found);
+            return policy.surely_uses_dra_for(&placement.node_selector).then_some(found);
         }
         for (host, report) in usable {
             match report.and_then(|report| report.is_dra) {
@@ -228,5 +228,20 @@ mod tests {
             tenants.set_gpu_node("a", Some((report, Vec::new())));
             assert_eq!(seen(&tenants), (have_cards, false), "{is_dra:?}");
         }
+    }
+
+    #[test]
+    fn a_pod_that_may_be_for_an_empty_pool_without_dra_gets_no_claim() {
+        let mut policy = Policy::default();
+        policy.nodes.offering.dra = true;
+        let gets_claim =
+            |policy: &Policy| Tenants::default().dra_nodes(&Placement::default(), policy).is_some();
+        assert!(gets_claim(&policy));
+        policy.pools.push(crate::model::policy::Pool {
+            node_selector: Labels::from([("pool".into(), "old".into())]),
+            dra: Some(false),
+            ..Default::default()
+        });
+        assert!(!gets_claim(&policy));
     }
 }
