@@ -113,7 +113,7 @@ impl Life {
 
     /// Whether it began with a start at that time, and lived no longer than containerd takes to come back.
     pub(super) fn ended_with_start(&self, at: f64) -> bool {
-        (at..at + SILENCE).contains(&self.first) && self.last - self.first < 2.0 * SILENCE
+        (at..at + 3.0 * SILENCE).contains(&self.first) && self.last - self.first < 2.0 * SILENCE
     }
 
     /// Whether it has just what it asked for.

@@ -114,6 +114,21 @@ pub(super) fn remove(list: &Path) -> Result<()> {
         .try_for_each(|cgroup| remove_tree(cgroup.as_ref()))?)
 }
 
+/// Under version 1, a frozen process outlives SIGKILL, and runc may have been killed while it held one so.
+pub(super) fn thaw(name: &str, list: &Path) {
+    fn thaw_tree(cgroup: &Path) {
+        if fs::write(cgroup.join("freezer.state"), "THAWED").is_ok() {
+            fs::read_dir(cgroup)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .for_each(|it| thaw_tree(&it.path()));
+        }
+    }
+    let list = fs::read_to_string(list).unwrap_or_default();
+    list.lines().map(Path::new).filter(|cgroup| cgroup.ends_with(name)).for_each(thaw_tree);
+}
+
 fn remove_tree(cgroup: &Path) -> io::Result<()> {
     let Ok(entries) = fs::read_dir(cgroup) else { return Ok(()) };
     entries

@@ -154,7 +154,7 @@ pub(super) fn isolate(cluster: &Cluster, machine: &str) -> Result<()> {
 
 /// Moves PID 1 into its cgroups, which become the root of a cgroup namespace.
 pub(super) fn confine(cluster: &Cluster, machine: &str) -> Result<()> {
-    cgroups::join(&format!("gpuyard-{}-{machine}", cluster.name), &cgroup_list(cluster))?;
+    cgroups::join(&cgroup_name(cluster, machine), &cgroup_list(cluster))?;
     unshare(cluster, "--cgroup", &["init", machine])
 }
 
@@ -173,12 +173,15 @@ fn unshare(cluster: &Cluster, options: &str, next: &[&str]) -> Result<()> {
 fn cut_power(cluster: &Cluster, node: &str) -> Result<u32> {
     let pid = cluster.init_pid(node)?;
     kill_process(Pid::from_raw(pid.try_into()?).context("no PID")?, Signal::KILL)?;
+    cgroups::thaw(&cgroup_name(cluster, node), &cgroup_list(cluster));
     Ok(pid)
 }
 
 pub(super) fn reboot(cluster: &Cluster, node: &str) -> Result<()> {
     let before = cut_power(cluster, node)?;
     wait_for(&format!("{node} to boot"), || {
+        // The kill takes a moment to reach runc, which can freeze a container until then.
+        cgroups::thaw(&cgroup_name(cluster, node), &cgroup_list(cluster));
         ensure!(
             cluster.init_pid(node)? != before && cluster.dir().join(node).join("ready").exists(),
             "see its init.log"
@@ -194,6 +197,10 @@ pub(super) fn down(cluster: &Cluster) -> Result<()> {
         lock.lock_shared()?;
     }
     clear(cluster)
+}
+
+fn cgroup_name(cluster: &Cluster, machine: &str) -> String {
+    format!("gpuyard-{}-{machine}", cluster.name)
 }
 
 fn cgroup_list(cluster: &Cluster) -> PathBuf {
