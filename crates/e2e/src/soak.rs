@@ -102,7 +102,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         is_over.store(true, Relaxed);
         (dealt, churner.join())
     });
-    let (dealt, mut ended) = (dealt?, ended.ok().context("the churn has panicked")?);
+    let (dealt, deleted) = (dealt?, ended.ok().context("the churn has panicked")?);
 
     step("waiting for the cluster to converge");
     wait_for("the policy", || kubectl("wait gpupolicy/default --for condition=NodesReady"))?;
@@ -131,24 +131,20 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         lives.len(),
         witness::by_kind(&lives)
     );
-    ended.evicted.extend(excuses::evicted(&cluster));
-    explain_stops(&cluster, &lives, &ended)?;
+    explain_stops(&cluster, &lives, &deleted)?;
     cluster.end();
     Ok(())
 }
 
 /// Fails for a container that has stopped with no known cause.
-fn explain_stops(
-    cluster: &Cluster,
-    lives: &[Life],
-    Ended { deleted, evicted }: &Ended,
-) -> Result<()> {
+fn explain_stops(cluster: &Cluster, lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<()> {
     let mut stopped = witness::stopped(lives, deleted);
     let mut excuse =
         |has_cause: &dyn Fn(&Life) -> bool| stopped.extract_if(.., |life| has_cause(life)).count();
     let is_last =
         |life: &Life| !lives.iter().any(|other| other.pod == life.pod && other.first > life.first);
 
+    let evicted = excuses::evicted(cluster)?;
     let count = excuse(&|life| evicted.contains(&life.pod) && is_last(life));
     println!("gpuyard evicted {count} running pods to make room.");
     let refused = excuses::refused(cluster);
@@ -192,20 +188,11 @@ fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": { "replicas": replicas, "selector": { "matchLabels": labels }, "template": template } })
 }
 
-/// The pods that were meant to end.
-struct Ended {
-    /// With the time of the first try.
-    deleted: BTreeMap<String, f64>,
-    evicted: BTreeSet<String>,
-}
-
-fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> Ended {
-    let (mut deleted, mut evicted) = (BTreeMap::new(), BTreeSet::new());
-    for turn in (0..).take_while(|_| !is_over.load(Relaxed)) {
+/// Returns when it first tried to delete each pod.
+fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> BTreeMap<String, f64> {
+    let mut deleted = BTreeMap::new();
+    while !is_over.load(Relaxed) {
         thread::sleep(CHURN_EVERY);
-        if turn % 100 == 0 {
-            evicted.extend(excuses::evicted(cluster));
-        }
         let running = cluster
             .get(
                 "pods --request-timeout 3s --field-selector status.phase=Running",
@@ -221,7 +208,7 @@ fn churn(cluster: &Cluster, mut random: Rng, is_over: &AtomicBool) -> Ended {
                 .read();
         }
     }
-    Ended { deleted, evicted }
+    deleted
 }
 
 /// Only the faults that find their victim count.

@@ -5,8 +5,9 @@ use std::{
     fs,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use serde_json::Value;
 use testbed::cluster::Cluster;
 
 use super::{KINDS, NODES, witness};
@@ -65,13 +66,25 @@ fn half_starts_in(log: &str) -> Vec<(&str, Timestamp)> {
     starting.into_iter().filter_map(|(container, at)| Some((*pods.get(container)?, at))).collect()
 }
 
-/// The pods that gpuyard has evicted to make room, as far as their events have not expired. No other eviction is called for.
-pub(super) fn evicted(cluster: &Cluster) -> BTreeSet<String> {
-    let names = ["GpuIdleEvicted", "GpuPodMoved"].map(|reason| {
-        let events = format!("events --request-timeout 3s --field-selector reason={reason}");
-        cluster.get(&events, "{.items[*].involvedObject.name}").unwrap_or_default()
-    });
-    names.iter().flat_map(|names| names.split_whitespace()).map(Into::into).collect()
+/// The pods that gpuyard has evicted to make room. A fault can cost such a pod its event, but not its line in the audit log.
+/// Fails if an event tells of another reason to evict, since no card is faulty and no pod overruns.
+pub(super) fn evicted(cluster: &Cluster) -> Result<BTreeSet<String>> {
+    for reason in ["GpuIsolated", "GpuRepair", "GpuShareOverrun"] {
+        let events = format!("events --all-namespaces --field-selector reason={reason}");
+        let messages = cluster.get(&events, "{.items[*].message}")?;
+        ensure!(messages.is_empty(), "{reason}, with no cause: {messages}");
+    }
+    let mut pods = BTreeSet::new();
+    for file in fs::read_dir(cluster.dir())?.flatten() {
+        let name = file.file_name().to_string_lossy().into_owned();
+        if name.starts_with("audit") && name.ends_with(".log") {
+            let log = fs::read_to_string(file.path())?;
+            let lines = log.lines().filter(|line| line.contains(r#""subresource":"eviction""#));
+            let requests = lines.filter_map(|line| serde_json::from_str::<Value>(line).ok());
+            pods.extend(requests.filter_map(|it| it["objectRef"]["name"].as_str().map(Into::into)));
+        }
+    }
+    Ok(pods)
 }
 
 #[cfg(test)]
