@@ -1,6 +1,7 @@
 //! Which cards are faulty, what repairs each, and when one may come back.
 
 pub mod burst;
+pub mod duplicates;
 pub mod log;
 mod proof;
 pub mod vitals;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{library, live, machine::Gpu, put, state::State};
 
-pub const KINDS: &str = "xid=N, sxid=N, needs=reset, needs=reboot, needs=system-reboot, lost, hang, unreadable, ecc, contained, correctable, retired=N, \
+pub const KINDS: &str = "xid=N, xid-line=N, xid-event=N, sxid=N, needs=reset, needs=reboot, needs=system-reboot, lost, hang, unreadable, ecc, contained, correctable, retired=N, \
     remap-pending, remap-failed, remap-unreadable, fabric, nvlink, thermal, power-brake, broken, suspend, no-samples, mig-halfway, exclusive, prohibited, storm=LINES or clear";
 pub(crate) const LOG: &str = "dev/kmsg";
 /// What a reboot does not cure.
@@ -127,6 +127,9 @@ pub fn inject(root: &Path, card: &str, kind: &str) -> Result<()> {
             xid(health, 79, "GPU has fallen off the bus.");
         }
         ("xid", code) => xid(health, number(code)?, "Ch 00000008"),
+        // These are an Xid's two copies, of which a busy node may get either late.
+        ("xid-line", code) => lines.push(line(number(code)?, "Ch 00000008")),
+        ("xid-event", code) => health.xids.push(number(code)?),
         ("needs", what @ ("reset" | "reboot" | "system-reboot")) => {
             let (action, name) = match what {
                 "reset" => (1, "GPU Reset Required"),

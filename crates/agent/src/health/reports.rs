@@ -10,6 +10,7 @@ use gpuyard_api::notice::Notice;
 use gpuyard_core::{
     health::{
         burst::{Bursts, PID_PATIENCE, SWITCHES, Verdict},
+        duplicates::{Duplicates, Source},
         log::{self, Record, Report},
     },
     model::{
@@ -88,7 +89,8 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
     while node.shared.read(|state| state.observed.driver.is_none() || state.gpus().is_empty()) {
         sleep(LET_THE_LOG_GO_FIRST);
     }
-    let (mut bursts, mut has_log) = (Bursts::default(), false);
+    let (mut bursts, mut duplicates, mut has_log) =
+        (Bursts::default(), Duplicates::default(), false);
     loop {
         let patience =
             if bursts.is_waiting() { Duration::from_micros(PID_PATIENCE) } else { Duration::MAX };
@@ -113,15 +115,17 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
         };
 
         let (mut verdicts, micros) = (Vec::new(), kernel_log::now_micros());
-        for Heard { report, micros: at, .. } in
+        for Heard { report, micros: at, line } in
             batch.iter().filter(|heard| !cards(heard.report.key()).is_empty())
         {
-            let verdict = bursts.judge(report, *at, &rules).map(|verdict| match verdict {
-                Verdict::Tell(finding, _) if at + FRESH_MICROS < micros => {
-                    Verdict::Tell(finding, None)
+            let source = if line.is_some() { Source::Log } else { Source::Nvml };
+            let verdict = match bursts.judge(report, *at, &rules) {
+                Some(Verdict::Isolate(_)) if duplicates.is_copy(report, source, *at) => None,
+                Some(Verdict::Tell(finding, _)) if at + FRESH_MICROS < micros => {
+                    Some(Verdict::Tell(finding, None))
                 }
                 verdict => verdict,
-            });
+            };
             verdicts.extend(verdict.map(|verdict| (report.key().to_owned(), verdict)));
         }
         verdicts.extend(bursts.overdue(micros));

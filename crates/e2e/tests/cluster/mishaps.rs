@@ -28,6 +28,7 @@ fn one_bad_thing_stops_nothing_else() -> Result<()> {
     deleted_objects_offer_no_card(&cluster)?;
     a_full_disk_attracts_no_share(&cluster)?;
     a_newer_ledger_attracts_no_share(&cluster)?;
+    a_late_copy_of_an_xid_undoes_no_release(&cluster)?;
     a_rebuilt_ledger_replays_no_xid(&cluster)?;
     an_init_container_keeps_its_card(&cluster)?;
     cluster.end();
@@ -174,15 +175,26 @@ fn a_newer_ledger_attracts_no_share(cluster: &Cluster) -> Result<()> {
     cluster.delete("pod/newer")
 }
 
-fn a_rebuilt_ledger_replays_no_xid(cluster: &Cluster) -> Result<()> {
-    let faults = "{.status.cards[*].fault.id}";
-    cluster.fault("node1", "0", "xid=119")?;
+fn a_late_copy_of_an_xid_undoes_no_release(cluster: &Cluster) -> Result<()> {
+    cluster.fault("node1", "0", "xid-line=119")?;
     cluster.wait_until("gpunode/node1", "{.status.offered}", "1")?;
-    cluster.fault("node1", "0", "clear")?;
     cluster.diagnose("card release node1 0")?;
     cluster.wait_until("gpunode/node1", OFFERS, "Whole Whole")?;
-    cluster.fault("node1", "1", "xid=119")?;
-    cluster.wait_until("gpunode/node1", "{.status.offered}", "1")?;
+    cluster.fault("node1", "0", "xid-event=119")?;
+    // Events are judged in order, so this one shows when the late one has been passed.
+    cluster.fault("node1", "1", "xid-event=119")?;
+    cluster.wait_until(
+        "gpunode/node1",
+        "{.status.cards[1].fault.cause}",
+        "gsp-firmware-failure",
+    )?;
+    assert_eq!(cluster.get("gpunode/node1", "{.status.cards[0].fault}")?, "");
+    Ok(())
+}
+
+/// By now, the log has the Xid of a card that was released, and the other card is faulty.
+fn a_rebuilt_ledger_replays_no_xid(cluster: &Cluster) -> Result<()> {
+    let faults = "{.status.cards[*].fault.id}";
     let before = cluster.get("gpunode/node1", faults)?;
 
     hold_the_agent(cluster, true)?;
