@@ -43,10 +43,7 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
             if let Err(error) =
                 reconcile(cluster, &api, release, policy.as_ref(), store.state()).await
             {
-                let message = format!(
-                    "cannot show shares to autoscalers; is policy.scheduling.autoscaler set in the chart's values too? {}",
-                    error_text(&*error)
-                );
+                let message = failure_text(&error);
                 tracing::warn!("{message}");
                 if let Some(policy) = policy.filter(|_| !has_told) {
                     warnings::warn(
@@ -67,6 +64,17 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
         never = follow => never,
         never = keep => never,
     }
+}
+
+/// The chart gives the rights and the priority classes only when its own values ask for them.
+fn failure_text(error: &anyhow::Error) -> String {
+    let question = match error.downcast_ref() {
+        Some(kube::Error::Api(refusal)) if refusal.code == 403 => {
+            "; is policy.scheduling.autoscaler set in the chart's values too?"
+        }
+        _ => ":",
+    };
+    format!("cannot show shares to autoscalers{question} {}", error_text(&**error))
 }
 
 /// The pods to make, and the names of those to delete.
@@ -162,4 +170,24 @@ fn unschedulable() -> Value {
         "lastTransitionTime": format!("{:.0}", Timestamp::now()),
     });
     json!({ "status": { "conditions": [condition] } })
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[test]
+    fn only_a_refusal_is_blamed_on_the_charts_values() {
+        let is_blamed = |code| {
+            let error = kube::Error::Api(Status::failure("no", "").with_code(code).boxed());
+            failure_text(&anyhow::Error::from(error).context("in a step")).contains("chart")
+        };
+        assert_eq!([403, 503].map(is_blamed), [true, false]);
+        assert_eq!(
+            failure_text(&anyhow::anyhow!("connection refused")),
+            "cannot show shares to autoscalers: connection refused"
+        );
+    }
 }
