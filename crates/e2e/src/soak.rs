@@ -27,14 +27,18 @@ use testbed::{
 pub use self::faults::loosen_crds;
 use self::{faults::Fault, witness::Life};
 
-const NODES: [&str; 4] = ["node1", "node2", "node3", "node4"];
-const CARDS: [&str; 4] = ["t4*3", "t4*3", "t4*1", "h100*1"];
+const NODES: [&str; 5] = ["node1", "node2", "node3", "node4", "node5"];
+const CARDS: [&str; 5] = ["t4*3", "t4*3", "t4*1", "h100*1", "h100*2"];
 /// The kinds of pod whose names start with this go to node3, which offers its card through DRA.
 const DRA: &str = "dra";
 /// Likewise for node4, which makes MIG instances on demand. The profile follows.
 const MIG: &str = "mig-";
+/// These two kinds go to node5. Its first card has a MIG layout, and its second is time-sliced.
+const LAYOUT: &str = "layout";
+const SLICED: &str = "sliced";
+const SLICES: u64 = 2;
 /// Each kind of pod, its replicas and its thousandths of a card. They ask for more than there is.
-const KINDS: [(&str, u32, u64); 10] = [
+const KINDS: [(&str, u32, u64); 12] = [
     ("one", 2, 1000),
     ("two", 1, 2000),
     ("half", 3, 500),
@@ -45,6 +49,8 @@ const KINDS: [(&str, u32, u64); 10] = [
     ("mig-1g-10gb", 2, 125),
     ("mig-2g-20gb", 2, 250),
     ("mig-3g-40gb", 1, 500),
+    (LAYOUT, 3, 500),
+    (SLICED, 3, 1000 / SLICES),
 ];
 const CHURN_EVERY: Duration = Duration::from_millis(2500);
 /// So many overlap, and then the cluster must start a container again.
@@ -62,7 +68,7 @@ pub struct Options {
     pub faults: usize,
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
-    /// Use the default policy, and leave out the quota and the nodes with DRA and MIG
+    /// Use the default policy, and leave out the quota and the nodes with DRA, MIG and time-slicing
     #[arg(long)]
     pub plain: bool,
 }
@@ -75,21 +81,20 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     };
     let cluster = Cluster::named(name)?.start(&options)?;
     faults::prepare(&cluster, nodes)?;
-    let pools = json!([{ "name": DRA, "dra": true, "nodeSelector": selector(DRA) }, { "name": "mig", "migStrategy": "on-demand", "nodeSelector": selector(MIG) }]);
-    cluster.install_for_shares(&if plain {
-        String::new()
-    } else {
-        format!("{FEATURES} --set-json policy.pools={pools}")
-    })?;
+    cluster.install_for_shares(&if plain { String::new() } else { all_features() })?;
     loosen_crds(&cluster)?;
     let kubectl = |words: &str| cluster.kubectl().words(words).read();
     if !plain {
         // It is generous, so that each pod is checked and the cards stay full.
         kubectl("create quota gpus --hard requests.nvidia.com/gpu=20")?;
+        // This node joins its pool only now, since the install waits for whole cards.
+        kubectl(&format!("label node {} pool={LAYOUT}", NODES[4]))?;
+        let instances = r"{.status.allocatable.nvidia\.com/mig-3g\.40gb}";
+        cluster.wait_until(&format!("node/{}", NODES[4]), instances, "2")?;
     }
-    let kinds = KINDS
-        .into_iter()
-        .filter(|kind| !(plain && [DRA, MIG].iter().any(|start| kind.0.starts_with(start))));
+    let kinds = KINDS.into_iter().filter(|kind| {
+        !(plain && [DRA, MIG, LAYOUT, SLICED].iter().any(|start| kind.0.starts_with(start)))
+    });
     cluster.kubectl().words("apply -f -").feed(
 &json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter(kinds.map(workload)) }).to_string(),
 )?;
@@ -115,7 +120,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         ensure!(left.is_empty(), "these are left: {left:?}");
         Ok(())
     })?;
-    cluster.wait_until("gpunodes", "{..offered}", if plain { "3 3" } else { "3 3 1 1" })?;
+    cluster.wait_until("gpunodes", "{..offered}", if plain { "3 3" } else { "3 3 1 1 2" })?;
     if !plain {
         let reservations =
             "--namespace gpuyard pods --selector app.kubernetes.io/component=reservation";
@@ -136,6 +141,22 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     Ok(())
 }
 
+/// The arguments for Helm.
+fn all_features() -> String {
+    let pools = json!([
+        { "name": DRA, "nodeSelector": selector(DRA), "dra": true },
+        { "name": "mig", "nodeSelector": selector(MIG), "migStrategy": "on-demand" },
+        {
+            "name": LAYOUT, "nodeSelector": selector(LAYOUT), "migStrategy": "mixed", "migLayout": LAYOUT,
+            "timeSlicing": { "renameByDefault": true, "resources": [{ "replicas": SLICES, "cards": [1] }] },
+        },
+    ]);
+    let layout = json!([{ "cards": [0], "enabled": true, "instances": { "3g.40gb": 2 } }]);
+    format!(
+        "{FEATURES} --set-json policy.pools={pools} --set-json policy.mig.layouts.{LAYOUT}={layout}"
+    )
+}
+
 /// Fails for a container that has stopped with no known cause.
 fn explain_stops(cluster: &Cluster, lives: &[Life], deleted: &BTreeMap<String, f64>) -> Result<()> {
     let mut stopped = witness::stopped(lives, deleted);
@@ -150,7 +171,7 @@ fn explain_stops(cluster: &Cluster, lives: &[Life], deleted: &BTreeMap<String, f
     let refused = excuses::refused(cluster);
     let count = excuse(&|life| refused.contains(&life.pod));
     println!(
-        "A kubelet failed {} pods with whole GPUs at admission, {count} of them while they ran.",
+        "A kubelet failed {} pods with the device plugin's devices at admission, {count} of them while they ran.",
         refused.len()
     );
     let starts = excuses::half_starts(cluster)?;
@@ -166,6 +187,7 @@ fn selector(kind: &str) -> Value {
     match kind {
         _ if kind.starts_with(DRA) => json!({ "kubernetes.io/hostname": NODES[2] }),
         _ if kind.starts_with(MIG) => json!({ "kubernetes.io/hostname": NODES[3] }),
+        LAYOUT | SLICED => json!({ "pool": LAYOUT }),
         _ => json!({ "nvidia.com/gpu.product": "Tesla-T4" }),
     }
 }
@@ -173,6 +195,8 @@ fn selector(kind: &str) -> Value {
 fn workload((kind, replicas, milli): (&str, u32, u64)) -> Value {
     let limits = match kind.strip_prefix(MIG) {
         Some(profile) => json!({ format!("gpuyard.io/mig-{}", profile.replace('-', ".")): 1 }),
+        None if kind == LAYOUT => json!({ "nvidia.com/mig-3g.40gb": 1 }),
+        None if kind == SLICED => json!({ "nvidia.com/gpu.shared": 1 }),
         None if milli == 0 => json!({}),
         None => json!({ "nvidia.com/gpu": format!("{milli}m") }),
     };

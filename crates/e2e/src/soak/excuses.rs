@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use testbed::cluster::Cluster;
 
-use super::{KINDS, NODES, witness};
+use super::{KINDS, LAYOUT, NODES, SLICED, witness};
 
 fn logs(cluster: &Cluster, name: &str) -> [String; NODES.len()] {
     let log = |node| fs::read_to_string(cluster.dir().join(node).join("var/log").join(name));
@@ -21,7 +21,7 @@ fn between<'a>(line: &'a str, before: &str, after: char) -> Option<&'a str> {
     Some(line.split_once(before)?.1.split_once(after)?.0)
 }
 
-/// The pods with whole GPUs that a kubelet has failed at admission, as one that restarts can (kubernetes#118559).
+/// The pods with the device plugin's devices that a kubelet has failed at admission, as one that restarts can (kubernetes#118559).
 /// Only its log has them all: a pod's status can lose the reason, and events expire.
 pub(super) fn refused(cluster: &Cluster) -> BTreeSet<String> {
     let logs = logs(cluster, "kubelet.log");
@@ -32,7 +32,8 @@ fn refused_pod(line: &str) -> Option<&str> {
     let (_, fields) = line.split_once(r#""Pod admission denied""#)?;
     let pod = between(fields, r#" pod="default/"#, '"')?;
     let (kind, _) = pod.rsplit_once('-')?;
-    KINDS.iter().any(|&(name, _, milli)| name == kind && milli >= 1000).then_some(pod)
+    let is_whole = KINDS.iter().any(|&(name, _, milli)| name == kind && milli >= 1000);
+    (is_whole || [LAYOUT, SLICED].contains(&kind)).then_some(pod)
 }
 
 /// The starts that containerd never finished, since it or the kubelet was killed meanwhile: each pod, with the machine's
@@ -92,7 +93,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_pod_is_excused_by_the_kubelets_refusal() {
+    fn no_share_is_excused_by_the_kubelets_refusal() {
         let line = |pod| {
             format!(
                 r#"I1230 a.go:1] "Pod admission denied" podUID="1" pod="default/{pod}" reason="OutOfnvidia.com/gpu""#

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use testbed::cluster::Cluster;
 
-use super::{KINDS, MIG, NODES};
+use super::{KINDS, LAYOUT, MIG, NODES, SLICED, SLICES};
 
 pub(super) const FOLDER: &str = "/var/log/soak";
 /// Has the time of each of the node's reboots.
@@ -81,7 +81,12 @@ impl Life {
             (first.parse().ok()?, last.parse().ok()?, Vec::from_iter(seen.split_whitespace()));
         let (instances, words): (Vec<_>, Vec<_>) =
             words.into_iter().partition(|word| word.starts_with("MIG-"));
-        let most = if instances.is_empty() { SELLABLE_MIB } else { 1 };
+        let most = match instances.is_empty() {
+            // A replica has no cap. It counts as its part, so that one too many oversells the card.
+            true if pod.starts_with(SLICED) => SELLABLE_MIB / SLICES,
+            true => SELLABLE_MIB,
+            false => 1,
+        };
         let cards = words
             .get(1..)?
             .as_chunks()
@@ -122,7 +127,7 @@ impl Life {
         let is_its_size = |mib: &u64| mib.abs_diff(SELLABLE_MIB * milli.min(1000) / 1000) <= 1;
         count as u64 == milli.div_ceil(1000)
             && self.opened == count
-            && if self.pod.starts_with(MIG) {
+            && if [MIG, LAYOUT].iter().any(|kind| self.pod.starts_with(kind)) {
                 self.instances.len() == 1
             } else {
                 self.cards.values().all(is_its_size)
@@ -189,6 +194,8 @@ mod tests {
         for (other, verdict) in [
             (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok(()), stopped: 0"),
             (("one-b", "2 1 GPU-0 15360\n130 1 GPU-0 15360"), "oversold"),
+            (("sliced-b", "2 1 GPU-0 81559\n130 1 GPU-0 81559"), "Ok(())"),
+            (("layout-b", "2 1 GPU-1 81559\n130 1 GPU-1 81559"), "other cards"),
             (("plain-b", "90 1 "), "other cards"),
             (("one-b", "2 1 GPU-1 15360\n130 0 "), "cards changed"),
             (("one-b", "2 1 GPU-1 15360"), "stopped: 1"),
