@@ -3,7 +3,7 @@
 use std::{
     sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel},
     thread::sleep,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use gpuyard_api::notice::Notice;
@@ -120,7 +120,9 @@ fn judge(node: &Node, heard: &Receiver<Heard>) {
         {
             let source = if line.is_some() { Source::Log } else { Source::Nvml };
             let verdict = match bursts.judge(report, *at, &rules) {
-                Some(Verdict::Isolate(_)) if duplicates.is_copy(report, source, *at) => None,
+                Some(Verdict::Isolate(_)) if duplicates.is_copy(report, source, Instant::now()) => {
+                    None
+                }
                 Some(Verdict::Tell(finding, _)) if at + FRESH_MICROS < micros => {
                     Some(Verdict::Tell(finding, None))
                 }

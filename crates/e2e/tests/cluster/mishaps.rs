@@ -175,6 +175,7 @@ fn a_newer_ledger_attracts_no_share(cluster: &Cluster) -> Result<()> {
     cluster.delete("pod/newer")
 }
 
+/// The agent waits a minute for the copy, and the release takes about a second.
 fn a_late_copy_of_an_xid_undoes_no_release(cluster: &Cluster) -> Result<()> {
     cluster.fault("node1", "0", "xid-line=119")?;
     cluster.wait_until("gpunode/node1", "{.status.offered}", "1")?;
