@@ -2,7 +2,13 @@
 
 mod pods;
 
-use std::{collections::BTreeMap, convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
@@ -37,7 +43,8 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
         cluster.complete().await;
         cluster.policy.subscribe().wait_for(Option::is_some).await.ok();
         _ = store.wait_until_ready().await;
-        let mut has_told = false;
+        // A failure that passes must not use up the event for a refusal that lasts.
+        let mut told = BTreeSet::new();
         loop {
             let policy = cluster.active_policy().filter(|policy| policy.spec.scheduling.autoscaler);
             if let Err(error) =
@@ -45,7 +52,7 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
             {
                 let message = failure_text(&error);
                 tracing::warn!("{message}");
-                if let Some(policy) = policy.filter(|_| !has_told) {
+                if let Some(policy) = policy.filter(|_| told.insert(is_refusal(&error))) {
                     warnings::warn(
                         &cluster.client,
                         &policy.object_ref(&()),
@@ -53,7 +60,6 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
                         &message,
                     )
                     .await;
-                    has_told = true;
                 }
                 sleep(AFTER_FAILURE).await;
             }
@@ -66,13 +72,15 @@ pub(crate) async fn run(cluster: &Cluster, release: &str) -> Infallible {
     }
 }
 
+fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403)
+}
+
 /// The chart gives the rights and the priority classes only when its own values ask for them.
 fn failure_text(error: &anyhow::Error) -> String {
-    let question = match error.downcast_ref() {
-        Some(kube::Error::Api(refusal)) if refusal.code == 403 => {
-            "; is policy.scheduling.autoscaler set in the chart's values too?"
-        }
-        _ => ":",
+    let question = match is_refusal(error) {
+        true => "; is policy.scheduling.autoscaler set in the chart's values too?",
+        false => ":",
     };
     format!("cannot show shares to autoscalers{question} {}", error_text(&**error))
 }
