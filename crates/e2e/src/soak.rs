@@ -89,8 +89,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
         kubectl("create quota gpus --hard requests.nvidia.com/gpu=20")?;
         // This node joins its pool only now, since the install waits for whole cards.
         kubectl(&format!("label node {} pool={LAYOUT}", NODES[4]))?;
-        let instances = r"{.status.allocatable.nvidia\.com/mig-3g\.40gb}";
-        cluster.wait_until(&format!("node/{}", NODES[4]), instances, "2")?;
+        offers_instances_and_replicas(&cluster)?;
     }
     let kinds = KINDS.into_iter().filter(|kind| {
         !(plain && [DRA, MIG, LAYOUT, SLICED].iter().any(|start| kind.0.starts_with(start)))
@@ -122,6 +121,7 @@ pub fn run(name: &str, Options { faults, seed, plain }: Options) -> Result<()> {
     })?;
     cluster.wait_until("gpunodes", "{..offered}", if plain { "3 3" } else { "3 3 1 1 2" })?;
     if !plain {
+        offers_instances_and_replicas(&cluster)?;
         let reservations =
             "--namespace gpuyard pods --selector app.kubernetes.io/component=reservation";
         cluster.wait_until(reservations, "{.items}", "[]")?;
@@ -155,6 +155,12 @@ fn all_features() -> String {
     format!(
         "{FEATURES} --set-json policy.pools={pools} --set-json policy.mig.layouts.{LAYOUT}={layout}"
     )
+}
+
+fn offers_instances_and_replicas(cluster: &Cluster) -> Result<()> {
+    let counts =
+        r"{..allocatable.nvidia\.com/mig-3g\.40gb} {..allocatable.nvidia\.com/gpu\.shared}";
+    cluster.wait_until(&format!("node/{}", NODES[4]), counts, &format!("2 {SLICES}"))
 }
 
 /// Fails for a container that has stopped with no known cause.

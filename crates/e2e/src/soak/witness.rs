@@ -189,12 +189,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_oversold_replica_or_instance_is_caught() {
+        let holders = |count, pod, look| {
+            let life = Life::parse(pod, &format!("1 1 GPU-0 81559 {look}"), &[]).unwrap();
+            judge(&vec![life; count]).map_err(|error| error.to_string().contains("oversold"))
+        };
+        assert_eq!([2, 3].map(|count| holders(count, "sliced-a", "")), [Ok(()), Err(true)]);
+        assert_eq!([1, 2].map(|count| holders(count, "layout-a", "MIG-0")), [Ok(()), Err(true)]);
+    }
+
+    #[test]
     fn each_broken_promise_is_caught() {
         let half = ("half-a", "1 1 GPU-0 7456\n130 1 GPU-0 7456");
         for (other, verdict) in [
             (("half-b", "2 1 GPU-0 7456\n130 1 GPU-0 7456"), "Ok(()), stopped: 0"),
             (("one-b", "2 1 GPU-0 15360\n130 1 GPU-0 15360"), "oversold"),
-            (("sliced-b", "2 1 GPU-0 81559\n130 1 GPU-0 81559"), "Ok(())"),
             (("layout-b", "2 1 GPU-1 81559\n130 1 GPU-1 81559"), "other cards"),
             (("plain-b", "90 1 "), "other cards"),
             (("one-b", "2 1 GPU-1 15360\n130 0 "), "cards changed"),
