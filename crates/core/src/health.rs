@@ -4,6 +4,7 @@ pub mod burst;
 pub mod duplicates;
 pub mod log;
 mod proof;
+pub mod unread;
 pub mod vitals;
 pub mod xid;
 

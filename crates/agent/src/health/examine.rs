@@ -9,6 +9,7 @@ use std::{
 use gpuyard_core::{
     health::{
         log,
+        unread::Unread,
         vitals::{Examination, History, Reading, examine},
     },
     model::{
@@ -25,16 +26,12 @@ use crate::Node;
 const EVERY: Duration = Duration::from_secs(5);
 /// A slower answer is collected in a later round.
 const WAIT: Duration = Duration::from_millis(500);
-/// More than the 6 s after which the driver gives up on its firmware.
-const HUNG_AFTER: Duration = Duration::from_secs(10);
-const HOPELESS_AFTER: Duration = Duration::from_secs(120);
 /// A card at its thermal limit slows down many times a minute.
 const SLOWDOWN_LASTS: Duration = Duration::from_secs(60);
 
 struct Watched {
     nvml: WorkerConnection,
-    /// Since when it has given no vitals.
-    unread_since: Option<Instant>,
+    unread: Unread,
     most_nvlinks: u32,
     /// Its count of uncorrectable errors at the last reading.
     memory_errors: Option<u64>,
@@ -80,7 +77,7 @@ impl Watched {
         let nvml = node.pool.connect(WAIT);
         Self {
             nvml,
-            unread_since: None,
+            unread: Unread::default(),
             most_nvlinks: 0,
             memory_errors: None,
             slowed: None,
@@ -90,7 +87,6 @@ impl Watched {
 
     /// Nothing where the trouble, if any, is not known to be this card's.
     fn read(&mut self, node: &Node, gpu: &Gpu) -> Option<Reading> {
-        let start = Instant::now();
         let (has_gone, broken) = node.shared.read(|state| {
             let has_gone = state
                 .observed
@@ -118,12 +114,9 @@ impl Watched {
                 reading => reading.ok(),
             },
         };
-        if matches!(reading, None | Some(Reading::Vitals(_))) {
-            self.unread_since = None;
-            return reading;
-        }
-        let unread_for = self.unread_since.get_or_insert(start).elapsed();
-        reading.filter(|reading| *reading != Reading::Silent || unread_for > HUNG_AFTER)
+        node.shared.read(|state| {
+            self.unread.note(reading, state.checkpoint.health.faults.get(&gpu.uuid), Instant::now())
+        })
     }
 
     /// Whether the card has contained its latest uncorrectable error.
@@ -147,10 +140,8 @@ impl Watched {
     }
 
     fn record(&mut self, node: &Node, gpu: &Gpu, reading: &Reading) {
-        let is_long_unread =
-            self.unread_since.is_some_and(|since| since.elapsed() > HOPELESS_AFTER);
         let history = History {
-            is_long_unread,
+            is_long_unread: self.unread.is_long(Instant::now()),
             most_nvlinks: self.most_nvlinks,
             is_contained: self.is_contained(node, gpu, reading),
         };
