@@ -47,23 +47,23 @@ struct Answer {
 #[derive(Clone, Default)]
 pub(crate) struct WorkerLock(Arc<Mutex<Option<Answer>>>);
 
-impl WorkerLock {
-    /// Closes every handle that the agent has on the driver, and opens none until `work` is done.
-    pub(crate) fn without_nvml<T>(&self, work: impl FnOnce() -> T) -> T {
-        let mut answer = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(worker) = answer.take().and_then(|answer| answer.worker) {
-            worker.stop();
-        }
-        work()
-    }
+/// Closes every handle that the agent has on the driver, also those of a worker that has just failed.
+fn let_go(node: &Node, answer: &mut Option<Answer>) {
+    *answer = None;
+    node.pool.wait_for_exits();
+}
+
+/// Lets go of the driver until `work` is done.
+pub(crate) fn without_nvml<T>(node: &Node, work: impl FnOnce() -> T) -> T {
+    let mut answer = node.hold.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let_go(node, &mut answer);
+    work()
 }
 
 /// Lets `work` change the cards, and then asks the driver anew. It gets a function that closes the agent's handles.
 pub(crate) fn change<T>(node: &Node, work: impl FnOnce(&mut dyn FnMut()) -> T) -> T {
     let mut answer = node.hold.0.lock().unwrap_or_else(PoisonError::into_inner);
-    let outcome = work(&mut || {
-        answer.take().and_then(|answer| answer.worker).into_iter().for_each(Worker::stop)
-    });
+    let outcome = work(&mut || let_go(node, &mut answer));
     if let Some(answer) = &mut *answer {
         answer.good_for = Duration::ZERO;
     }
@@ -169,8 +169,8 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     let awaited = shared.read(|state| state.reason_to_let_go(&survey, observed.is_ok(), boot_id));
     let lets_go = awaited.is_some();
     // The worker ends before anyone hears of it, since the modules are then unloaded.
-    if let Some(worker) = answer.take_if(|_| lets_go).and_then(|answer| answer.worker) {
-        worker.stop();
+    if lets_go {
+        let_go(node, answer);
     }
     let prepared =
         awaited.map_or(observed, Err).and_then(|resources| prepare(config, shared, resources));

@@ -10,12 +10,12 @@ use gpuyard_host::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::{Node, dra, plugin, runtime, state};
+use crate::{Node, dra, driver, plugin, runtime, state};
 
 /// Returns if the uninstall is called off, after which only a fresh start will do.
 pub(crate) async fn leave(node: &Node) {
     let own = node.clone();
-    let outcome = spawn_blocking(move || own.hold.without_nvml(|| undo(&own))).await;
+    let outcome = spawn_blocking(move || driver::without_nvml(&own, || undo(&own))).await;
     let trouble =
         outcome.unwrap_or_else(|error| Err(error.into())).err().map(|error| format!("{error:#}"));
     tracing::info!("left this node: {}", trouble.as_deref().unwrap_or("all is undone"));

@@ -71,11 +71,7 @@ pub(crate) fn run_within(
     Ok((wait(child, deadline, meanwhile)?, io::read_to_string(output)?))
 }
 
-pub(crate) fn wait(
-    mut child: Child,
-    deadline: Duration,
-    mut meanwhile: impl FnMut(),
-) -> Result<ExitStatus> {
+fn wait(mut child: Child, deadline: Duration, mut meanwhile: impl FnMut()) -> Result<ExitStatus> {
     let start = Instant::now();
     while start.elapsed() < deadline {
         if let Some(status) = child.try_wait()? {

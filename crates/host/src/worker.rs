@@ -13,7 +13,8 @@ use std::{
     path::Path,
     process::{Child, Command, Stdio},
     sync::{Arc, Weak},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use gpuyard_core::model::cause::{self, Finding};
@@ -30,6 +31,7 @@ pub const SUBCOMMAND: &str = "driver-worker";
 /// Without persistence mode, eight cards can take 20 s to start.
 pub const DEADLINE: Duration = Duration::from_secs(45);
 
+const EXIT_DEADLINE: Duration = Duration::from_secs(10);
 /// Each keeps its memory until the node is rebooted.
 const MAX_STUCK: usize = 3;
 
@@ -77,16 +79,18 @@ impl Worker {
         })
     }
 
-    /// Works like dropping it, but waits a while for its handles to close.
-    pub fn stop(mut self) {
-        if let Some(mut child) = self.0.take() {
-            _ = child.kill();
-            _ = programs::wait(child, Duration::from_secs(10), || {});
-        }
-    }
-
     pub fn is_alive(&mut self) -> bool {
         self.0.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None)))
+    }
+}
+
+impl WorkerPool {
+    /// Waits a while for the workers that were dropped, whose handles stay open until they are gone.
+    pub fn wait_for_exits(&self) {
+        let start = Instant::now();
+        while Arc::weak_count(&self.census) > 0 && start.elapsed() < EXIT_DEADLINE {
+            thread::sleep(Duration::from_millis(5));
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::now;
-use crate::{Node, state};
+use crate::{Node, driver, state};
 
 const SAVE_PATIENCE: Duration = Duration::from_secs(10);
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(900);
@@ -70,7 +70,7 @@ async fn treat(node: &Node, gpu: &Gpu, stage: Stage, treatment: impl Future<Outp
 }
 
 async fn reset(node: &Node, gpu: &Gpu) -> Result<()> {
-    blocking(node, gpu, |Node { hold, config, shared, .. }, gpu| {
+    blocking(node, gpu, |node @ Node { config, shared, .. }, gpu| {
         let state = shared.read(NodeState::clone);
         // With every card unreadable, the state has no driver, and yet a reset may be the repair.
         let resources = gpuyard_host::observe(
@@ -80,7 +80,7 @@ async fn reset(node: &Node, gpu: &Gpu) -> Result<()> {
         )?;
         let cards = [gpu].into_iter().chain(state.reset_peers(gpu));
         let addresses = Vec::from_iter(cards.map(|gpu| &*gpu.pci));
-        hold.without_nvml(|| {
+        driver::without_nvml(node, || {
             remedy::reset(&config.root, &resources.driver, &config.staged_dir(), &addresses)
         })
     })

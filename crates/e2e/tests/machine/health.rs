@@ -11,8 +11,11 @@ use gpuyard_core::{
     },
     model::{gpu::Gpu, policy::HealthRules},
 };
-use gpuyard_host::kernel_log;
-use gpuyard_sim::{health::inject, install::Layout};
+use gpuyard_host::{kernel_log, worker::WorkerPool};
+use gpuyard_sim::{
+    health::{inject, reset},
+    install::Layout,
+};
 
 use crate::{Sim, real_data};
 
@@ -137,4 +140,18 @@ fn nvml_tells_of_an_xid_even_on_a_card_that_has_gone() {
     assert_eq!(hear("0", "xid=31"), [("0000:1a:00.0".into(), 31)]);
     let heard = [(); 2].map(|()| hear("1", "xid=79")).concat();
     assert!(heard.contains(&("0000:21:00.0".into(), 79)), "{heard:?}");
+}
+
+#[test]
+fn a_dropped_worker_does_not_stand_in_the_way_of_a_reset() {
+    let (sim, pool) = (Sim::new("t4", Layout::Ubuntu), WorkerPool::default());
+    // The kill can win the race by itself, so one round would prove little.
+    for _ in 0..10 {
+        let (worker, mut nvml) = sim.worker_in(&pool);
+        nvml.cards().unwrap();
+        assert!(reset(sim.dir(), "0").unwrap_err().to_string().contains("in use"));
+        drop(worker);
+        pool.wait_for_exits();
+        reset(sim.dir(), "0").unwrap();
+    }
 }

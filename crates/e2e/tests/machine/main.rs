@@ -71,10 +71,14 @@ impl Sim {
     }
 
     fn worker(&self) -> (Worker, WorkerConnection) {
-        let (libraries, pool) = (self.dir().join(LIBRARIES), WorkerPool::default());
+        self.worker_in(&WorkerPool::default())
+    }
+
+    fn worker_in(&self, pool: &WorkerPool) -> (Worker, WorkerConnection) {
+        let libraries = self.dir().join(LIBRARIES);
         let mut command = Command::new(&BUILT.gpuyard);
         command.arg(worker::SUBCOMMAND).env("LD_LIBRARY_PATH", &libraries);
-        (Worker::start_as(command, &libraries, &pool).unwrap(), pool.connect(worker::DEADLINE))
+        (Worker::start_as(command, &libraries, pool).unwrap(), pool.connect(worker::DEADLINE))
     }
 
     /// The cards as the product reads them, with a worker that knows them.
