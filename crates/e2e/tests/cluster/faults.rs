@@ -280,10 +280,9 @@ fn repairs_keep_to_both_budgets() -> Result<()> {
     wait_for("every node to be cured", &mut look)?;
     assert_eq!(most, 1);
     assert!(boots()?.split(' ').all(|boot| !before.contains(boot)));
-    assert_eq!(
-        cluster.get("nodes", "{.items[*].spec.taints[*].key}")?,
-        "theirs node.kubernetes.io/unschedulable"
-    );
+    // Kubernetes takes a moment to remove its own taints from a node that has just booted.
+    let theirs = "theirs node.kubernetes.io/unschedulable";
+    cluster.wait_until("nodes", "{.items[*].spec.taints[*].key}", theirs)?;
     cluster.end();
     Ok(())
 }
