@@ -63,7 +63,7 @@ pub fn build(profile: Profile) -> Result<Built> {
     Ok(Built { gpuyard: self::stripped(&gpuyard)?, sim })
 }
 
-/// A copy without debug information, which is most of the file and would be copied many times.
+/// A copy without debug information and symbols, which are most of the file and would be copied many times.
 pub(crate) fn stripped(path: &Path) -> Result<PathBuf> {
     let folder = path.with_file_name("stripped");
     std::fs::create_dir_all(&folder)?;
@@ -72,7 +72,7 @@ pub(crate) fn stripped(path: &Path) -> Result<PathBuf> {
         folder.join(path.file_name().unwrap_or_default()),
     );
     Command::new(env::var_os("STRIP").unwrap_or("strip".into()))
-        .arg("--strip-debug")
+        .arg("--strip-all")
         .arg("-o")
         .arg(&draft)
         .arg(path)

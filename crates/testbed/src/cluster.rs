@@ -137,7 +137,8 @@ impl Cluster {
         );
         // kubectl finds its plugins there.
         command.arg(format!("PATH={}/bin:{}", dir.display(), init::PATH));
-        command.arg("NO_PROXY=*").arg(dir.join("bin").join(program));
+        // A client ends too soon to gain from collecting garbage, and tests start thousands.
+        command.args(["NO_PROXY=*", "GOGC=400"]).arg(dir.join("bin").join(program));
         command
     }
 

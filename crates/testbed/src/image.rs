@@ -91,7 +91,7 @@ pub fn release(built: &Built) -> Result<Image> {
 }
 
 /// Every image that a node starts with.
-pub fn all(built: &Built) -> Result<Vec<Image>> {
+pub fn all(built: &Built, with_cuda: bool) -> Result<Vec<Image>> {
     let [mut pause, mut debian, mut rhel] = [PAUSE, WORKLOAD, WORKLOAD_RHEL]
         .map(|tag| Image::new(tag, json!({ "Cmd": ["sleep", "2147483647"] })));
     pause.add_busybox()?;
@@ -114,8 +114,11 @@ pub fn all(built: &Built) -> Result<Vec<Image>> {
     scheduler.add_own_glibc(built)?;
     scheduler
         .copy("usr/local/bin/kube-scheduler", &tools::kubernetes()?.program("kube-scheduler")?)?;
-    let with_cuda = cuda::images(built, &debian, &rhel)?;
-    Ok([agent(built)?, scheduler, pause, debian, rhel].into_iter().chain(with_cuda).collect())
+    let cuda = with_cuda.then(|| cuda::images(built, &debian, &rhel)).transpose()?;
+    Ok([agent(built)?, scheduler, pause, debian, rhel]
+        .into_iter()
+        .chain(cuda.into_iter().flatten())
+        .collect())
 }
 
 pub fn drivers(built: &Built) -> Result<Vec<Image>> {

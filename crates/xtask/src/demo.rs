@@ -8,7 +8,8 @@ use testbed::{
 };
 
 pub(crate) fn run(keep: bool) -> Result<()> {
-    let cluster = Cluster::chosen()?.start(&Options::new(Containerd::V2, &["t4*4"]))?;
+    let options = Options { with_cuda_images: true, ..Options::new(Containerd::V2, &["t4*4"]) };
+    let cluster = Cluster::chosen()?.start(&options)?;
     cluster.install_for_shares("")?;
     let show = |words: &str| {
         println!("\n$ kubectl {words}");

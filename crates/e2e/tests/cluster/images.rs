@@ -111,10 +111,14 @@ fn pods_find_the_right_driver(cluster: &Cluster) -> Result<()> {
     cluster.running("no-libc")
 }
 
+fn with_cuda(containerd: Containerd, nodes: &[&str]) -> Options {
+    Options { with_cuda_images: true, ..Options::new(containerd, nodes) }
+}
+
 #[test]
 fn under_nri() -> Result<()> {
-    let cluster = Cluster::named("test-images")?
-        .start(&Options::new(Containerd::V2, &["t4*4", "rtx4090"]))?;
+    let cluster =
+        Cluster::named("test-images")?.start(&with_cuda(Containerd::V2, &["t4*4", "rtx4090"]))?;
     cluster.install_for_shares("--set controller.replicas=1")?;
     pods_find_the_right_driver(&cluster)?;
 
@@ -129,7 +133,7 @@ fn under_nri() -> Result<()> {
 #[test]
 fn under_the_plugin_alone_and_then_the_shim() -> Result<()> {
     let cluster =
-        Cluster::named("test-images-shim")?.start(&Options::new(Containerd::V1_6, &["t4*4"]))?;
+        Cluster::named("test-images-shim")?.start(&with_cuda(Containerd::V1_6, &["t4*4"]))?;
     cluster.install_chart("--set controller.replicas=1")?;
 
     // With no hook, the one case that stays is an older library in the cache and not ours on the path.
@@ -163,7 +167,7 @@ fn under_the_plugin_alone_and_then_the_shim() -> Result<()> {
 #[test]
 fn under_docker_by_the_shim_and_by_cdi() -> Result<()> {
     let cluster = Cluster::named("test-images-docker")?
-        .start(&Options { docker: true, ..Options::new(Containerd::V2, &["t4*2"]) })?;
+        .start(&Options { docker: true, ..with_cuda(Containerd::V2, &["t4*2"]) })?;
     let setup = r#"mkdir -p /etc/docker; echo '{"features": {"cdi": true}}' >/etc/docker/daemon.json
         umask 077; gpuyard cdi generate --output /etc/cdi/gpuyard.json; umask 022
         gpuyard runtime configure --engine docker --restart"#;

@@ -35,7 +35,7 @@ pub(super) fn launch(cluster: &Cluster, plan: Plan) -> Result<()> {
     fs::copy("/proc/self/exe", dir.join("bin/xtask"))?;
     plan.save(&dir.join("plan.json"))?;
 
-    let mut keeper = helper(cluster, &["keep"], &dir.join("keeper.log"))?;
+    let mut keeper = helper(cluster, &plan, &["keep"], &dir.join("keeper.log"))?;
     for machine in machines(&plan) {
         wait_for(&format!("{machine} to boot"), || {
             if keeper.try_wait()?.is_some() || dir.join(machine).join("failed").exists() {
@@ -81,7 +81,7 @@ fn machines(plan: &Plan) -> impl Iterator<Item = &str> {
     [control_plane::NAME].into_iter().chain(plan.nodes.iter().map(|node| node.name.as_str()))
 }
 
-fn helper(cluster: &Cluster, arguments: &[&str], log: &Path) -> Result<Child> {
+fn helper(cluster: &Cluster, plan: &Plan, arguments: &[&str], log: &Path) -> Result<Child> {
     let log = File::options().create(true).append(true).open(log)?;
     let mut command = Command::new(cluster.dir().join("bin/xtask"));
     command
@@ -89,7 +89,8 @@ fn helper(cluster: &Cluster, arguments: &[&str], log: &Path) -> Result<Child> {
         .args(arguments)
         .current_dir("/")
         .env_clear()
-        .env("PATH", init::PATH);
+        .env("PATH", init::PATH)
+        .env("GOGC", plan.go_gc_percent.to_string());
     Ok(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?)
 }
 
@@ -110,7 +111,7 @@ pub(super) fn keep(cluster: &Cluster, plan: &Plan) -> Result<()> {
 
     let boot = |machine: &str| {
         fs::create_dir_all(dir.join(machine))?;
-        helper(cluster, &["isolate", machine], &dir.join(machine).join("init.log"))
+        helper(cluster, plan, &["isolate", machine], &dir.join(machine).join("init.log"))
     };
     let mut running =
         machines(plan).map(|machine| Ok((machine, boot(machine)?))).collect::<Result<Vec<_>>>()?;

@@ -45,6 +45,9 @@ pub struct Options {
     /// Whether the nodes also have the last release's image.
     #[arg(skip)]
     pub with_release: bool,
+    /// Whether they have the images with a cuda-compat, which few tests need and each node must unpack.
+    #[arg(skip = true)]
+    pub with_cuda_images: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -71,6 +74,8 @@ pub(super) struct Plan {
     pub(super) sim: Binaries,
     /// A flag for the control plane's services, or nothing.
     pub(super) gates: String,
+    /// `GOGC` of Kubernetes' and containerd's programs.
+    pub(super) go_gc_percent: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -93,6 +98,7 @@ impl Options {
             profile: Profile::Dev,
             late: Vec::new(),
             with_release: false,
+            with_cuda_images: false,
         }
     }
 }
@@ -152,7 +158,7 @@ impl Plan {
         let (images, lease) = (scratch.join("images.tar"), scratch.join("plan.json"));
         // A running cluster may have a hard link to the old one.
         _ = fs::remove_file(&images);
-        let mut all = image::all(&built)?;
+        let mut all = image::all(&built, options.with_cuda_images)?;
         if nodes.iter().any(|node| node.layout.is_none()) {
             all.extend(image::drivers(&built)?);
         }
@@ -162,7 +168,19 @@ impl Plan {
         fs::write(&images, image::archive(&all)?)?;
 
         let gates = if options.dra { DRA_GATES } else { "" }.into();
-        let plan = Self { gates, owner, lease, nodes, programs, packages, images, sim: built.sim };
+        // Tests are short of CPU and not of memory. Benchmarks keep Go's default, as on a real cluster.
+        let go_gc_percent = if options.profile == Profile::Dev { 300 } else { 100 };
+        let plan = Self {
+            gates,
+            go_gc_percent,
+            owner,
+            lease,
+            nodes,
+            programs,
+            packages,
+            images,
+            sim: built.sim,
+        };
         plan.save(&plan.lease)?;
         Ok(plan)
     }
