@@ -47,7 +47,7 @@ struct Answer {
 #[derive(Clone, Default)]
 pub(crate) struct WorkerLock(Arc<Mutex<Option<Answer>>>);
 
-/// Closes every handle that the agent has on the driver, also those of a worker that has just failed.
+/// Ends the worker, and waits a while for its handles to close, and those of one that has just failed.
 fn let_go(node: &Node, answer: &mut Option<Answer>) {
     *answer = None;
     node.pool.wait_for_exits();
@@ -169,7 +169,8 @@ fn look(node: &Node, boot_id: Option<&String>, answer: &mut Option<Answer>) {
     let awaited = shared.read(|state| state.reason_to_let_go(&survey, observed.is_ok(), boot_id));
     let lets_go = awaited.is_some();
     // The worker ends before anyone hears of it, since the modules are then unloaded.
-    if lets_go {
+    // It is awaited only once, or one that is stuck would hold up every look.
+    if lets_go && answer.is_some() {
         let_go(node, answer);
     }
     let prepared =

@@ -85,7 +85,7 @@ impl Worker {
 }
 
 impl WorkerPool {
-    /// Waits a while for the workers that were dropped, whose handles stay open until they are gone.
+    /// Waits a while until no worker is left, so drop them first. A dropped one keeps its handles until it is gone.
     pub fn wait_for_exits(&self) {
         let start = Instant::now();
         while Arc::weak_count(&self.census) > 0 && start.elapsed() < EXIT_DEADLINE {
