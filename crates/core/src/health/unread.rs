@@ -64,15 +64,18 @@ mod tests {
     }
 
     impl Card {
-        fn reset_after_long(reading: &Reading) -> Self {
+        fn unread_for_long(reading: &Reading) -> Self {
             let (health, unread) = Default::default();
             let mut card = Self { uuid: "GPU-0".into(), health, unread, start: Instant::now() };
             let symptom = Symptom::new(cause::GPU_FAULT.found("Xid 154"), RepairAction::Reset);
             card.health.suffer(&card.uuid, Symptom { by_driver: true, ..symptom }, 0);
             card.poll(reading, 0);
             assert_eq!(card.poll(reading, 300), (Isolated, 0));
-            card.health.faults.get_mut(&card.uuid).unwrap().stage = Treated;
             card
+        }
+
+        fn enter(&mut self, stage: Stage) {
+            self.health.faults.get_mut(&self.uuid).unwrap().stage = stage;
         }
 
         /// Returns the fault's stage and its failed tries.
@@ -97,7 +100,8 @@ mod tests {
     #[test]
     fn a_reset_is_not_judged_by_the_time_before_it() {
         for reading in bad_readings() {
-            let mut card = Card::reset_after_long(&reading);
+            let mut card = Card::unread_for_long(&reading);
+            card.enter(Treated);
             assert_eq!(card.poll(&reading, 305), (Treated, 0), "{reading:?}");
             assert_eq!(card.poll(&Reading::Vitals(Vitals::default()), 310), (Testing, 0));
         }
@@ -106,10 +110,32 @@ mod tests {
     #[test]
     fn a_reset_has_failed_if_the_card_stays_unread_for_two_minutes() {
         for reading in bad_readings() {
-            let mut card = Card::reset_after_long(&reading);
+            let mut card = Card::unread_for_long(&reading);
+            card.enter(Treated);
             let polls = [305, 425, 426].map(|second| card.poll(&reading, second));
             assert_eq!(polls, [(Treated, 0), (Treated, 0), (Isolated, 1)], "{reading:?}");
         }
+    }
+
+    #[test]
+    fn each_try_has_its_own_two_minutes() {
+        let [reading, _] = bad_readings();
+        let mut card = Card::unread_for_long(&reading);
+        card.enter(Treated);
+        card.poll(&reading, 305);
+        assert_eq!(card.poll(&reading, 426), (Isolated, 1));
+        card.enter(Treated);
+        assert_eq!(card.poll(&reading, 431), (Treated, 1));
+    }
+
+    /// The reset may end before that reading is judged.
+    #[test]
+    fn a_reading_during_a_reset_is_not_long_unread() {
+        let [reading, _] = bad_readings();
+        let mut card = Card::unread_for_long(&reading);
+        card.enter(Resetting);
+        card.poll(&reading, 305);
+        assert!(!card.unread.is_long(card.start + Duration::from_secs(306)));
     }
 
     #[test]
