@@ -46,6 +46,7 @@ pub struct Options {
     #[arg(skip)]
     pub with_release: bool,
     /// Whether they have the images with a cuda-compat, which few tests need and each node must unpack.
+    /// It is no flag, and `cluster up` has it on.
     #[arg(skip = true)]
     pub with_cuda_images: bool,
 }
@@ -168,7 +169,7 @@ impl Plan {
         fs::write(&images, image::archive(&all)?)?;
 
         let gates = if options.dra { DRA_GATES } else { "" }.into();
-        // Tests are short of CPU and not of memory. Benchmarks keep Go's default, as on a real cluster.
+        // Tests are short of CPU and not of memory. A benchmark's services keep Go's default, as real ones do.
         let go_gc_percent = if options.profile == Profile::Dev { 300 } else { 100 };
         let plan = Self {
             gates,
