@@ -280,6 +280,8 @@ fn repairs_keep_to_both_budgets() -> Result<()> {
     wait_for("every node to be cured", &mut look)?;
     assert_eq!(most, 1);
     assert!(boots()?.split(' ').all(|boot| !before.contains(boot)));
+    let taints = cluster.get("nodes", "{.items[*].spec.taints[*].key}")?;
+    assert!(!taints.contains("gpuyard.io/repair"), "it outlasts its turn: {taints}");
     // Kubernetes takes a moment to remove its own taints from a node that has just booted.
     let theirs = "theirs node.kubernetes.io/unschedulable";
     cluster.wait_until("nodes", "{.items[*].spec.taints[*].key}", theirs)?;
